@@ -1,0 +1,121 @@
+//! Worker threads share one pool and replay a model's recorded allocations, beside the system allocator.
+//!
+//! `cargo run --release --example workers -- [TRACE] [--threads N]`
+
+mod replay;
+
+use std::{
+    env,
+    error::Error,
+    path::PathBuf,
+    process::{Command, ExitCode},
+    time::Instant,
+};
+
+use tensorpool::Pool;
+use testkit::{
+    process::{ResidentPeak, page_faults},
+    trace::Trace,
+};
+
+const USAGE: &str = "usage: workers [TRACE] [--threads N]";
+/// Names the allocator that this process measures. Each gets a process of its own, so that neither
+/// inherits the other's pages.
+const ALLOCATOR: &str = "WORKERS_ALLOCATOR";
+
+struct Options {
+    trace: PathBuf,
+    threads: usize,
+}
+
+fn options() -> Result<Option<Options>, String> {
+    let (mut trace, mut threads) = (None, 4);
+    let mut args = env::args_os().skip(1);
+    while let Some(arg) = args.next() {
+        match arg.to_str() {
+            Some("-h" | "--help") => return Ok(None),
+            Some(flag) if flag == "--threads" || flag.starts_with("--threads=") => {
+                let value =
+                    flag.split_once('=').map(|(_, value)| value.into()).or_else(|| args.next());
+                threads = (value.and_then(|value| value.to_str()?.parse().ok()))
+                    .filter(|threads| (1..=1024).contains(threads))
+                    .ok_or("--threads takes a number from 1 to 1024")?;
+            }
+            Some(flag) if flag.starts_with('-') => {
+                return Err(format!("unknown option {flag}\n{USAGE}"));
+            }
+            _ if trace.is_some() => return Err(format!("more than one trace\n{USAGE}")),
+            _ => trace = Some(PathBuf::from(arg)),
+        }
+    }
+    let default = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/traces/whisper-tiny.trace");
+    Ok(Some(Options { trace: trace.unwrap_or(default.into()), threads }))
+}
+
+fn run() -> Result<(), Box<dyn Error>> {
+    let Some(Options { trace: path, threads }) = options()? else {
+        println!("{USAGE}");
+        return Ok(());
+    };
+    let trace = Trace::read(&path).map_err(|error| format!("{}: {error}", path.display()))?;
+    if let Ok(allocator) = env::var(ALLOCATOR) {
+        return measure(&allocator, &trace, threads);
+    }
+    let name = path.file_name().unwrap_or_default().display();
+    println!(
+        "{name}: {} allocations, {} times on each of {threads} threads\n",
+        trace.allocations(),
+        replay::PASSES
+    );
+    row(["allocator", "time", "page faults", "peak memory", "peak live", "ratio", "hit rate"]);
+    for allocator in ["tensorpool", "system"] {
+        let child = Command::new(env::current_exe()?)
+            .args(env::args_os().skip(1))
+            .env(ALLOCATOR, allocator)
+            .status()?;
+        if !child.success() {
+            return Err(format!("the replay on {allocator} failed ({child})").into());
+        }
+    }
+    println!("\nEvery buffer held what its owner wrote.");
+    Ok(())
+}
+
+fn measure(allocator: &str, trace: &Trace, threads: usize) -> Result<(), Box<dyn Error>> {
+    let pool = Pool::new();
+    let (resident, faults, start) = (ResidentPeak::start(), page_faults(), Instant::now());
+    let peak_live = match allocator {
+        "tensorpool" => replay::run(trace, threads, |len| Ok(pool.scratch(len)?))?,
+        _ => replay::run(trace, threads, replay::zeroed_vec)?,
+    };
+    let (time, stats) = (start.elapsed(), pool.stats());
+    if stats.live_buffers != 0 {
+        return Err(format!("buffers were lost:\n{stats}").into());
+    }
+    let mib = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
+    let cells = [
+        Some(allocator.to_owned()),
+        Some(format!("{:.0} ms", time.as_secs_f64() * 1e3)),
+        page_faults().zip(faults).map(|(after, before)| (after - before).to_string()),
+        resident.bytes().map(mib),
+        Some(mib(peak_live)),
+        resident.bytes().map(|bytes| format!("{:.2}", bytes as f64 / peak_live.max(1) as f64)),
+        (stats.allocations > 0).then(|| format!("{:.1}%", stats.hit_rate() * 100.0)),
+    ];
+    row(cells.each_ref().map(|cell| cell.as_deref().unwrap_or("-")));
+    Ok(())
+}
+
+fn row([name, cells @ ..]: [&str; 7]) {
+    println!("{name:<10}{}", cells.map(|cell| format!("{cell:>13}")).concat());
+}
+
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Moving memory down: from buffers to caches, from caches to slabs and pages, and to the storage.
+//!
+//! A function here that returns a number returns pins, which the caller must give up.
+
+use super::{Engine, lease::Piece};
+use crate::{
+    classes::Block,
+    pages::Run,
+    shards::{Cache, Local, RunCache},
+    storage::Storage,
+};
+
+impl<S: Storage> Engine<S> {
+    /// Gives every idle page back to the storage, and returns their bytes.
+    pub(crate) fn trim(&self) -> u64 {
+        self.recover();
+        let released = self.pages.trim();
+        self.pages.storage.flush();
+        released
+    }
+
+    /// Empties every cache that is not in use at this moment.
+    pub(super) fn recover(&self) {
+        self.pages.storage.flush();
+        self.shards.revoke(false, |cache| self.unpin(self.drain(cache)));
+    }
+
+    /// Empties the calling thread's cache. False if it was empty.
+    pub(super) fn drain_own(&self, local: Option<Local<'_>>) -> bool {
+        let bytes = self.with_cache(local, |cache| {
+            local.inspect(|local| local.shard().note_metadata(cache));
+            self.drain(cache)
+        });
+        self.unpin(bytes);
+        bytes > 0
+    }
+
+    /// Takes the runs out of other threads' caches, unless they are too few to be worth a system
+    /// call beside a request for `bytes`.
+    pub(super) fn steal_runs(&self, bytes: u64) -> bool {
+        let (_, cached) = self.shards.held_bytes();
+        if cached == 0 || cached < bytes.min(self.pages.budget.reserved() / 16) {
+            return false;
+        }
+        self.shards.revoke(true, |cache| self.unpin(self.drain_runs(&mut cache.runs)));
+        true
+    }
+
+    /// Puts a piece in the cache, after making room, or else in the shared layers.
+    pub(super) fn put(&self, cache: &mut Cache, piece: Piece) -> u64 {
+        match piece {
+            Piece::Block(block) => {
+                let class = block.id.class();
+                cache.prepare(class);
+                let shed = cache.make_room(class, |blocks, runs| self.free_blocks(blocks, runs));
+                let Err(block) = cache.push(block) else { return shed };
+                self.free_blocks([block], &mut cache.runs);
+                shed + self.slabs.sizes.block_bytes(class)
+            }
+            Piece::Run(run) => match cache.runs.put(run) {
+                Ok(()) => 0,
+                Err(run) => self.drain_runs(&mut cache.runs) + self.give_back(run),
+            },
+        }
+    }
+
+    pub(super) fn drain(&self, cache: &mut Cache) -> u64 {
+        let none = &mut RunCache::default();
+        cache.drain_blocks(|blocks, _| self.free_blocks(blocks, none))
+            + self.drain_runs(&mut cache.runs)
+    }
+
+    fn drain_runs(&self, runs: &mut RunCache) -> u64 {
+        runs.drain(|run| self.pages.give_back(run))
+    }
+
+    pub(super) fn give_back(&self, run: Run) -> u64 {
+        let bytes = run.bytes;
+        self.pages.give_back(run);
+        bytes
+    }
+
+    /// Returns blocks to their slabs. The pages of emptied slabs go to `runs` if there is room.
+    fn free_blocks(&self, blocks: impl IntoIterator<Item = Block>, runs: &mut RunCache) {
+        self.slabs.free(blocks, |run| {
+            let bytes = run.bytes;
+            match runs.put(run) {
+                Ok(()) => self.pin(bytes),
+                Err(run) => self.pages.give_back(run),
+            }
+        });
+    }
+
+    /// Releases idle pages above the cap on them, or all of them once the pool has no handle.
+    pub(super) fn release_excess(&self) {
+        let cap = if self.shards.is_closed() { Some(0) } else { self.max_idle_bytes };
+        if let Some(excess @ 1..) = cap.map(|cap| self.pages.idle_bytes().saturating_sub(cap)) {
+            self.pages.release(excess);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The count of reserved bytes, and its limit.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::sync::AtomicU64;
+
+/// Memory is charged before it is obtained and refunded after it is gone, so the count is never
+/// below what the storage holds, and never above the limit.
+pub(crate) struct Budget {
+    max_bytes: u64,
+    reserved: AtomicU64,
+    peak: AtomicU64,
+}
+
+/// Bytes charged ahead of a storage call. What is not kept is refunded, even in a panic.
+pub(super) struct Charge<'a> {
+    budget: &'a Budget,
+    bytes: u64,
+}
+
+impl Budget {
+    pub(super) fn new(max_bytes: u64) -> Self {
+        Self { max_bytes, reserved: AtomicU64::new(0), peak: AtomicU64::new(0) }
+    }
+
+    pub(crate) fn max_bytes(&self) -> u64 {
+        self.max_bytes
+    }
+
+    pub(crate) fn reserved(&self) -> u64 {
+        self.reserved.load(Relaxed)
+    }
+
+    pub(crate) fn peak(&self) -> u64 {
+        self.peak.load(Relaxed)
+    }
+
+    pub(super) fn headroom(&self) -> u64 {
+        self.max_bytes - self.reserved()
+    }
+
+    pub(super) fn charge(&self, bytes: u64) -> Option<Charge<'_>> {
+        let add = |reserved: u64| reserved.checked_add(bytes).filter(|&sum| sum <= self.max_bytes);
+        // Acquire: pairs with `refund`, so that memory is gone before its successor is obtained.
+        self.reserved.fetch_update(Acquire, Relaxed, add).ok()?;
+        Some(Charge { budget: self, bytes })
+    }
+
+    pub(super) fn refund(&self, bytes: u64) {
+        self.reserved.fetch_sub(bytes, Release);
+    }
+
+    /// Takes over bytes that are already counted, to refund them when the charge drops.
+    pub(super) fn reopen(&self, bytes: u64) -> Charge<'_> {
+        Charge { budget: self, bytes }
+    }
+}
+
+impl Charge<'_> {
+    /// Leaves `bytes` of the charge counted, now that the storage has provided them.
+    pub(super) fn keep(&mut self, bytes: u64) {
+        self.bytes -= bytes;
+        self.budget.peak.fetch_max(self.budget.reserved() - self.bytes, Relaxed);
+    }
+}
+
+impl Drop for Charge<'_> {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            self.budget.refund(self.bytes);
+        }
+    }
+}

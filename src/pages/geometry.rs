@@ -1,0 +1,76 @@
+//! The sizes that a pool derives from its storage and its budget.
+
+use super::Place;
+use crate::{blocks::checked_alignment, error::AllocError, storage::Storage};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+/// The page size where nothing calls for another.
+const PAGE_BYTES: u64 = if cfg!(loom) { 128 } else { 16 * KIB };
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Geometry {
+    pub(crate) alignment: u64,
+    pub(crate) page_bytes: u64,
+    pub(crate) max_segment_bytes: u64,
+    /// Whether only committed pages count, rather than whole segments.
+    pub(crate) lazy: bool,
+}
+
+impl Geometry {
+    pub(super) fn new(storage: &impl Storage, max_bytes: u64) -> Result<Self, AllocError> {
+        let invalid = |cause| Err(AllocError::InvalidConfig(cause));
+        let alignment = checked_alignment(storage.alignment())?;
+        let granularity = storage.commit_granularity();
+        if granularity.is_some_and(|bytes| !bytes.is_power_of_two()) {
+            return invalid("the storage's commit granularity is not a power of two");
+        }
+        let largest = storage.max_segment_bytes();
+        // A small budget or segment gets small pages, so that it still holds several sizes.
+        let fitting = 1 << (max_bytes / 64).min(largest / 4).max(1).ilog2();
+        let page_bytes = (PAGE_BYTES.min(fitting)).max(alignment).max(granularity.unwrap_or(0));
+        if page_bytes > 1024 * MIB || page_bytes / alignment > 1 << 20 {
+            return invalid("the storage's alignment or commit granularity is too coarse");
+        }
+        if largest < page_bytes {
+            return invalid("the storage's largest segment is smaller than one page");
+        }
+        if max_bytes < page_bytes {
+            return invalid("max_bytes is smaller than one page");
+        }
+        let addressable = Place::MAX_SEGMENT_BYTES.min(page_bytes << 30);
+        let max_segment_bytes = largest.min(addressable) & !(page_bytes - 1);
+        Ok(Self { alignment, page_bytes, max_segment_bytes, lazy: granularity.is_some() })
+    }
+
+    /// `bytes`, at most the largest segment, rounded up to whole pages.
+    #[inline]
+    pub(crate) fn whole_pages(&self, bytes: u64) -> u64 {
+        (bytes + self.page_bytes - 1) & !(self.page_bytes - 1)
+    }
+
+    /// The number of whole pages in `bytes`, or in the largest segment if that is less.
+    #[inline]
+    pub(super) fn pages(&self, bytes: u64) -> u32 {
+        (bytes.min(self.max_segment_bytes) >> self.page_bytes.trailing_zeros()) as u32
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self, pages: u32) -> u64 {
+        u64::from(pages) * self.page_bytes
+    }
+
+    /// The size to try for a new segment, before the request at hand is considered.
+    pub(super) fn segment_bytes(&self, reserved: u64, max_bytes: u64) -> u64 {
+        let bytes = if self.lazy {
+            // Addresses are cheap, and runs coalesce only within a segment.
+            let most = if usize::BITS < 64 { 256 * MIB } else { 4096 * MIB };
+            reserved.saturating_mul(4).clamp(256 * MIB, most).min(max_bytes.saturating_mul(4))
+        } else {
+            // All of it counts. A budget must hold several, for outputs apart from their inputs.
+            (reserved / 4).clamp(4 * MIB, 256 * MIB).min(max_bytes / 4).min(max_bytes - reserved)
+        };
+        self.bytes(self.pages(bytes))
+    }
+}

@@ -1,0 +1,137 @@
+//! Giving memory back to the storage.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Claim, Pages, segment::Segment};
+use crate::{storage::Storage, sync::AtomicU64};
+
+/// The most that one thread claims at a time in order to decommit it.
+const DECOMMIT_STEP_BYTES: u64 = 32 << 20;
+
+/// How far the reserved bytes may exceed the most that was ever needed.
+///
+/// When idle pages are too scattered for a request, releasing them keeps the pool small, but a
+/// workload that repeats would then fault them back in on every round. So each such release
+/// raises the allowance by its own size, up to half the need. Both numbers only steer.
+pub(super) struct Tolerance {
+    most_needed: AtomicU64,
+    allowance: AtomicU64,
+}
+
+impl Tolerance {
+    pub(super) fn new() -> Self {
+        Self { most_needed: AtomicU64::new(0), allowance: AtomicU64::new(0) }
+    }
+}
+
+impl<S: Storage> Pages<S> {
+    /// Releases every idle page that it can, and returns their bytes.
+    pub(crate) fn trim(&self) -> u64 {
+        self.forget_peak();
+        self.release_empty_segments() + self.decommit(u64::MAX)
+    }
+
+    /// Stops letting a past peak justify idle pages.
+    pub(crate) fn forget_peak(&self) {
+        self.tolerance.most_needed.store(0, Relaxed);
+        self.tolerance.allowance.store(0, Relaxed);
+    }
+
+    /// Releases `bytes` of idle memory if it can, and returns how much went.
+    pub(crate) fn release(&self, bytes: u64) -> u64 {
+        let mut released = self.decommit(bytes);
+        for (_, segment) in self.segments.iter() {
+            if released >= bytes {
+                break;
+            }
+            released += self.release_if_empty(segment);
+        }
+        released
+    }
+
+    /// Decommits `bytes` of idle pages if it can, and returns how much went.
+    fn decommit(&self, bytes: u64) -> u64 {
+        if !self.geometry.lazy {
+            return 0;
+        }
+        let mut released = 0;
+        // Each page is visited once, so pages that the storage will not let go cannot stall this.
+        for (id, segment) in self.segments.iter() {
+            let mut rest = 0..segment.pages();
+            while released < bytes {
+                let step = self.geometry.whole_pages((bytes - released).min(DECOMMIT_STEP_BYTES));
+                let Some(pages) = segment.bitmap.next_idle(rest.clone(), self.geometry.pages(step))
+                else {
+                    break;
+                };
+                if segment.bitmap.claim(pages.clone()) {
+                    rest.start = pages.end;
+                    released += self.decommit_claim(&Claim { id, segment, pages });
+                }
+            }
+        }
+        released
+    }
+
+    fn decommit_claim(&self, claim: &Claim<'_, S::Segment>) -> u64 {
+        let bitmap = &claim.segment.bitmap;
+        let mut released = 0;
+        for pages in bitmap.stretches(claim.pages.clone(), true) {
+            let range = self.byte_range(&pages);
+            let bytes = range.end - range.start;
+            if self.storage.decommit(claim.resource(), range).is_ok() {
+                bitmap.set_backed(pages, false);
+                self.budget.refund(bytes);
+                released += bytes;
+            }
+        }
+        released
+    }
+
+    /// Called before `fresh` bytes are committed for a run of `bytes`.
+    pub(super) fn release_instead_of_growing(&self, bytes: u64, fresh: u64) {
+        let Tolerance { most_needed, allowance } = &self.tolerance;
+        let needed = self.taken_bytes() + bytes;
+        let needed = most_needed.fetch_max(needed, Relaxed).max(needed);
+        let excess = (self.budget.reserved() + fresh).saturating_sub(needed);
+        if excess > allowance.load(Relaxed).clamp(needed / 16, needed / 2) {
+            allowance.fetch_add(self.decommit(excess.min(fresh)), Relaxed);
+        }
+    }
+
+    pub(super) fn release_empty_segments(&self) -> u64 {
+        self.segments.iter().map(|(_, segment)| self.release_if_empty(segment)).sum()
+    }
+
+    #[allow(unsafe_code)]
+    fn release_if_empty(&self, segment: &Segment<S::Segment>) -> u64 {
+        if self.keeps_segments || segment.claim_all(1..u32::MAX).is_none() {
+            return 0;
+        }
+        // SAFETY: every page was just claimed.
+        unsafe { self.close(segment) }
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds every page of `segment`.
+    #[allow(unsafe_code)]
+    unsafe fn close(&self, segment: &Segment<S::Segment>) -> u64 {
+        // SAFETY: the caller's promise.
+        let Some((resource, backed)) = (unsafe { segment.close() }) else { return 0 };
+        let bytes = self.geometry.bytes(backed);
+        let _refund = self.budget.reopen(bytes);
+        self.storage.release(resource);
+        bytes
+    }
+}
+
+impl<S: Storage> Drop for Pages<S> {
+    #[allow(unsafe_code)]
+    fn drop(&mut self) {
+        for (_, segment) in self.segments.iter() {
+            // SAFETY: nobody else can reach the pages any more.
+            unsafe { self.close(segment) };
+        }
+    }
+}

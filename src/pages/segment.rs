@@ -1,0 +1,117 @@
+//! The record of one segment.
+//!
+//! A record outlives its segment, because a paused search may still be reading the bitmap, and is
+//! used again for a later one. The bitmap guards everything else in it: a thread that holds any
+//! page may read the resource, and one that holds them all may replace it. A vacant record has
+//! every page taken, and so have the pages past a segment's end.
+
+#![allow(unsafe_code)]
+
+use std::{
+    ops::Range,
+    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+};
+
+use super::{Address, bitmap::Bitmap, summary::Want};
+use crate::{
+    error::AllocError,
+    sync::{AtomicBool, AtomicPtr, AtomicU32, UnsafeCell},
+};
+
+pub(super) struct Segment<T> {
+    pub(super) bitmap: Bitmap,
+    vacant: AtomicBool,
+    /// Zero while there is no resource.
+    pages: AtomicU32,
+    base: AtomicPtr<u8>,
+    resource: UnsafeCell<Option<T>>,
+}
+
+// SAFETY: threads share the resource and hand it over as the module describes.
+unsafe impl<T: Send + Sync> Sync for Segment<T> {}
+
+impl<T> Segment<T> {
+    /// A record that the caller occupies, with room for `pages` or somewhat more.
+    pub(super) fn new(pages: u32) -> Result<Self, AllocError> {
+        Ok(Self {
+            // Few distinct sizes, so that few records are ever needed.
+            bitmap: Bitmap::new(pages.next_power_of_two())?,
+            vacant: AtomicBool::new(false),
+            pages: AtomicU32::new(0),
+            base: AtomicPtr::new(Address::NONE.0),
+            resource: UnsafeCell::new(None),
+        })
+    }
+
+    /// Exact for a thread that holds a page.
+    pub(super) fn pages(&self) -> u32 {
+        self.pages.load(Relaxed)
+    }
+
+    /// Exact for a thread that holds a page.
+    pub(super) fn base(&self) -> Address {
+        Address(self.base.load(Relaxed))
+    }
+
+    /// Takes a vacant record, and so all its pages, if it has room for `pages`.
+    pub(super) fn occupy(&self, pages: u32) -> bool {
+        // Acquire: pairs with `close`, for the emptied record.
+        pages <= self.bitmap.capacity()
+            && self.vacant.load(Relaxed)
+            && self.vacant.swap(false, Acquire)
+    }
+
+    /// Installs a resource. The caller keeps every page.
+    ///
+    /// # Safety
+    ///
+    /// The caller made or occupied this record, and has not opened it since.
+    pub(super) unsafe fn open(&self, resource: T, base: Address, pages: u32) {
+        // SAFETY: the caller holds every page.
+        self.resource.with_mut(|slot| unsafe { *slot = Some(resource) });
+        self.base.store(base.0, Relaxed);
+        self.pages.store(pages, Relaxed);
+    }
+
+    /// Takes every page, if all are free and their number is within `sizes`.
+    pub(super) fn claim_all(&self, sizes: Range<u32>) -> Option<u32> {
+        let pages = self.pages();
+        // Looking first spares live segments a claim that would be rolled back.
+        let all_free = || self.bitmap.free_runs(0..pages, Want::Free).next() == Some(0..pages);
+        if !(sizes.contains(&pages) && all_free() && self.bitmap.claim(0..pages)) {
+            return None;
+        }
+        // The record may have passed to a larger segment since `pages` was read.
+        if self.pages() != pages {
+            self.bitmap.free(0..pages);
+            return None;
+        }
+        Some(pages)
+    }
+
+    /// Takes the resource out, with the number of its backed pages, and leaves the record vacant.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds every page, and gives them up.
+    pub(super) unsafe fn close(&self) -> Option<(T, u32)> {
+        let pages = 0..self.pages();
+        let backed = self.bitmap.stretches(pages.clone(), true).map(|run| run.len() as u32).sum();
+        self.bitmap.set_backed(pages, false);
+        self.pages.store(0, Relaxed);
+        // SAFETY: the caller holds every page.
+        let resource = self.resource.with_mut(|slot| unsafe { (*slot).take() });
+        self.vacant.store(true, Release);
+        Some((resource?, backed))
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds a page for as long as it uses the reference.
+    pub(super) unsafe fn resource(&self) -> &T {
+        // SAFETY: nobody can hold every page meanwhile.
+        self.resource
+            .with(|slot| unsafe { (*slot).as_ref() })
+            .expect("a segment with pages is open")
+    }
+}

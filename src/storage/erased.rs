@@ -1,0 +1,126 @@
+//! Any host storage behind one type, so that `Pool` needs no type parameter.
+
+#![allow(unsafe_code)]
+
+use std::{any::Any, ops::Range, ptr::NonNull};
+
+use super::{HostStorage, Storage};
+use crate::error::StorageError;
+
+type AnySegment = Box<dyn Any + Send + Sync>;
+
+/// The parts of a [`HostStorage`] that a host pool uses, without associated types.
+trait Erased: Send + Sync {
+    fn allocate(&self, bytes: u64) -> Result<AnySegment, StorageError>;
+    fn release(&self, segment: AnySegment);
+    fn commit(&self, segment: &AnySegment, range: Range<u64>) -> Result<(), StorageError>;
+    fn decommit(&self, segment: &AnySegment, range: Range<u64>) -> Result<(), StorageError>;
+    fn flush(&self);
+    fn base(&self, segment: &AnySegment) -> NonNull<u8>;
+}
+
+const OWN: &str = "a storage is given only its own segments";
+
+impl<S: HostStorage> Erased for S {
+    fn allocate(&self, bytes: u64) -> Result<AnySegment, StorageError> {
+        Ok(Box::new(Storage::allocate(self, bytes)?))
+    }
+
+    fn release(&self, segment: AnySegment) {
+        Storage::release(self, *segment.downcast().expect(OWN));
+    }
+
+    fn commit(&self, segment: &AnySegment, range: Range<u64>) -> Result<(), StorageError> {
+        Storage::commit(self, segment.downcast_ref().expect(OWN), range)
+    }
+
+    fn decommit(&self, segment: &AnySegment, range: Range<u64>) -> Result<(), StorageError> {
+        Storage::decommit(self, segment.downcast_ref().expect(OWN), range)
+    }
+
+    fn flush(&self) {
+        Storage::flush(self);
+    }
+
+    fn base(&self, segment: &AnySegment) -> NonNull<u8> {
+        HostStorage::base(self, segment.downcast_ref().expect(OWN))
+    }
+}
+
+/// A boxed host storage with what a `Buffer` needs: offsets aligned to 64, sizes within `isize`.
+pub(crate) struct AnyHost {
+    inner: Box<dyn Erased>,
+    alignment: u64,
+    max_segment_bytes: u64,
+    commit_granularity: Option<u64>,
+    commits_zeroed: bool,
+}
+
+impl AnyHost {
+    pub(crate) const ALIGNMENT: usize = 64;
+
+    pub(crate) fn new(storage: impl HostStorage) -> Self {
+        let alignment = storage.alignment();
+        Self {
+            // A bad alignment stays bad, for the pool to reject.
+            alignment: match alignment.is_power_of_two() {
+                true => alignment.max(Self::ALIGNMENT as u64),
+                false => alignment,
+            },
+            max_segment_bytes: storage.max_segment_bytes().min(isize::MAX as u64),
+            commit_granularity: storage.commit_granularity(),
+            commits_zeroed: storage.commits_zeroed(),
+            inner: Box::new(storage),
+        }
+    }
+}
+
+impl Storage for AnyHost {
+    type Segment = AnySegment;
+    type Resource<'a> = ();
+
+    fn alignment(&self) -> u64 {
+        self.alignment
+    }
+
+    fn max_segment_bytes(&self) -> u64 {
+        self.max_segment_bytes
+    }
+
+    fn commit_granularity(&self) -> Option<u64> {
+        self.commit_granularity
+    }
+
+    fn allocate(&self, bytes: u64) -> Result<AnySegment, StorageError> {
+        self.inner.allocate(bytes)
+    }
+
+    fn release(&self, segment: AnySegment) {
+        self.inner.release(segment);
+    }
+
+    fn commit(&self, segment: &AnySegment, range: Range<u64>) -> Result<(), StorageError> {
+        self.inner.commit(segment, range)
+    }
+
+    fn decommit(&self, segment: &AnySegment, range: Range<u64>) -> Result<(), StorageError> {
+        self.inner.decommit(segment, range)
+    }
+
+    fn flush(&self) {
+        self.inner.flush();
+    }
+
+    fn resource(&self, _: &AnySegment, _: Range<u64>) {}
+}
+
+// SAFETY: every call goes to a `HostStorage`, with the segment that it made.
+unsafe impl HostStorage for AnyHost {
+    fn base(&self, segment: &AnySegment) -> NonNull<u8> {
+        self.inner.base(segment)
+    }
+
+    fn commits_zeroed(&self) -> bool {
+        self.commits_zeroed
+    }
+}

@@ -1,0 +1,70 @@
+//! Host memory from the operating system: address space first, pages on demand.
+
+#![allow(unsafe_code)]
+
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod os;
+
+use std::{ops::Range, ptr::NonNull};
+
+use super::{HostStorage, Storage};
+use crate::{error::StorageError, sanitizer};
+
+/// A lazy storage whose segments are reservations of address space.
+pub(crate) struct VirtualMemory;
+
+/// Ranges lie within a segment, whose size fitted a `usize`.
+fn narrow(range: Range<u64>) -> Range<usize> {
+    range.start as usize..range.end as usize
+}
+
+impl Storage for VirtualMemory {
+    type Segment = os::Mapping;
+    type Resource<'a> = ();
+
+    fn alignment(&self) -> u64 {
+        64
+    }
+
+    fn max_segment_bytes(&self) -> u64 {
+        isize::MAX as u64
+    }
+
+    fn commit_granularity(&self) -> Option<u64> {
+        Some(os::page_bytes() as u64)
+    }
+
+    fn allocate(&self, bytes: u64) -> Result<os::Mapping, StorageError> {
+        os::Mapping::reserve(bytes as usize)
+    }
+
+    fn release(&self, _segment: os::Mapping) {}
+
+    fn commit(&self, segment: &os::Mapping, range: Range<u64>) -> Result<(), StorageError> {
+        let range = narrow(range);
+        segment.commit(range.clone())?;
+        sanitizer::poison(segment.start().as_ptr().wrapping_add(range.start), range.len());
+        Ok(())
+    }
+
+    fn decommit(&self, segment: &os::Mapping, range: Range<u64>) -> Result<(), StorageError> {
+        // SAFETY: this type is private to the crate, and the pool decommits only whole pages of the
+        // segment that it has claimed, so nothing refers to them.
+        unsafe { segment.decommit(narrow(range)) }
+    }
+
+    fn resource(&self, _: &os::Mapping, _: Range<u64>) {}
+}
+
+// SAFETY: a mapping is private, page-aligned memory that stays until it is dropped. Its pages are
+// zero at first, and again after each successful decommit.
+unsafe impl HostStorage for VirtualMemory {
+    fn base(&self, segment: &os::Mapping) -> NonNull<u8> {
+        segment.start()
+    }
+
+    fn commits_zeroed(&self) -> bool {
+        true
+    }
+}

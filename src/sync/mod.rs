@@ -1,0 +1,36 @@
+//! The only door to atomics, cells, thread-locals and fences.
+//!
+//! `loom-tests` compiles every other module unchanged against a twin of this one.
+
+#[cfg(feature = "std")]
+pub(crate) mod membarrier;
+
+pub(crate) use alloc::sync::Arc;
+pub(crate) use crossbeam_utils::Backoff;
+pub(crate) use portable_atomic::AtomicU64;
+#[cfg(feature = "std")]
+pub(crate) use {
+    portable_atomic::{AtomicBool, AtomicPtr, AtomicU32, fence},
+    std::thread_local,
+};
+
+/// A cell with the closure interface through which loom sees each access.
+#[cfg(feature = "std")]
+pub(crate) struct UnsafeCell<T>(core::cell::UnsafeCell<T>);
+
+#[cfg(feature = "std")]
+impl<T> UnsafeCell<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(core::cell::UnsafeCell::new(value))
+    }
+
+    #[inline(always)]
+    pub(crate) fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
+        read(self.0.get())
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_mut<R>(&self, write: impl FnOnce(*mut T) -> R) -> R {
+        write(self.0.get())
+    }
+}
