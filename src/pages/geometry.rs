@@ -7,7 +7,7 @@ const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
 /// The page size where nothing calls for another.
-const PAGE_BYTES: u64 = if cfg!(loom) { 128 } else { 16 * KIB };
+const PAGE_BYTES: u64 = if cfg!(loom) { 128 } else { 4 * KIB };
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Geometry {
