@@ -56,8 +56,6 @@ impl Stats {
 /// Counters read one after another, which need not agree while threads are at work.
 pub(crate) struct Readings<'a> {
     pub(crate) totals: Totals,
-    /// Live bytes with their padding.
-    pub(crate) lent_bytes: u64,
     pub(crate) misses: u64,
     pub(crate) failures: u64,
     pub(crate) budget: &'a Budget,
@@ -67,10 +65,11 @@ pub(crate) struct Readings<'a> {
 impl Readings<'_> {
     /// Clamps the readings so that the documented sums hold.
     pub(crate) fn reconcile(self) -> Stats {
-        let Totals { allocations, returns, live_bytes } = self.totals;
+        let Totals { allocations, returns, bytes } = self.totals;
         let reserved_bytes = self.budget.reserved();
-        let live_bytes = ((live_bytes as i64).max(0) as u64).min(reserved_bytes);
-        let lent_bytes = self.lent_bytes.clamp(live_bytes, reserved_bytes);
+        let positive = |sum: u64| (sum as i64).max(0) as u64;
+        let live_bytes = positive(bytes.live).min(reserved_bytes);
+        let lent_bytes = positive(bytes.lent).clamp(live_bytes, reserved_bytes);
         let allocations = allocations.max(returns).max(self.misses);
         Stats {
             live_buffers: allocations - returns,

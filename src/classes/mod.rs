@@ -17,7 +17,7 @@ use std::{
     sync::atomic::Ordering::{AcqRel, Relaxed},
 };
 
-pub(crate) use self::size::{Fit, SizeClasses};
+pub(crate) use self::size::{Fit, SMALL_BYTES, SizeClasses};
 use self::stack::{Link, Stack};
 use crate::{
     blocks::{Claimed, Ring},

@@ -1,17 +1,17 @@
 //! Serving a request that the thread's cache could not.
 //!
 //! Each step costs more than the last: the shared slabs and idle pages; the same after emptying
-//! this thread's cache; the same after taking other threads' runs; new memory. Before a refusal it is
-//! all tried again, with every cache emptied and the smallest slab.
+//! this thread's cache; the same after taking other threads' runs; new memory. Before a refusal it
+//! is all tried again, with every cache emptied and the smallest slab.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Engine, Lease, lease::Piece};
+use super::{Engine, Lease};
 use crate::{
     classes::{Block, Fit},
     error::AllocError,
     pages::{Grant, Refusal, Run},
-    shards::{BATCH_BYTES, Cache, Local},
+    shards::{BATCH_BYTES, Bytes, Cache, Local, RunCache},
     storage::Storage,
 };
 
@@ -24,30 +24,6 @@ pub(crate) enum Placement<'a> {
     Alone,
 }
 
-/// One try at a request.
-#[derive(Clone, Copy)]
-struct Plan<'a> {
-    /// The class and the slab to make for it, for a block.
-    slab: Option<(usize, Fit)>,
-    /// The pages needed: for the slab, or for the request itself.
-    run_bytes: u64,
-    avoid: &'a [u32],
-    alone: bool,
-}
-
-/// A piece that is pinned, and how it was come by.
-struct Found {
-    piece: Piece,
-    dirty_bytes: u64,
-    missed: bool,
-}
-
-impl Found {
-    fn reused(piece: Piece) -> Self {
-        Self { piece, dirty_bytes: u64::MAX, missed: false }
-    }
-}
-
 impl<S: Storage> Engine<S> {
     /// Like [`allocate`](Self::allocate), from the shared layers.
     #[cold]
@@ -57,22 +33,28 @@ impl<S: Storage> Engine<S> {
         bytes: u64,
         placement: Placement<'_>,
     ) -> Result<(Lease<S>, u64), AllocError> {
-        let local = self.local();
-        let found =
-            self.insist(bytes, |fit| self.attempt(local, self.plan(bytes, placement, fit)))?;
+        let (local, sizes) = (self.local(), &self.slabs.sizes);
+        let (lease, dirty_bytes, missed) = self.insist(bytes, |fit| match placement {
+            Placement::Apart(avoid) if bytes <= sizes.max_block_bytes => {
+                let class = sizes.class_of(bytes);
+                let (block, dirty_bytes, missed) = self.block(local, (class, fit), avoid)?;
+                Ok((self.lend_block(block, class, bytes), dirty_bytes, missed))
+            }
+            _ => {
+                let Grant { run, dirty_bytes, missed } = self.run(local, bytes, placement)?;
+                Ok((
+                    self.lend_run(run, bytes, !matches!(placement, Placement::Alone)),
+                    dirty_bytes,
+                    missed,
+                ))
+            }
+        })?;
         let (tally, writers) = self.shards.tally(local);
-        tally.allocated(bytes, writers);
-        if found.missed {
+        tally.allocated(Bytes { live: bytes, lent: lease.lent_bytes() }, writers);
+        if missed {
             self.counters.misses.fetch_add(1, Relaxed);
         }
-        let lease = match found.piece {
-            Piece::Block(block) => {
-                let capacity = self.slabs.sizes.block_bytes(block.id.class());
-                self.lend_block(block, capacity, bytes)
-            }
-            Piece::Run(run) => self.lend_run(run, bytes, !matches!(placement, Placement::Alone)),
-        };
-        Ok((lease, found.dirty_bytes.min(bytes)))
+        Ok((lease, dirty_bytes.min(bytes)))
     }
 
     /// Reserves the memory that requests of these sizes need all at once, shows each run of it to
@@ -82,24 +64,23 @@ impl<S: Storage> Engine<S> {
         requests: &[u64],
         touch: impl Fn(&Run),
     ) -> Result<(), AllocError> {
-        let sizes = &self.slabs.sizes;
-        let local = self.local();
+        let (local, sizes) = (self.local(), &self.slabs.sizes);
         let mut held = Held { engine: self, runs: Vec::new() };
         let mut spare_blocks = vec![0; sizes.count()];
         for &bytes in requests.iter().filter(|&&bytes| bytes > 0) {
-            let class = (bytes <= sizes.max_block_bytes).then(|| sizes.class_of(bytes));
-            if class.is_none_or(|class| spare_blocks[class] == 0) {
-                let run = self.insist(bytes, |fit| {
-                    let plan = Plan { slab: None, ..self.plan(bytes, Placement::Apart(&[]), fit) };
-                    match self.attempt(local, plan)?.piece {
-                        Piece::Run(run) => Ok(run),
-                        Piece::Block(_) => unreachable!("the plan has no slab"),
-                    }
-                })?;
-                class.inspect(|&class| spare_blocks[class] = run.bytes / sizes.block_bytes(class));
+            if bytes > sizes.max_block_bytes {
+                held.runs.push(
+                    self.insist(bytes, |_| self.run(local, bytes, Placement::Apart(&[])))?.run,
+                );
+                continue;
+            }
+            let class = sizes.class_of(bytes);
+            if spare_blocks[class] == 0 {
+                let run = self.insist(bytes, |fit| self.slab_run(local, (class, fit), &[]))?.run;
+                spare_blocks[class] = run.bytes / sizes.block_bytes(class);
                 held.runs.push(run);
             }
-            class.inspect(|&class| spare_blocks[class] -= 1);
+            spare_blocks[class] -= 1;
         }
         held.runs.iter().for_each(touch);
         Ok(())
@@ -113,26 +94,24 @@ impl<S: Storage> Engine<S> {
     ) -> Result<T, AllocError> {
         let (max_bytes, limit_bytes) =
             (self.pages.budget.max_bytes(), self.pages.geometry.max_segment_bytes);
-        let result = if bytes > max_bytes {
+        let mut result = if bytes > max_bytes {
             Err(Refusal::Budget)
         } else if bytes > limit_bytes {
             let limit = "the storage's largest segment";
             Err(AllocError::TooLarge { requested_bytes: bytes, limit, limit_bytes }.into())
         } else {
-            attempt(Fit::Roomy).or_else(|refusal| {
-                if !refusal.wants_less() {
-                    return Err(refusal);
-                }
-                self.recover();
-                attempt(Fit::Tight).or_else(|refusal| match refusal {
-                    // The storage is short, and may do better with the idle pages back.
-                    Refusal::Failed(_) if refusal.wants_less() && self.pages.trim() > 0 => {
-                        attempt(Fit::Tight)
-                    }
-                    _ => Err(refusal),
-                })
-            })
+            attempt(Fit::Roomy)
         };
+        if bytes <= max_bytes && result.as_ref().is_err_and(Refusal::wants_less) {
+            self.recover();
+            result = attempt(Fit::Tight);
+            // A storage that is short may do better with the idle pages back.
+            if matches!(&result, Err(refusal @ Refusal::Failed(_)) if refusal.wants_less())
+                && self.pages.trim() > 0
+            {
+                result = attempt(Fit::Tight);
+            }
+        }
         result.map_err(|refusal| {
             self.counters.failures.fetch_add(1, Relaxed);
             match refusal {
@@ -146,81 +125,29 @@ impl<S: Storage> Engine<S> {
         })
     }
 
-    fn plan<'a>(&self, bytes: u64, placement: Placement<'a>, fit: Fit) -> Plan<'a> {
-        let (sizes, geometry) = (&self.slabs.sizes, &self.pages.geometry);
-        let run =
-            Plan { slab: None, run_bytes: geometry.whole_pages(bytes), avoid: &[], alone: false };
-        match placement {
-            Placement::Alone => Plan { alone: true, ..run },
-            Placement::Apart(avoid) if bytes > sizes.max_block_bytes => Plan { avoid, ..run },
-            Placement::Apart(avoid) => {
-                let class = sizes.class_of(bytes);
-                let too_large = sizes.slab_bytes(class, fit) > geometry.max_segment_bytes;
-                let fit = if too_large { Fit::Tight } else { fit };
-                Plan {
-                    slab: Some((class, fit)),
-                    run_bytes: sizes.slab_bytes(class, fit),
-                    avoid,
-                    alone: false,
-                }
-            }
-        }
-    }
-
-    fn attempt(&self, local: Option<Local<'_>>, plan: Plan<'_>) -> Result<Found, Refusal> {
-        let reuse = || -> Result<Option<Found>, Refusal> {
-            if plan.alone {
-                let grant = self.pages.dedicate(plan.run_bytes).transpose()?;
-                return grant.map(|grant| self.settle(local, plan, grant)).transpose();
-            }
-            Ok(self.with_cache(local, |cache| self.reuse(cache, plan))?.map(Found::reused))
-        };
-        if let Some(found) = reuse()? {
-            return Ok(found);
-        }
-        if self.drain_own(local)
-            && let Some(found) = reuse()?
-        {
-            return Ok(found);
-        }
-        if self.steal_runs(plan.run_bytes)
-            && let Some(found) = reuse()?
-        {
-            return Ok(found);
-        }
-        let grant = match plan.alone {
-            true => self.pages.grow_dedicated(plan.run_bytes)?,
-            false => self.pages.grow(plan.run_bytes, plan.avoid)?,
-        };
-        self.settle(local, plan, grant)
-    }
-
-    /// Turns pages fresh from the page layer into what the plan is for.
-    fn settle(
+    /// A pinned block, with a [`Grant`]'s other two fields.
+    fn block(
         &self,
         local: Option<Local<'_>>,
-        plan: Plan<'_>,
-        grant: Grant,
-    ) -> Result<Found, Refusal> {
-        let Grant { run, dirty_bytes, missed } = grant;
-        let piece = self.with_cache(local, |cache| {
-            cache.runs.earn(run.bytes);
-            self.pin(run.bytes);
-            self.shape(cache, plan, run)
-        })?;
-        // A slab's first block is its lowest, so the offset holds for it too.
-        Ok(Found { piece, dirty_bytes, missed })
-    }
-
-    /// A piece from memory that is already reserved.
-    fn reuse(&self, cache: &mut Cache, plan: Plan<'_>) -> Result<Option<Piece>, AllocError> {
-        if let Some((class, _)) = plan.slab
-            && let Some(block) = self.reuse_block(cache, class, plan.avoid)
+        slab: (usize, Fit),
+        avoid: &[u32],
+    ) -> Result<(Block, u64, bool), Refusal> {
+        if let Some(block) = self.with_cache(local, |cache| self.reuse_block(cache, slab.0, avoid))
         {
-            return Ok(Some(Piece::Block(block)));
+            return Ok((block, u64::MAX, false));
         }
-        let run = self.reuse_run(cache, plan.run_bytes, plan.avoid);
-        run.map(|run| self.shape(cache, plan, run)).transpose()
+        let Grant { run, dirty_bytes, missed } = self.slab_run(local, slab, avoid)?;
+        self.unpin(run.bytes);
+        let block = self.with_cache(local, |cache| {
+            self.refill(cache, slab.0, |max, each| {
+                self.slabs
+                    .open(slab, run, max, each)
+                    .map_err(|run| self.pages.give_back(run))
+                    .unwrap_or(0)
+            })
+        });
+        // The block is the slab's first, so the offset holds for it too.
+        Ok((block.ok_or(AllocError::NO_METADATA)?, dirty_bytes, missed))
     }
 
     fn reuse_block(&self, cache: &mut Cache, class: usize, avoid: &[u32]) -> Option<Block> {
@@ -231,7 +158,7 @@ impl<S: Storage> Engine<S> {
             return Some(block);
         }
         if avoid.is_empty() {
-            return self.refill(cache, class, |max, each| Some(self.slabs.claim(class, max, each)));
+            return self.refill(cache, class, |max, each| self.slabs.claim(class, max, each));
         }
         loop {
             let block = self.slabs.claim_apart(class, avoid)?;
@@ -239,7 +166,93 @@ impl<S: Storage> Engine<S> {
                 self.pin(self.slabs.sizes.block_bytes(class));
                 return Some(block);
             }
-            self.slabs.free([block], |run| self.pages.give_back(run));
+            self.free_blocks([block]);
+        }
+    }
+
+    /// Pins the blocks that `claim` gives, returns the last and caches the others.
+    fn refill(
+        &self,
+        cache: &mut Cache,
+        class: usize,
+        claim: impl FnOnce(usize, &mut dyn FnMut(Block)) -> usize,
+    ) -> Option<Block> {
+        let mut last = None;
+        let count = claim(cache.refill_count(class) + 1, &mut |block| {
+            if let Some(earlier) = last.replace(block) {
+                cache.push(class, earlier).expect("`refill_count` counted the room");
+            }
+        });
+        last.inspect(|_| self.pin(count as u64 * self.slabs.sizes.block_bytes(class)))
+    }
+
+    /// Pinned pages for a slab.
+    fn slab_run(
+        &self,
+        local: Option<Local<'_>>,
+        (class, fit): (usize, Fit),
+        avoid: &[u32],
+    ) -> Result<Grant, Refusal> {
+        let bytes = self.slabs.sizes.slab_bytes(class, fit);
+        match self.pages.nurse(bytes, avoid) {
+            Some(grant) => {
+                self.pin(bytes);
+                Ok(grant)
+            }
+            None => self.run(local, bytes, Placement::Apart(avoid)),
+        }
+    }
+
+    /// Pinned pages that hold `bytes`.
+    fn run(
+        &self,
+        local: Option<Local<'_>>,
+        bytes: u64,
+        placement: Placement<'_>,
+    ) -> Result<Grant, Refusal> {
+        let bytes = self.pages.geometry.whole_pages(bytes);
+        let adopt = |grant: Grant| {
+            self.pin(grant.run.bytes);
+            self.with_cache(local, |cache| cache.runs.earn(grant.run.bytes));
+            grant
+        };
+        let reuse = || match placement {
+            Placement::Alone => self.pages.dedicate(bytes).map(|grant| grant.map(adopt)),
+            Placement::Apart(avoid) => self
+                .with_cache(local, |cache| self.reuse_run(cache, bytes, avoid))
+                .map(Grant::reused)
+                .map(Ok),
+        };
+        let grow = || match placement {
+            Placement::Alone => self.pages.grow_dedicated(bytes),
+            Placement::Apart(avoid) => self.pages.grow(bytes, avoid),
+        };
+        if let Some(grant) = reuse() {
+            return grant;
+        }
+        let drained = self.drain_own(local);
+        let grant = ((drained > 0).then(reuse).flatten())
+            .or_else(|| self.steal_runs(bytes).then(reuse)?)
+            .unwrap_or_else(|| grow().map(adopt))?;
+        // A cache that saw only part of the free space would place long-lived runs badly.
+        self.with_cache(local, |cache| self.gather(&mut cache.runs, drained));
+        Ok(grant)
+    }
+
+    /// Moves idle pages into a cache, the lowest first, until it has `bytes`.
+    fn gather(&self, runs: &mut RunCache, bytes: u64) {
+        let page_bytes = self.pages.geometry.page_bytes;
+        loop {
+            let wanted = bytes.saturating_sub(runs.bytes()).min(runs.room());
+            let Some(run) =
+                (wanted >= page_bytes).then(|| self.pages.reuse(page_bytes, wanted, &[])).flatten()
+            else {
+                return;
+            };
+            self.pin(run.bytes);
+            if let Err(run) = runs.put_widening(run) {
+                return self.unpin(self.give_back(run));
+            }
         }
     }
 
@@ -255,40 +268,11 @@ impl<S: Storage> Engine<S> {
         cache.runs.earn(rest.bytes);
         let run = rest.split_front(bytes);
         if rest.bytes > 0
-            && let Err(rest) = cache.runs.put(rest)
+            && let Err(rest) = cache.runs.put_widening(rest)
         {
             self.unpin(self.give_back(rest));
         }
         Some(run)
-    }
-
-    /// Makes a slab of a pinned run, if the plan is for a block.
-    fn shape(&self, cache: &mut Cache, plan: Plan<'_>, run: Run) -> Result<Piece, AllocError> {
-        let Some(slab) = plan.slab else { return Ok(Piece::Run(run)) };
-        self.unpin(run.bytes);
-        let block = self.refill(cache, slab.0, |max, each| {
-            self.slabs.open(slab, run, max, each).map_err(|run| self.pages.give_back(run)).ok()
-        });
-        block.map(Piece::Block).ok_or(AllocError::NO_METADATA)
-    }
-
-    /// Pins the blocks that `claim` gives, returns the last and caches the others.
-    fn refill(
-        &self,
-        cache: &mut Cache,
-        class: usize,
-        claim: impl FnOnce(usize, &mut dyn FnMut(Block)) -> Option<usize>,
-    ) -> Option<Block> {
-        let mut last = None;
-        let count = claim(cache.prepare(class) + 1, &mut |block| {
-            if let Some(earlier) = last.replace(block) {
-                cache.push(earlier).expect("`prepare` counted the room");
-            }
-        })?;
-        if count > 0 {
-            self.pin(count as u64 * self.slabs.sizes.block_bytes(class));
-        }
-        last
     }
 }
 

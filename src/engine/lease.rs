@@ -1,13 +1,13 @@
 //! An allocation, and the two paths that matter most: a hit in the cache, and a free into it.
 
-use std::ptr::NonNull;
+use std::{mem::ManuallyDrop, ptr::NonNull};
 
 use super::{Engine, Pins, Placement};
 use crate::{
-    classes::{Block, BlockId},
+    classes::{Block, BlockId, SMALL_BYTES},
     error::AllocError,
     pages::{Address, Place, Run, stagger},
-    shards::{Cache, Writers},
+    shards::{Bytes, Visit, Writers},
     storage::Storage,
 };
 
@@ -24,7 +24,9 @@ pub(crate) struct Lease<S: Storage> {
     address: Address,
     /// A [`BlockId`], or the [`Place`] of the first byte lent from a run.
     key: u64,
-    capacity: u64,
+    /// A block's class, or the bytes lent from a run. The id has the class too, but a free that had
+    /// to wait for the id to load could not overlap with the next allocation.
+    extent: u64,
     requested: u64,
 }
 
@@ -35,7 +37,7 @@ unsafe impl<S: Storage> Sync for Lease<S> {}
 
 impl<S: Storage> Lease<S> {
     pub(crate) const fn empty(address: Address) -> Self {
-        Self { engine: None, address, key: 0, capacity: 0, requested: 0 }
+        Self { engine: None, address, key: 0, extent: 0, requested: 0 }
     }
 
     #[inline(always)]
@@ -43,15 +45,27 @@ impl<S: Storage> Lease<S> {
         self.address.0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn capacity(&self) -> u64 {
-        self.capacity
+        match self.engine() {
+            Some(engine) if self.is_block() => engine.slabs.sizes.block_bytes(self.extent as usize),
+            _ => self.extent,
+        }
+    }
+
+    /// The capacity, and what a staggered start skipped.
+    pub(super) fn lent_bytes(&self) -> u64 {
+        match self.engine() {
+            Some(engine) if !self.is_block() => self.run(engine).bytes,
+            _ => self.capacity(),
+        }
     }
 
     pub(crate) fn requested(&self) -> u64 {
         self.requested
     }
 
+    #[inline]
     pub(crate) fn engine(&self) -> Option<&Engine<S>> {
         // SAFETY: the lease's pins keep the engine alive.
         self.engine.map(|engine| unsafe { engine.as_ref() })
@@ -71,26 +85,76 @@ impl<S: Storage> Lease<S> {
     fn is_block(&self) -> bool {
         self.key & BlockId::TAG != 0
     }
+
+    #[inline(always)]
+    fn block(&self) -> Block {
+        Block { address: self.address, id: BlockId(self.key) }
+    }
+
+    #[inline(always)]
+    fn run(&self, engine: &Engine<S>) -> Run {
+        let skip = self.key & (engine.pages.geometry.page_bytes - 1);
+        Run {
+            place: Place(self.key - skip),
+            address: self.address.minus(skip),
+            bytes: self.extent + skip,
+        }
+    }
+
+    /// Frees the piece into the thread's cache by way of `keep`, which returns its size, or else slowly.
+    #[inline(always)]
+    fn free(&self, keep: impl FnOnce(&mut Visit<'_>, &Engine<S>) -> Option<u64>) {
+        let Some(engine) = self.engine() else { return };
+        let kept = engine
+            .shards
+            .glance()
+            .and_then(|(local, mut visit)| Some((local, keep(&mut visit, engine)?)));
+        let Some((local, lent)) = kept else { return self.free_slowly() };
+        // From here on the engine may be gone.
+        local.shard().tally.returned(Bytes { live: self.requested, lent }, Writers::One);
+        if let Some(farewell) = local.farewell() {
+            farewell.say();
+        }
+    }
+
+    #[inline(never)]
+    fn free_run(&self) {
+        self.free(|visit, engine| {
+            let run = self.run(engine);
+            let bytes = run.bytes;
+            visit.put_run(run).ok().map(|()| bytes)
+        });
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free_slowly(&self) {
+        // The piece's pins keep the engine alive, and then `pins` does, if it has any.
+        let Some(engine) = self.engine() else { return };
+        let piece =
+            if self.is_block() { Piece::Block(self.block()) } else { Piece::Run(self.run(engine)) };
+        let local = engine.local();
+        let (tally, writers) = engine.shards.tally(local);
+        tally.returned(Bytes { live: self.requested, lent: self.lent_bytes() }, writers);
+        let pins = Pins {
+            engine: engine.this,
+            count: engine.with_cache(local, |cache| engine.put(cache, piece)),
+        };
+        if let Some(farewell) = local.and_then(|local| local.farewell()) {
+            farewell.say();
+        }
+        if pins.count > 0 {
+            engine.release_excess();
+        }
+    }
 }
 
 impl<S: Storage> Drop for Lease<S> {
     #[inline(always)]
     fn drop(&mut self) {
-        let Some(engine) = self.engine else { return };
-        // SAFETY: the lease owns the piece, and is not used again.
-        unsafe {
-            if self.is_block() {
-                let block = Block { address: self.address, id: BlockId(self.key) };
-                Engine::free(engine, block, self.requested, Cache::push, Piece::Block);
-            } else {
-                Engine::free_run(
-                    engine,
-                    self.address,
-                    Place(self.key),
-                    self.capacity,
-                    self.requested,
-                );
-            }
+        match self.is_block() {
+            true => self.free(|visit, _| visit.push(self.extent as usize, self.block()).ok()),
+            false => self.free_run(),
         }
     }
 }
@@ -99,43 +163,49 @@ impl<S: Storage> Engine<S> {
     /// Lends `bytes`, which is not zero, and says from which offset on they are known to be zero.
     #[inline(always)]
     pub(crate) fn allocate(&self, bytes: u64) -> Result<(Lease<S>, u64), AllocError> {
-        let hit = if bytes <= self.slabs.sizes.max_block_bytes {
-            let class = self.slabs.sizes.class_of(bytes);
-            self.hit(bytes, |cache| cache.pop(class))
-                .map(|(block, capacity)| self.lend_block(block, capacity, bytes))
-        } else {
-            self.hit_run(bytes).map(|run| self.lend_run(run, bytes, true))
-        };
+        let hit = if bytes <= SMALL_BYTES { self.hit_block(bytes) } else { self.hit_run(bytes) };
         match hit {
             Some(lease) => Ok((lease, bytes)),
-            None => self.acquire(bytes, Placement::Apart(&[])),
+            None => {
+                // Taken apart and rebuilt, so that the hit path need not share this call's result slot:
+                // a wide load of that slot after narrow stores stalls for longer than the whole hit.
+                let (lease, dirty_bytes) = self.acquire(bytes, Placement::Apart(&[]))?;
+                let Lease { engine, address, key, extent, requested } = *ManuallyDrop::new(lease);
+                Ok((Lease { engine, address, key, extent, requested }, dirty_bytes))
+            }
         }
     }
 
     #[inline(always)]
-    fn hit<T>(&self, bytes: u64, take: impl FnOnce(&mut Cache) -> Option<T>) -> Option<T> {
-        let local = self.shards.recent()?;
-        let piece = local.enter()?.with(take)?;
-        local.shard().tally.allocated(bytes, Writers::One);
-        Some(piece)
+    fn hit_block(&self, bytes: u64) -> Option<Lease<S>> {
+        let class = self.slabs.sizes.small_class(bytes);
+        let (local, mut visit) = self.shards.glance()?;
+        let (block, lent) = visit.pop(class)?;
+        local.shard().tally.allocated(Bytes { live: bytes, lent }, Writers::One);
+        Some(self.lend_block(block, class, bytes))
     }
 
-    #[inline]
-    fn hit_run(&self, bytes: u64) -> Option<Run> {
-        let geometry = &self.pages.geometry;
-        if bytes > geometry.max_segment_bytes {
+    #[inline(always)]
+    fn hit_run(&self, bytes: u64) -> Option<Lease<S>> {
+        if bytes <= self.slabs.sizes.max_block_bytes
+            || bytes > self.pages.geometry.max_segment_bytes
+        {
             return None;
         }
-        self.hit(bytes, |cache| cache.runs.take(geometry.whole_pages(bytes), |_| true))
+        let lent = self.pages.geometry.whole_pages(bytes);
+        let (local, mut visit) = self.shards.glance()?;
+        let run = visit.take_run(lent)?;
+        local.shard().tally.allocated(Bytes { live: bytes, lent }, Writers::One);
+        Some(self.lend_run(run, bytes, true))
     }
 
     #[inline(always)]
-    pub(super) fn lend_block(&self, block: Block, capacity: u64, requested: u64) -> Lease<S> {
+    pub(super) fn lend_block(&self, block: Block, class: usize, requested: u64) -> Lease<S> {
         Lease {
             engine: Some(self.this),
             address: block.address,
             key: block.id.0,
-            capacity,
+            extent: class as u64,
             requested,
         }
     }
@@ -148,86 +218,8 @@ impl<S: Storage> Engine<S> {
             engine: Some(self.this),
             address: run.address.plus(skip),
             key: run.place.plus(skip).0,
-            capacity: run.bytes - skip,
+            extent: run.bytes - skip,
             requested,
-        }
-    }
-
-    /// # Safety
-    ///
-    /// The arguments are those of a lease of a run, which the caller gives up.
-    #[inline]
-    unsafe fn free_run(
-        this: NonNull<Self>,
-        address: Address,
-        place: Place,
-        capacity: u64,
-        requested: u64,
-    ) {
-        // SAFETY: the run's pins keep the engine alive.
-        let skip = place.0 & (unsafe { this.as_ref() }.pages.geometry.page_bytes - 1);
-        let run = Run {
-            place: Place(place.0 - skip),
-            address: address.minus(skip),
-            bytes: capacity + skip,
-        };
-        // SAFETY: the caller's promise.
-        unsafe { Self::free(this, run, requested, |cache, run| cache.runs.put(run), Piece::Run) };
-    }
-
-    /// Takes a pointer, since the engine may be freed as soon as the piece is in the cache.
-    ///
-    /// # Safety
-    ///
-    /// `piece` was lent by this engine.
-    #[inline(always)]
-    unsafe fn free<T>(
-        this: NonNull<Self>,
-        mut piece: T,
-        requested: u64,
-        keep: impl FnOnce(&mut Cache, T) -> Result<(), T>,
-        wrap: impl FnOnce(T) -> Piece,
-    ) {
-        // SAFETY: the piece's pins keep the engine alive.
-        if let Some(local) = unsafe { this.as_ref() }.shards.recent()
-            && let Some(mut visit) = local.enter()
-        {
-            match visit.with(|cache| keep(cache, piece)) {
-                Err(refused) => piece = refused,
-                Ok(()) => {
-                    local.shard().tally.returned(requested, Writers::One);
-                    drop(visit);
-                    if let Some(farewell) = local.farewell() {
-                        farewell.say();
-                    }
-                    return;
-                }
-            }
-        }
-        // SAFETY: the caller's promise.
-        unsafe { Self::free_slowly(this, wrap(piece), requested) }
-    }
-
-    /// # Safety
-    ///
-    /// As for `free`.
-    #[cold]
-    #[inline(never)]
-    unsafe fn free_slowly(this: NonNull<Self>, piece: Piece, requested: u64) {
-        // SAFETY: the piece's pins keep the engine alive, and then `pins` does.
-        let engine = unsafe { this.as_ref() };
-        let local = engine.local();
-        let (tally, writers) = engine.shards.tally(local);
-        tally.returned(requested, writers);
-        let pins = Pins {
-            engine: this,
-            count: engine.with_cache(local, |cache| engine.put(cache, piece)),
-        };
-        if let Some(farewell) = local.and_then(|local| local.farewell()) {
-            farewell.say();
-        }
-        if pins.count > 0 {
-            engine.release_excess();
         }
     }
 }

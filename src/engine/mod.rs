@@ -33,8 +33,8 @@ use crate::{
 /// Outweighs any number of bytes, so no order of pinning and unpinning reaches zero under a handle.
 const HANDLES: u64 = 1 << 62;
 
-const MAX_CACHED_BLOCK_BYTES: u64 = 256 << 10;
-const MAX_CACHED_RUN_BYTES: u64 = 512 << 20;
+const MAX_CACHED_BLOCK_BYTES: u64 = 1 << 20;
+const MAX_CACHED_RUN_BYTES: u64 = 4 << 30;
 
 pub(crate) struct Engine<S: Storage> {
     shards: Shards,
@@ -127,7 +127,11 @@ impl<S: Storage> Drop for Open<S> {
         let mut pins = Pins { engine: self.0, count: HANDLES };
         // SAFETY: `pins` keeps the engine alive.
         let engine = unsafe { self.0.as_ref() };
-        engine.shards.close(|mut cache| pins.count += engine.drain(&mut cache)).say();
+        if let Some(farewell) =
+            engine.shards.close(|mut cache| pins.count += engine.drain(&mut cache))
+        {
+            farewell.say();
+        }
         // Buffers may keep the engine for long, and nobody can use its idle memory again.
         if engine.counters.pins.load(Relaxed) != pins.count {
             engine.pages.trim();
@@ -183,13 +187,13 @@ impl<S: Storage> Engine<S> {
     /// Runs `work` on the thread's cache or, failing that, on one with no room. It must not call the
     /// storage, which may take long and may use the pool.
     fn with_cache<R>(&self, local: Option<Local<'_>>, work: impl FnOnce(&mut Cache) -> R) -> R {
-        match local.and_then(Local::enter) {
-            Some(mut visit) => visit.with(|cache| {
+        let work = |cache: &mut Cache, own: bool| {
+            if own {
                 cache.equip(&self.slabs.sizes, self.limits);
-                work(cache)
-            }),
-            None => work(&mut Cache::default()),
-        }
+            }
+            work(cache)
+        };
+        Local::visit(local, work)
     }
 
     /// # Safety

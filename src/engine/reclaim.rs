@@ -25,20 +25,17 @@ impl<S: Storage> Engine<S> {
         self.shards.revoke(false, |cache| self.unpin(self.drain(cache)));
     }
 
-    /// Empties the calling thread's cache. False if it was empty.
-    pub(super) fn drain_own(&self, local: Option<Local<'_>>) -> bool {
-        let bytes = self.with_cache(local, |cache| {
-            local.inspect(|local| local.shard().note_metadata(cache));
-            self.drain(cache)
-        });
+    /// Empties the calling thread's cache, and returns what it held, already unpinned.
+    pub(super) fn drain_own(&self, local: Option<Local<'_>>) -> u64 {
+        let bytes = self.with_cache(local, |cache| self.drain(cache));
         self.unpin(bytes);
-        bytes > 0
+        bytes
     }
 
     /// Takes the runs out of other threads' caches, unless they are too few to be worth a system
     /// call beside a request for `bytes`.
     pub(super) fn steal_runs(&self, bytes: u64) -> bool {
-        let (_, cached) = self.shards.held_bytes();
+        let cached = self.shards.run_bytes();
         if cached == 0 || cached < bytes.min(self.pages.budget.reserved() / 16) {
             return false;
         }
@@ -51,23 +48,21 @@ impl<S: Storage> Engine<S> {
         match piece {
             Piece::Block(block) => {
                 let class = block.id.class();
-                cache.prepare(class);
-                let shed = cache.make_room(class, |blocks, runs| self.free_blocks(blocks, runs));
-                let Err(block) = cache.push(block) else { return shed };
-                self.free_blocks([block], &mut cache.runs);
+                let shed = cache.make_room(class, |blocks| self.free_blocks(blocks));
+                let Err(block) = cache.push(class, block) else { return shed };
+                self.free_blocks([block]);
                 shed + self.slabs.sizes.block_bytes(class)
             }
-            Piece::Run(run) => match cache.runs.put(run) {
-                Ok(()) => 0,
-                Err(run) => self.drain_runs(&mut cache.runs) + self.give_back(run),
-            },
+            Piece::Run(run) => {
+                let Err(run) = cache.runs.put_widening(run) else { return 0 };
+                let drained = self.drain_runs(&mut cache.runs);
+                drained + cache.runs.put(run).map_or_else(|run| self.give_back(run), |()| 0)
+            }
         }
     }
 
     pub(super) fn drain(&self, cache: &mut Cache) -> u64 {
-        let none = &mut RunCache::default();
-        cache.drain_blocks(|blocks, _| self.free_blocks(blocks, none))
-            + self.drain_runs(&mut cache.runs)
+        cache.drain_blocks(|blocks| self.free_blocks(blocks)) + self.drain_runs(&mut cache.runs)
     }
 
     fn drain_runs(&self, runs: &mut RunCache) -> u64 {
@@ -80,15 +75,9 @@ impl<S: Storage> Engine<S> {
         bytes
     }
 
-    /// Returns blocks to their slabs. The pages of emptied slabs go to `runs` if there is room.
-    fn free_blocks(&self, blocks: impl IntoIterator<Item = Block>, runs: &mut RunCache) {
-        self.slabs.free(blocks, |run| {
-            let bytes = run.bytes;
-            match runs.put(run) {
-                Ok(()) => self.pin(bytes),
-                Err(run) => self.pages.give_back(run),
-            }
-        });
+    /// Returns blocks to their slabs, and emptied slabs to the pages.
+    pub(super) fn free_blocks(&self, blocks: impl IntoIterator<Item = Block>) {
+        self.slabs.free(blocks, |run| self.pages.give_back(run));
     }
 
     /// Releases idle pages above the cap on them, or all of them once the pool has no handle.

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Engine, HANDLES};
+use super::Engine;
 use crate::{
     snapshot::Snapshot,
     stats::{Readings, Stats},
@@ -11,13 +11,8 @@ use crate::{
 
 impl<S: Storage> Engine<S> {
     pub(crate) fn stats(&self) -> Stats {
-        let (blocks, runs) = self.shards.held_bytes();
-        let pins = self.counters.pins.load(Relaxed);
-        // The handles' weight is missing in a closed pool, and may be dented in a busy one.
-        let out = if pins > HANDLES / 2 { pins.saturating_sub(HANDLES) } else { pins };
         Readings {
             totals: self.shards.totals(),
-            lent_bytes: out.saturating_sub(blocks + runs),
             misses: self.counters.misses.load(Relaxed),
             failures: self.counters.failures.load(Relaxed),
             budget: &self.pages.budget,

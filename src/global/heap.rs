@@ -10,7 +10,7 @@ use crate::{
     Stats,
     error::AllocError,
     pages::{Address, Grant, Pages, Place, Run, stagger},
-    shards::{Tally, Totals, Writers},
+    shards::{Bytes, Tally, Totals, Writers},
     stats::Readings,
     storage::SystemStorage,
     sync::AtomicU64,
@@ -42,7 +42,7 @@ impl Heap {
             self.failures.fetch_add(1, Relaxed);
             return None;
         };
-        self.tally.allocated(bytes, Writers::Many);
+        self.tally.allocated(Bytes { live: bytes, lent: run.bytes }, Writers::Many);
         if missed {
             self.misses.fetch_add(1, Relaxed);
         }
@@ -64,8 +64,9 @@ impl Heap {
     }
 
     pub(super) fn free(&self, place: Place, bytes: usize) {
-        self.tally.returned(bytes as u64, Writers::Many);
-        self.pages.give_back(self.run(place, bytes));
+        let run = self.run(place, bytes);
+        self.tally.returned(Bytes { live: bytes as u64, lent: run.bytes }, Writers::Many);
+        self.pages.give_back(run);
         self.tick();
     }
 
@@ -75,6 +76,8 @@ impl Heap {
             return false;
         }
         let (mut old, new) = (self.run(place, old_bytes), self.run(place, new_bytes));
+        let [before, after] = [(old_bytes, &old), (new_bytes, &new)]
+            .map(|(live, run)| Bytes { live: live as u64, lent: run.bytes });
         if new.bytes < old.bytes {
             let _kept = old.split_front(new.bytes);
             self.pages.give_back(old);
@@ -83,7 +86,7 @@ impl Heap {
         {
             return false;
         }
-        self.tally.resized(old_bytes as u64, new_bytes as u64);
+        self.tally.resized(before, after, Writers::Many);
         self.decay.observe(self.pages.taken_bytes());
         true
     }
@@ -115,7 +118,6 @@ impl Heap {
     pub(super) fn stats(&self) -> Stats {
         let readings = Readings {
             totals: self.tally.add_to(Totals::default()),
-            lent_bytes: self.pages.taken_bytes(),
             misses: self.misses.load(Relaxed),
             failures: self.failures.load(Relaxed),
             budget: &self.pages.budget,

@@ -14,6 +14,8 @@ pub(crate) struct Geometry {
     pub(crate) alignment: u64,
     pub(crate) page_bytes: u64,
     pub(crate) max_segment_bytes: u64,
+    /// Zero where a nursery would take too large a share.
+    pub(crate) nursery_bytes: u64,
     /// Whether only committed pages count, rather than whole segments.
     pub(crate) lazy: bool,
 }
@@ -41,7 +43,13 @@ impl Geometry {
         }
         let addressable = Place::MAX_SEGMENT_BYTES.min(page_bytes << 30);
         let max_segment_bytes = largest.min(addressable) & !(page_bytes - 1);
-        Ok(Self { alignment, page_bytes, max_segment_bytes, lazy: granularity.is_some() })
+        let lazy = granularity.is_some();
+        let nursery_bytes = Some(if lazy { 4 * MIB } else { MIB })
+            .filter(|&bytes| {
+                bytes <= max_bytes / 16 && (page_bytes..=max_segment_bytes).contains(&bytes)
+            })
+            .unwrap_or(0);
+        Ok(Self { alignment, page_bytes, max_segment_bytes, nursery_bytes, lazy })
     }
 
     /// `bytes`, at most the largest segment, rounded up to whole pages.

@@ -1,6 +1,6 @@
 //! Getting more memory from the storage.
 
-use super::{Claim, Pages, Place, Run, budget::Charge, segment::Segment, summary::Want};
+use super::{Claim, Pages, Place, Run, Scope, budget::Charge, segment::Segment, summary::Want};
 use crate::{
     error::{AllocError, StorageError, StorageErrorKind},
     storage::Storage,
@@ -39,20 +39,48 @@ impl<S: Storage> Pages<S> {
     pub(crate) fn grow(&self, bytes: u64, avoid: &[u32]) -> Result<Grant, Refusal> {
         self.check_budget(bytes)?;
         let pages = self.geometry.pages(bytes);
-        if let Some(claim) = self.claim(Want::Free, pages, pages, avoid) {
+        if let Some(claim) = self.claim(Want::Free, pages, pages, Scope { nursery: false, avoid }) {
             return self.back(claim);
         }
         self.release_empty_segments();
         let size = self.geometry.segment_bytes(self.budget.reserved(), self.budget.max_bytes());
-        self.add_segment(bytes, size.max(bytes))
+        self.add_segment(bytes, size.max(bytes), false)
+    }
+
+    /// Takes a run for a slab from the nursery, unless that is full or the pool too small for one.
+    ///
+    /// The nursery is a small segment for the first slabs. Among the large runs, each long-lived or
+    /// cached block would split the free space in two, and the pool would grow by half.
+    pub(crate) fn nurse(&self, bytes: u64, avoid: &[u32]) -> Option<Grant> {
+        let size = self.geometry.nursery_bytes;
+        let (pages, scope) = (self.geometry.pages(bytes), Scope { nursery: true, avoid });
+        if bytes > size {
+            return None;
+        }
+        let claim = self
+            .claim_idle(pages, pages, scope)
+            .or_else(|| self.claim(Want::Free, pages, pages, scope));
+        let exists =
+            || self.segments.iter().any(|(_, segment)| segment.nursery && segment.pages() > 0);
+        match claim {
+            Some(claim) => self.back(claim).ok(),
+            None if exists() => None,
+            None => self.add_segment(bytes, size, true).ok(),
+        }
     }
 
     /// Takes a whole segment of `bytes` or up to a quarter more.
     pub(crate) fn dedicate(&self, bytes: u64) -> Option<Result<Grant, Refusal>> {
         let pages = self.geometry.pages(bytes);
-        let claim = self.segments.iter().find_map(|(id, segment)| {
-            Some(Claim { id, segment, pages: 0..segment.claim_all(pages..pages + pages / 4 + 1)? })
-        });
+        let claim = self.segments.iter().filter(|(_, segment)| !segment.nursery).find_map(
+            |(id, segment)| {
+                Some(Claim {
+                    id,
+                    segment,
+                    pages: 0..segment.claim_all(pages..pages + pages / 4 + 1)?,
+                })
+            },
+        );
         claim.map(|claim| self.back(claim))
     }
 
@@ -60,7 +88,7 @@ impl<S: Storage> Pages<S> {
     pub(crate) fn grow_dedicated(&self, bytes: u64) -> Result<Grant, Refusal> {
         self.check_budget(bytes)?;
         self.release_empty_segments();
-        self.add_segment(bytes, bytes)
+        self.add_segment(bytes, bytes, false)
     }
 
     /// Takes the `bytes` that start at `place`, the end of a run that the caller holds.
@@ -90,7 +118,9 @@ impl<S: Storage> Pages<S> {
         let bytes = self.geometry.bytes(claim.pages.len() as u32);
         let mut dirty_bytes = bytes;
         if fresh > 0 {
-            self.release_instead_of_growing(bytes, fresh);
+            if !claim.segment.nursery {
+                self.release_instead_of_growing(bytes, fresh);
+            }
             let mut charge = self.charge(fresh)?;
             for gap in gaps() {
                 let gap_bytes = self.geometry.bytes(gap.len() as u32);
@@ -119,10 +149,10 @@ impl<S: Storage> Pages<S> {
     }
 
     /// Adds a segment of `size` bytes or, failing that, fewer, and takes its first `bytes`.
-    fn add_segment(&self, bytes: u64, mut size: u64) -> Result<Grant, Refusal> {
+    fn add_segment(&self, bytes: u64, mut size: u64, nursery: bool) -> Result<Grant, Refusal> {
         let segment = loop {
-            match self.open_segment(size) {
-                Err(refusal) if size > bytes && refusal.wants_less() => {
+            match self.open_segment(size, nursery) {
+                Err(refusal) if size > bytes && !nursery && refusal.wants_less() => {
                     size = self.geometry.whole_pages(size / 2).max(bytes);
                 }
                 result => break result?,
@@ -138,16 +168,20 @@ impl<S: Storage> Pages<S> {
 
     /// Makes a segment, and claims all of it.
     #[allow(unsafe_code)]
-    fn open_segment(&self, bytes: u64) -> Result<Claim<'_, S::Segment>, Refusal> {
+    fn open_segment(&self, bytes: u64, nursery: bool) -> Result<Claim<'_, S::Segment>, Refusal> {
         let eager_bytes = if self.geometry.lazy { 0 } else { bytes };
         let mut charge = self.budget.charge(eager_bytes).ok_or(Refusal::Budget)?;
         let mut loan = Loan { storage: &self.storage, segment: None };
         let base =
             (self.base_of)(&self.storage, loan.segment.insert(self.storage.allocate(bytes)?));
         let pages = self.geometry.pages(bytes);
-        let (id, segment) = match self.segments.iter().find(|(_, segment)| segment.occupy(pages)) {
+        let (id, segment) = match self
+            .segments
+            .iter()
+            .find(|(_, segment)| segment.nursery == nursery && segment.occupy(pages))
+        {
             Some(record) => record,
-            None => self.segments.push(Segment::new(pages)?)?,
+            None => self.segments.push(Segment::new(pages, nursery)?)?,
         };
         if id >= Place::MAX_SEGMENTS {
             return Err(StorageError::fixed(StorageErrorKind::Other, "too many segments").into());

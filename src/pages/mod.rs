@@ -47,6 +47,13 @@ pub(crate) struct Pages<S: Storage> {
     taken: CachePadded<AtomicU64>,
 }
 
+/// Which segments a search looks in.
+#[derive(Clone, Copy)]
+struct Scope<'a> {
+    nursery: bool,
+    avoid: &'a [u32],
+}
+
 /// Pages that this thread has set in a bitmap. They are freed on drop, even in a panic.
 struct Claim<'a, T> {
     id: u32,
@@ -101,7 +108,8 @@ impl<S: Storage> Pages<S> {
     /// in `avoid`. This never calls the storage.
     pub(crate) fn reuse(&self, min_bytes: u64, max_bytes: u64, avoid: &[u32]) -> Option<Run> {
         let pages = |bytes| self.geometry.pages(bytes);
-        self.claim_idle(pages(min_bytes), pages(max_bytes), avoid).map(|claim| self.issue(claim))
+        let scope = Scope { nursery: false, avoid };
+        self.claim_idle(pages(min_bytes), pages(max_bytes), scope).map(|claim| self.issue(claim))
     }
 
     /// Makes a run idle. This never calls the storage.
@@ -133,9 +141,9 @@ impl<S: Storage> Pages<S> {
         unsafe { self.segments[place.segment()].resource() }
     }
 
-    fn claim_idle(&self, min: u32, max: u32, avoid: &[u32]) -> Option<Claim<'_, S::Segment>> {
+    fn claim_idle(&self, min: u32, max: u32, scope: Scope<'_>) -> Option<Claim<'_, S::Segment>> {
         // Between the search and the claim, another thread may have released the pages.
-        std::iter::from_fn(|| self.claim(Want::Idle, min, max, avoid)).find(Claim::is_backed)
+        std::iter::from_fn(|| self.claim(Want::Idle, min, max, scope)).find(Claim::is_backed)
     }
 
     fn claim(
@@ -143,11 +151,13 @@ impl<S: Storage> Pages<S> {
         want: Want,
         min: u32,
         max: u32,
-        avoid: &[u32],
+        scope: Scope<'_>,
     ) -> Option<Claim<'_, S::Segment>> {
-        self.segments.iter().filter(|(id, _)| !avoid.contains(id)).find_map(|(id, segment)| {
-            Some(Claim { id, segment, pages: segment.bitmap.claim_first(want, min, max)? })
-        })
+        (self.segments.iter())
+            .filter(|(id, segment)| segment.nursery == scope.nursery && !scope.avoid.contains(id))
+            .find_map(|(id, segment)| {
+                Some(Claim { id, segment, pages: segment.bitmap.claim_first(want, min, max)? })
+            })
     }
 
     /// Turns a claim on backed pages into a run.

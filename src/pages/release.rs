@@ -12,7 +12,7 @@ const DECOMMIT_STEP_BYTES: u64 = 32 << 20;
 ///
 /// When idle pages are too scattered for a request, releasing them keeps the pool small, but a
 /// workload that repeats would then fault them back in on every round. So each such release
-/// raises the allowance by its own size, up to half the need. Both numbers only steer.
+/// raises the allowance by its own size, up to a third of the need. Both numbers only steer.
 pub(super) struct Tolerance {
     most_needed: AtomicU64,
     allowance: AtomicU64,
@@ -94,7 +94,9 @@ impl<S: Storage> Pages<S> {
         let needed = self.taken_bytes() + bytes;
         let needed = most_needed.fetch_max(needed, Relaxed).max(needed);
         let excess = (self.budget.reserved() + fresh).saturating_sub(needed);
-        if excess > allowance.load(Relaxed).clamp(needed / 16, needed / 2) {
+        // Releasing in many small pieces would cost more in page faults than it saves.
+        let least = if fresh >= needed / 32 { needed / 16 } else { needed / 3 };
+        if excess > allowance.load(Relaxed).clamp(least, needed / 3) {
             allowance.fetch_add(self.decommit(excess.min(fresh)), Relaxed);
         }
     }

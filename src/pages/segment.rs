@@ -20,6 +20,8 @@ use crate::{
 
 pub(super) struct Segment<T> {
     pub(super) bitmap: Bitmap,
+    /// Whether the record is for a nursery, which only slabs use.
+    pub(super) nursery: bool,
     vacant: AtomicBool,
     /// Zero while there is no resource.
     pages: AtomicU32,
@@ -32,10 +34,11 @@ unsafe impl<T: Send + Sync> Sync for Segment<T> {}
 
 impl<T> Segment<T> {
     /// A record that the caller occupies, with room for `pages` or somewhat more.
-    pub(super) fn new(pages: u32) -> Result<Self, AllocError> {
+    pub(super) fn new(pages: u32, nursery: bool) -> Result<Self, AllocError> {
         Ok(Self {
             // Few distinct sizes, so that few records are ever needed.
             bitmap: Bitmap::new(pages.next_power_of_two())?,
+            nursery,
             vacant: AtomicBool::new(false),
             pages: AtomicU32::new(0),
             base: AtomicPtr::new(Address::NONE.0),

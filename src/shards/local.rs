@@ -5,10 +5,14 @@
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
+    marker::PhantomData,
     ptr,
 };
 
-use super::shard::{Shard, Visit};
+use super::{
+    cache::Cache,
+    shard::{Shard, Visit},
+};
 use crate::sync::{Arc, thread_local};
 
 /// A pool's name for good: never zero and never used twice.
@@ -25,13 +29,18 @@ impl PoolId {
     fn slot(self) -> usize {
         self.0 as usize % RECENT_POOLS
     }
+
+    fn set_recent(self, entry: (PoolId, *const Shard)) {
+        let _ = RECENT.try_with(|recent| recent[self.slot()].set(entry));
+    }
 }
 
 const RECENT_POOLS: usize = 8;
 const NO_POOL: (PoolId, *const Shard) = (PoolId(0), ptr::null());
 
 thread_local! {
-    /// Some entries of `OWNED`. With no destructor, it is read without a check.
+    /// Some entries of `OWNED` that this thread is not visiting. With no destructor, it is read
+    /// without a check.
     static RECENT: [Cell<(PoolId, *const Shard)>; RECENT_POOLS] =
         const { [const { Cell::new(NO_POOL) }; RECENT_POOLS] };
     static OWNED: RefCell<Owned> = const { RefCell::new(Owned { shards: BTreeMap::new(), purge_at: 0 }) };
@@ -51,7 +60,7 @@ struct Ownership {
 
 impl Drop for Ownership {
     fn drop(&mut self) {
-        let _ = RECENT.try_with(|recent| recent[self.pool.slot()].set(NO_POOL));
+        self.pool.set_recent(NO_POOL);
         // SAFETY: the shard is this thread's. It is dropped at thread exit or once abandoned, and a
         // shard is neither during a visit.
         unsafe { self.shard.disown() };
@@ -64,34 +73,43 @@ impl Drop for Ownership {
 pub(crate) struct Local<'a> {
     pool: PoolId,
     shard: &'a Shard,
-    not_send: std::marker::PhantomData<*const ()>,
+    not_send: PhantomData<*const ()>,
 }
 
 impl<'a> Local<'a> {
     /// # Safety
     ///
-    /// `shard` is this thread's entry for `pool`, which is alive.
+    /// `shard` is this thread's entry for `pool`.
     #[inline(always)]
     unsafe fn new(pool: PoolId, shard: *const Shard) -> Self {
-        // SAFETY: both the pool and this thread keep the shard alive.
-        Self { pool, shard: unsafe { &*shard }, not_send: std::marker::PhantomData }
+        // SAFETY: the entry keeps the shard alive.
+        Self { pool, shard: unsafe { &*shard }, not_send: PhantomData }
     }
 
     /// The shard, if it was used lately.
     #[inline(always)]
-    pub(super) fn recent(pool: PoolId) -> Option<Self> {
+    fn recent(pool: PoolId) -> Option<Self> {
         let (id, shard) = RECENT.try_with(|recent| recent[pool.slot()].get()).ok()?;
         // SAFETY: an entry leaves `RECENT` before it leaves `OWNED`.
         (id == pool).then(|| unsafe { Self::new(pool, shard) })
     }
 
+    /// Starts a visit for a hit or a free, if the shard is at hand and needs no fence. The methods of
+    /// a [`Visit`] call nothing that could come back to the pool.
+    #[inline(always)]
+    pub(super) fn glance(pool: PoolId) -> Option<(Self, Visit<'a>)> {
+        let local = Self::recent(pool)?;
+        // SAFETY: the shard is this thread's, and would not be in `RECENT` during another visit.
+        Some((local, unsafe { local.shard.enter_quickly() }?))
+    }
+
     /// The shard, which `register` may supply if there is none yet. There is none to be had while the
-    /// thread's locals are being destroyed.
+    /// thread's locals are being destroyed, nor during a visit to it.
     pub(super) fn find(pool: PoolId, register: &dyn Fn() -> Option<Arc<Shard>>) -> Option<Self> {
         if let Some(local) = Self::recent(pool) {
             return Some(local);
         }
-        // Dropped last, outside the borrow: giving up a shard can free a pool and run a user's code.
+        // Dropped outside the borrow: giving up a shard can free a pool and run a user's code.
         let mut closed = Vec::new();
         let shard = OWNED.try_with(|owned| {
             let mut owned = owned.try_borrow_mut().ok()?;
@@ -100,14 +118,15 @@ impl<'a> Local<'a> {
                 closed = owned.purge();
                 owned.shards.insert(pool, Ownership { pool, shard });
             }
-            Some(Arc::as_ptr(&owned.shards[&pool].shard))
+            let shard = &owned.shards[&pool].shard;
+            (!shard.is_visited()).then(|| Arc::as_ptr(shard))
         });
-        let shard = shard.ok()??;
         if !closed.is_empty() {
             drop(closed);
             return Self::find(pool, &|| None);
         }
-        let _ = RECENT.try_with(|recent| recent[pool.slot()].set((pool, shard)));
+        let shard = shard.ok()??;
+        pool.set_recent((pool, shard));
         // SAFETY: just read from `OWNED`.
         Some(unsafe { Self::new(pool, shard) })
     }
@@ -117,30 +136,43 @@ impl<'a> Local<'a> {
         self.shard
     }
 
-    #[inline(always)]
-    pub(crate) fn enter(self) -> Option<Visit<'a>> {
-        // SAFETY: a `Local` stays on the thread that owns its shard.
-        unsafe { self.shard.enter() }
+    /// Runs `work` on the thread's cache, with `true`, or else on one with no room, with `false`.
+    /// The work may allocate, and a global allocator may use the pool, so the shard is hidden meanwhile.
+    pub(crate) fn visit<R>(local: Option<Self>, work: impl FnOnce(&mut Cache, bool) -> R) -> R {
+        // SAFETY: a `Local` stays on the thread that owns its shard, and none is made during a visit.
+        match local.and_then(|local| Some((local, unsafe { local.shard.enter() }?))) {
+            Some((Self { pool, shard, .. }, mut visit)) => {
+                pool.set_recent(NO_POOL);
+                let result = visit.with(|cache| work(cache, true));
+                pool.set_recent((pool, shard));
+                result
+            }
+            None => work(&mut Cache::default(), false),
+        }
     }
 
     /// After a visit without a handle to the pool: the duty to give up the shard, if the pool has closed.
     #[inline(always)]
     pub(crate) fn farewell(self) -> Option<Farewell> {
-        self.shard.is_abandoned().then_some(Farewell(self.pool))
+        self.shard.is_flagged().then_some(Farewell { pool: self.pool, shard: self.shard })
     }
 }
 
 /// Giving up a shard can free it and its pool, so no reference to either may be in use.
 #[must_use]
-pub(crate) struct Farewell(pub(super) PoolId);
+pub(crate) struct Farewell {
+    pool: PoolId,
+    shard: *const Shard,
+}
 
 impl Farewell {
     #[cold]
+    #[inline(never)]
     pub(crate) fn say(self) {
-        drop(OWNED.try_with(|owned| {
-            let shards = &mut owned.try_borrow_mut().ok()?.shards;
-            shards.get(&self.0)?.shard.is_abandoned().then(|| shards.remove(&self.0))
-        }));
+        // SAFETY: it comes straight from a `Local`.
+        if unsafe { &*self.shard }.is_abandoned() {
+            drop(OWNED.try_with(|owned| owned.try_borrow_mut().ok()?.shards.remove(&self.pool)));
+        }
     }
 }
 

@@ -15,8 +15,8 @@ pub(crate) use self::{
     cache::{Cache, CacheLimits},
     local::{Farewell, Local},
     runs::{BATCH_BYTES, RunCache},
-    shard::Home,
-    tally::{Tally, Totals, Writers},
+    shard::{Home, Visit},
+    tally::{Bytes, Tally, Totals, Writers},
 };
 use self::{
     local::PoolId,
@@ -49,10 +49,10 @@ impl Shards {
         }
     }
 
-    /// The calling thread's shard, if it is at hand.
+    /// Starts a short visit to the calling thread's cache, if that is at hand.
     #[inline(always)]
-    pub(crate) fn recent<'a>(&self) -> Option<Local<'a>> {
-        Local::recent(self.id)
+    pub(crate) fn glance<'a>(&self) -> Option<(Local<'a>, Visit<'a>)> {
+        Local::glance(self.id)
     }
 
     /// The calling thread's shard, which is made if need be and if possible.
@@ -93,12 +93,9 @@ impl Shards {
             .fold(self.strays.add_to(Totals::default()), |sum, shard| shard.tally.add_to(sum))
     }
 
-    /// The bytes of blocks and of runs in all caches.
-    pub(crate) fn held_bytes(&self) -> (u64, u64) {
-        let add = |(blocks, runs), shard: &Arc<Shard>| {
-            (blocks + shard.block_bytes(), runs + shard.run_bytes())
-        };
-        self.iter().fold((0, 0), add)
+    /// The bytes of the runs in all caches.
+    pub(crate) fn run_bytes(&self) -> u64 {
+        self.iter().map(|shard| shard.run_bytes()).sum()
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
@@ -109,7 +106,8 @@ impl Shards {
     /// owner is in the middle of an operation.
     #[allow(unsafe_code)]
     pub(crate) fn revoke(&self, runs_only: bool, mut drain: impl FnMut(&mut Cache)) {
-        let holds = |shard: &&Arc<Shard>| if runs_only { shard.run_bytes() } else { shard.held_bytes() } > 0;
+        let holds =
+            |shard: &&Arc<Shard>| shard.run_bytes() > 0 || (!runs_only && shard.may_hold_blocks());
         let locks = self
             .iter()
             .filter(holds)
@@ -120,7 +118,7 @@ impl Shards {
 
     /// Ends all caching, and hands each cache to `take_back`, except those that their owner will.
     #[allow(unsafe_code)]
-    pub(crate) fn close(&self, mut take_back: impl FnMut(Cache)) -> Farewell {
+    pub(crate) fn close(&self, mut take_back: impl FnMut(Cache)) -> Option<Farewell> {
         self.closed.store(true, Relaxed);
         fence(SeqCst);
         let shards = self.iter().map(|shard| (&**shard, shard.close(), shard));
@@ -131,7 +129,7 @@ impl Shards {
                 take_back(unsafe { lock.with(std::mem::take) });
             }
         });
-        Farewell(self.id)
+        Local::find(self.id, &|| None)?.farewell()
     }
 
     /// Fences after `flagged` has set a flag in each shard, and calls `each` for the quiet ones.
@@ -140,8 +138,8 @@ impl Shards {
         flagged: impl Iterator<Item = (&'a Shard, Needs, T)>,
         mut each: impl FnMut(T),
     ) {
-        let own =
-            Local::find(self.id, &|| None).map_or(ptr::null(), |local| ptr::from_ref(local.shard()));
+        let own = Local::find(self.id, &|| None)
+            .map_or(ptr::null(), |local| ptr::from_ref(local.shard()));
         let mut flagged = flagged
             .map(|(shard, needs, item)| {
                 (shard, needs == Needs::Membarrier && !ptr::eq(shard, own), item)

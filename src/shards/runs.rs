@@ -4,7 +4,7 @@
 use crate::pages::Run;
 
 /// The most separate runs that a thread keeps.
-const MAX_RUNS: usize = if cfg!(loom) { 2 } else { 128 };
+const MAX_RUNS: usize = if cfg!(loom) { 2 } else { 256 };
 /// What any thread may keep, and so the batch in which runs pass from consumers to producers.
 pub(crate) const BATCH_BYTES: u64 = if cfg!(loom) { 1024 } else { 2 << 20 };
 
@@ -30,27 +30,29 @@ impl RunCache {
     }
 
     /// Cuts `bytes` off the smallest run that has them and `suits`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, bytes: u64, suits: impl Fn(&Run) -> bool) -> Option<Run> {
-        let mut best = (u64::MAX / 2, usize::MAX);
-        for (index, run) in self.runs.iter().enumerate() {
+        let (mut least, mut best) = (u64::MAX / 2, usize::MAX);
+        for index in 0..self.runs.len() {
             // Too short a run wraps to a huge excess.
-            let excess = run.bytes.wrapping_sub(bytes);
-            if excess < best.0 && suits(run) {
-                best = (excess, index);
+            let excess = self.runs[index].bytes.wrapping_sub(bytes);
+            if excess < least && suits(&self.runs[index]) {
+                (least, best) = (excess, index);
+                if excess == 0 {
+                    break;
+                }
             }
         }
-        let (excess, index) = best;
-        let front = self.runs.get_mut(index)?.split_front(bytes);
-        if excess == 0 {
-            let _ = self.runs.remove(index);
+        let front = self.runs.get_mut(best)?.split_front(bytes);
+        if least == 0 {
+            let _ = self.remove(best);
         }
         self.bytes -= bytes;
         Some(front)
     }
 
     /// Keeps a run, or hands it back if there is no room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn put(&mut self, mut run: Run) -> Result<(), Run> {
         let total = self.bytes + run.bytes;
         if total > self.allowance {
@@ -61,7 +63,7 @@ impl RunCache {
         let joins_next = self.runs.get(index).is_some_and(|next| next.place == run.end());
         match (joins_previous, joins_next) {
             (true, true) => {
-                run.append(self.runs.remove(index));
+                run.append(self.remove(index));
                 self.runs[index - 1].append(run);
             }
             (true, false) => self.runs[index - 1].append(run),
@@ -69,19 +71,31 @@ impl RunCache {
                 let next = std::mem::replace(&mut self.runs[index], run);
                 self.runs[index].append(next);
             }
-            (false, false) if self.runs.len() < self.runs.capacity() || self.widen() => {
-                self.runs.insert(index, run);
-            }
-            (false, false) => return Err(run),
+            (false, false) if self.runs.len() == self.runs.capacity() => return Err(run),
+            (false, false) if index == self.runs.len() => self.runs.push(run),
+            (false, false) => self.runs.insert(index, run),
         }
         self.bytes = total;
         Ok(())
     }
 
-    #[cold]
-    fn widen(&mut self) -> bool {
-        let more = self.runs.len().max(8).min(MAX_RUNS.saturating_sub(self.runs.len()));
-        more > 0 && self.runs.try_reserve_exact(more).is_ok()
+    /// Like `put`, but may allocate to hold more runs.
+    pub(crate) fn put_widening(&mut self, run: Run) -> Result<(), Run> {
+        let len = self.runs.len();
+        if len == self.runs.capacity() && run.bytes <= self.room() {
+            let _ = self.runs.try_reserve_exact(len.max(8).min(MAX_RUNS.saturating_sub(len)));
+        }
+        self.put(run)
+    }
+
+    /// Spares the last run, often the only one, a call to `memmove`.
+    #[inline(always)]
+    fn remove(&mut self, index: usize) -> Run {
+        if index + 1 == self.runs.len() {
+            self.runs.swap_remove(index)
+        } else {
+            self.runs.remove(index)
+        }
     }
 
     /// How many more bytes there is room for.

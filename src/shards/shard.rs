@@ -20,6 +20,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use super::{cache::Cache, tally::Tally};
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, UnsafeCell, fence, membarrier};
+use crate::{classes::Block, pages::Run};
 
 /// Somebody other than a busy owner has the right to the cache.
 const LOCKED: u32 = 1;
@@ -44,8 +45,8 @@ pub(crate) struct Shard {
     busy: AtomicBool,
     state: AtomicU32,
     pub(crate) tally: Tally,
-    /// The cache's sizes, for other threads to read.
-    block_bytes: AtomicU64,
+    /// What the cache holds, for other threads to read.
+    may_hold_blocks: AtomicBool,
     run_bytes: AtomicU64,
     cache: UnsafeCell<Cache>,
     metadata_bytes: AtomicU64,
@@ -77,7 +78,7 @@ impl Shard {
             busy: AtomicBool::new(false),
             state: AtomicU32::new(if membarrier::is_available() { 0 } else { FENCED }),
             tally: Tally::new(),
-            block_bytes: AtomicU64::new(0),
+            may_hold_blocks: AtomicBool::new(false),
             run_bytes: AtomicU64::new(0),
             cache: UnsafeCell::new(Cache::default()),
             metadata_bytes: AtomicU64::new(0),
@@ -85,66 +86,70 @@ impl Shard {
         }
     }
 
-    pub(crate) fn block_bytes(&self) -> u64 {
-        self.block_bytes.load(Relaxed)
+    pub(super) fn may_hold_blocks(&self) -> bool {
+        self.may_hold_blocks.load(Relaxed)
     }
 
-    pub(crate) fn run_bytes(&self) -> u64 {
+    pub(super) fn run_bytes(&self) -> u64 {
         self.run_bytes.load(Relaxed)
-    }
-
-    pub(crate) fn held_bytes(&self) -> u64 {
-        self.block_bytes() + self.run_bytes()
     }
 
     pub(super) fn metadata_bytes(&self) -> u64 {
         size_of::<Self>() as u64 + self.metadata_bytes.load(Relaxed)
     }
 
-    /// Starts a visit to the cache, unless a revoker has it or this thread is already there.
+    /// Starts a visit to the cache, unless a revoker has it.
     ///
     /// # Safety
     ///
-    /// The calling thread owns the record.
-    #[inline(always)]
+    /// The calling thread owns the record, and is not visiting it.
     pub(super) unsafe fn enter(&self) -> Option<Visit<'_>> {
-        // A global allocator that uses the pool could bring a thread here twice.
-        if self.busy.load(Relaxed) {
-            return None;
+        // SAFETY: the caller's promise.
+        if let Some(visit) = unsafe { self.enter_quickly() } {
+            return Some(visit);
         }
         self.busy.store(true, Relaxed);
         let visit = Visit(self);
-        membarrier::light();
-        // Acquire: pairs with `unlock`, for what the revoker did to the cache.
-        (self.state.load(Acquire) == 0 || self.is_open_after_fence()).then_some(visit)
+        fence(SeqCst);
+        // Acquire: as in `enter_quickly`.
+        (self.state.load(Acquire) & (LOCKED | CLOSED) == 0).then_some(visit)
     }
 
-    #[cold]
-    fn is_open_after_fence(&self) -> bool {
-        fence(SeqCst);
-        self.state.load(Acquire) & (LOCKED | CLOSED) == 0
+    /// Like `enter`, but fails for a shard that needs a real fence.
+    ///
+    /// # Safety
+    ///
+    /// As for `enter`.
+    #[inline(always)]
+    pub(super) unsafe fn enter_quickly(&self) -> Option<Visit<'_>> {
+        self.busy.store(true, Relaxed);
+        let visit = Visit(self);
+        membarrier::light();
+        // Acquire: pairs with `Lock::drop`, for what the revoker did to the cache.
+        (self.state.load(Acquire) == 0).then_some(visit)
+    }
+
+    /// For the owner: whether it is in the middle of a visit.
+    pub(super) fn is_visited(&self) -> bool {
+        self.busy.load(Relaxed)
+    }
+
+    /// The cheap half of [`is_abandoned`](Self::is_abandoned): false means no.
+    #[inline(always)]
+    pub(super) fn is_flagged(&self) -> bool {
+        membarrier::light();
+        self.state.load(Relaxed) != 0
     }
 
     /// Whether the pool has closed, so that the owner must [`disown`](Self::disown) the record.
-    /// Called after each visit that was made without a handle to the pool.
-    #[inline(always)]
     pub(super) fn is_abandoned(&self) -> bool {
-        membarrier::light();
-        self.state.load(Relaxed) != 0 && self.is_abandoned_after_fence()
-    }
-
-    #[cold]
-    fn is_abandoned_after_fence(&self) -> bool {
         fence(SeqCst);
-        self.state.load(Relaxed) & CLOSED != 0 && !self.busy.load(Relaxed)
+        self.state.load(Relaxed) & CLOSED != 0 && !self.is_visited()
     }
 
-    /// Moves the owner to real fences if `membarrier` has stopped working. Not during a visit.
+    /// Moves the owner, between visits, to real fences if `membarrier` has stopped working.
     pub(super) fn keep_revocable(&self) {
-        if !membarrier::is_available()
-            && self.state.load(Relaxed) & FENCED == 0
-            && !self.busy.load(Relaxed)
-        {
+        if !membarrier::is_available() && self.state.load(Relaxed) & FENCED == 0 {
             self.state.fetch_or(FENCED, Relaxed);
         }
     }
@@ -165,7 +170,7 @@ impl Shard {
         // SAFETY: only this thread could be visiting.
         let cache = self.lock().map(|(lock, _)| unsafe { lock.with(std::mem::take) });
         self.state.fetch_or(VACANT, Release);
-        if let Some(cache) = cache.filter(|cache| cache.block_bytes() + cache.runs.bytes() > 0) {
+        if let Some(cache) = cache.filter(|cache| !cache.is_empty()) {
             // SAFETY: the cache is this pool's, and not empty.
             unsafe { (self.home.take_back)(self.home.pool, cache) };
         }
@@ -193,31 +198,62 @@ impl Shard {
     ///
     /// The caller has the sole right to the cache.
     #[inline(always)]
-    unsafe fn with_cache<R>(&self, work: impl FnOnce(&mut Cache) -> R) -> R {
+    unsafe fn with_cache<R>(&self, touch: Touch, work: impl FnOnce(&mut Cache) -> R) -> R {
         self.cache.with_mut(|cache| {
             // SAFETY: the caller's promise.
             let cache = unsafe { &mut *cache };
             let result = work(cache);
-            self.block_bytes.store(cache.block_bytes(), Relaxed);
-            self.run_bytes.store(cache.runs.bytes(), Relaxed);
+            if touch != Touch::Blocks {
+                self.run_bytes.store(cache.runs.bytes(), Relaxed);
+            }
+            if touch == Touch::All {
+                self.may_hold_blocks.store(cache.may_hold_blocks(), Relaxed);
+                self.metadata_bytes.store(cache.metadata_bytes(), Relaxed);
+            }
             result
         })
     }
+}
 
-    /// Publishes the size of the cache's own allocations.
-    pub(crate) fn note_metadata(&self, cache: &Cache) {
-        self.metadata_bytes.store(cache.metadata_bytes(), Relaxed);
-    }
+/// How much of a cache some work can change, and so what must be published after it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Touch {
+    Blocks,
+    Runs,
+    All,
 }
 
 /// The owner's stay in its cache.
 pub(crate) struct Visit<'a>(&'a Shard);
 
-impl<'a> Visit<'a> {
-    #[inline(always)]
-    pub(crate) fn with<R>(&mut self, work: impl FnOnce(&mut Cache) -> R) -> R {
+impl Visit<'_> {
+    pub(super) fn with<R>(&mut self, work: impl FnOnce(&mut Cache) -> R) -> R {
         // SAFETY: `enter` hands out a visit only when it has won the cache.
-        unsafe { self.0.with_cache(work) }
+        unsafe { self.0.with_cache(Touch::All, work) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop(&mut self, class: usize) -> Option<(Block, u64)> {
+        // SAFETY: as in `with`.
+        unsafe { self.0.with_cache(Touch::Blocks, |cache| cache.pop(class)) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, class: usize, block: Block) -> Result<u64, Block> {
+        // SAFETY: as in `with`.
+        unsafe { self.0.with_cache(Touch::Blocks, |cache| cache.push(class, block)) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_run(&mut self, bytes: u64) -> Option<Run> {
+        // SAFETY: as in `with`.
+        unsafe { self.0.with_cache(Touch::Runs, |cache| cache.runs.take(bytes, |_| true)) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn put_run(&mut self, run: Run) -> Result<(), Run> {
+        // SAFETY: as in `with`.
+        unsafe { self.0.with_cache(Touch::Runs, |cache| cache.runs.put(run)) }
     }
 }
 
@@ -237,13 +273,7 @@ impl Lock<'_> {
     /// The owner is not visiting, and will see a flag before it does.
     pub(super) unsafe fn with<R>(self, work: impl FnOnce(&mut Cache) -> R) -> R {
         // SAFETY: the flag keeps other revokers out, and the caller vouches for the owner.
-        unsafe {
-            self.0.with_cache(|cache| {
-                let result = work(cache);
-                self.0.note_metadata(cache);
-                result
-            })
-        }
+        unsafe { self.0.with_cache(Touch::All, work) }
     }
 }
 

@@ -4,11 +4,21 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::sync::AtomicU64;
 
-/// The counters wrap: a thread that frees what others allocate runs `live_bytes` below zero.
+/// The counters wrap: a thread that frees what others allocate runs its bytes below zero.
 pub(crate) struct Tally {
     allocations: AtomicU64,
     returns: AtomicU64,
     live_bytes: AtomicU64,
+    lent_bytes: AtomicU64,
+}
+
+/// The size of an allocation, or of some together.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Bytes {
+    /// As requested.
+    pub(crate) live: u64,
+    /// With the padding.
+    pub(crate) lent: u64,
 }
 
 /// The sum of some tallies.
@@ -16,7 +26,7 @@ pub(crate) struct Tally {
 pub(crate) struct Totals {
     pub(crate) allocations: u64,
     pub(crate) returns: u64,
-    pub(crate) live_bytes: u64,
+    pub(crate) bytes: Bytes,
 }
 
 /// Who may write a tally.
@@ -39,31 +49,37 @@ impl Writers {
 
 impl Tally {
     pub(crate) fn new() -> Self {
-        let zero = || AtomicU64::new(0);
-        Self { allocations: zero(), returns: zero(), live_bytes: zero() }
+        let [allocations, returns, live_bytes, lent_bytes] = [0; 4].map(AtomicU64::new);
+        Self { allocations, returns, live_bytes, lent_bytes }
     }
 
     #[inline(always)]
-    pub(crate) fn allocated(&self, bytes: u64, writers: Writers) {
+    pub(crate) fn allocated(&self, bytes: Bytes, writers: Writers) {
         writers.add(&self.allocations, 1);
-        writers.add(&self.live_bytes, bytes);
+        self.resized(Bytes::default(), bytes, writers);
     }
 
     #[inline(always)]
-    pub(crate) fn returned(&self, bytes: u64, writers: Writers) {
+    pub(crate) fn returned(&self, bytes: Bytes, writers: Writers) {
         writers.add(&self.returns, 1);
-        writers.add(&self.live_bytes, bytes.wrapping_neg());
+        self.resized(bytes, Bytes::default(), writers);
     }
 
-    pub(crate) fn resized(&self, old_bytes: u64, new_bytes: u64) {
-        Writers::Many.add(&self.live_bytes, new_bytes.wrapping_sub(old_bytes));
+    #[inline(always)]
+    pub(crate) fn resized(&self, old: Bytes, new: Bytes, writers: Writers) {
+        writers.add(&self.live_bytes, new.live.wrapping_sub(old.live));
+        writers.add(&self.lent_bytes, new.lent.wrapping_sub(old.lent));
     }
 
     pub(crate) fn add_to(&self, totals: Totals) -> Totals {
+        let add = |sum: u64, counter: &AtomicU64| sum.wrapping_add(counter.load(Relaxed));
         Totals {
-            returns: totals.returns.wrapping_add(self.returns.load(Relaxed)),
-            allocations: totals.allocations.wrapping_add(self.allocations.load(Relaxed)),
-            live_bytes: totals.live_bytes.wrapping_add(self.live_bytes.load(Relaxed)),
+            returns: add(totals.returns, &self.returns),
+            allocations: add(totals.allocations, &self.allocations),
+            bytes: Bytes {
+                live: add(totals.bytes.live, &self.live_bytes),
+                lent: add(totals.bytes.lent, &self.lent_bytes),
+            },
         }
     }
 }

@@ -8,7 +8,7 @@ pub(crate) use os::{heavy, is_available, prepare};
 /// Acts as a `SeqCst` fence towards any thread whose [`heavy`] succeeds.
 #[inline(always)]
 pub(crate) fn light() {
-    compiler_fence(SeqCst);
+    if cfg!(target_os = "linux") { compiler_fence(SeqCst) } else { super::fence(SeqCst) }
 }
 
 #[cfg(target_os = "linux")]
@@ -56,15 +56,16 @@ mod os {
     }
 }
 
+/// With no such call, the light half is a real fence, and the caller's own completes the pair.
 #[cfg(not(target_os = "linux"))]
 mod os {
     pub(crate) fn prepare() {}
 
     pub(crate) fn is_available() -> bool {
-        false
+        true
     }
 
     pub(crate) fn heavy() -> bool {
-        false
+        true
     }
 }
