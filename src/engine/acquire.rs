@@ -231,11 +231,20 @@ impl<S: Storage> Engine<S> {
             return grant;
         }
         let drained = self.drain_own(local);
+        let idle = self.pages.idle_bytes();
         let grant = ((drained > 0).then(reuse).flatten())
             .or_else(|| self.steal_runs(bytes).then(reuse)?)
             .unwrap_or_else(|| grow().map(adopt))?;
         // A cache that saw only part of the free space would place long-lived runs badly.
-        self.with_cache(local, |cache| self.gather(&mut cache.runs, drained));
+        let spare = if grant.missed && !self.pages.geometry.lazy {
+            self.pages.idle_bytes().max(idle)
+        } else {
+            drained
+        };
+        self.with_cache(local, |cache| {
+            cache.runs.earn(spare.saturating_sub(drained));
+            self.gather(&mut cache.runs, spare);
+        });
         Ok(grant)
     }
 
@@ -258,21 +267,24 @@ impl<S: Storage> Engine<S> {
 
     /// A pinned run, from the cache or from the idle pages.
     fn reuse_run(&self, cache: &mut Cache, bytes: u64, avoid: &[u32]) -> Option<Run> {
-        if let Some(run) = cache.runs.take(bytes, |run| !avoid.contains(&run.place.segment())) {
+        let suits = |run: &Run| !avoid.contains(&run.place.segment());
+        if let Some(run) = cache.runs.take(bytes, suits) {
             return Some(run);
         }
         // Taking a batch spares the next few requests a visit to the bitmap.
-        let batch = BATCH_BYTES.min(bytes + cache.runs.room()).max(bytes);
-        let mut rest = self.pages.reuse(bytes, batch, avoid)?;
-        self.pin(rest.bytes);
-        cache.runs.earn(rest.bytes);
-        let run = rest.split_front(bytes);
-        if rest.bytes > 0
-            && let Err(rest) = cache.runs.put_widening(rest)
-        {
-            self.unpin(self.give_back(rest));
+        let batch =
+            self.pages.reuse(bytes, BATCH_BYTES.min(cache.runs.room()).max(bytes), avoid)?;
+        self.pin(batch.bytes);
+        cache.runs.earn(batch.bytes);
+        // Through the cache, so that it joins what is left of the last batch.
+        match cache.runs.put_widening(batch) {
+            Ok(()) => cache.runs.take(bytes, suits),
+            Err(mut batch) => {
+                let run = batch.split_front(bytes);
+                self.unpin(self.give_back(batch));
+                Some(run)
+            }
         }
-        Some(run)
     }
 }
 

@@ -114,6 +114,9 @@ impl<S: Storage> Pages<S> {
 
     /// Makes a run idle. This never calls the storage.
     pub(crate) fn give_back(&self, run: Run) {
+        if run.bytes == 0 {
+            return;
+        }
         // First, so that the count stays within the reserved bytes.
         self.taken.fetch_sub(run.bytes, Relaxed);
         let first = self.geometry.pages(run.place.offset());

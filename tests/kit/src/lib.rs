@@ -6,4 +6,5 @@ pub mod model;
 pub mod process;
 pub mod random;
 pub mod storage;
+pub mod threads;
 pub mod trace;

@@ -1,0 +1,180 @@
+//! Buffers, their sizes and their errors, on one thread. These also run on wasm32.
+
+use std::collections::HashSet;
+
+use bytemuck::{Pod, Zeroable};
+use tensorpool::{AllocError, Block, BlockPool, Buffer, Pool, PoolAlloc, Stats};
+
+#[test]
+fn handles_cross_threads_and_unwinding() {
+    fn shared<
+        T: Send + Sync + Unpin + std::panic::UnwindSafe + std::panic::RefUnwindSafe + 'static,
+    >(
+        _: &T,
+    ) -> usize {
+        size_of::<T>()
+    }
+    let blocks = BlockPool::new(1, 1).unwrap();
+    let block: Block<'static> = blocks.claim().unwrap().into_owned();
+    let pool = Pool::new();
+    let sizes = [shared(&blocks), shared(&block), shared(&pool), shared(&pool.zeroed(1).unwrap())];
+    assert!(sizes.into_iter().all(|bytes| bytes <= 48));
+    fn sync<T: Sync>(_: &T) {}
+    sync(&PoolAlloc::new());
+}
+
+#[test]
+fn a_new_pool_reserves_nothing() {
+    assert_eq!(Pool::new().stats().reserved_bytes, 0);
+}
+
+#[test]
+fn rounding_stays_within_its_bounds() {
+    let pool = Pool::new();
+    for len in (6..=24).map(|log| (1 << log) + 1).chain([1, 17, 33_947_648]) {
+        let buffer = pool.scratch(len).unwrap();
+        let Stats { live_bytes, padding_bytes, .. } = pool.stats();
+        assert_eq!(
+            (live_bytes, buffer.len(), buffer.as_ptr().addr() % 64),
+            (4 * len as u64, len, 0)
+        );
+        assert!(4 * buffer.capacity() as u64 <= live_bytes + padding_bytes);
+        let bound = if live_bytes >= 1 << 20 { live_bytes / 32 } else { (live_bytes / 4).max(64) };
+        assert!(padding_bytes <= bound, "{len} floats have {padding_bytes} bytes of padding");
+    }
+}
+
+#[test]
+fn no_earlier_contents_show_through_zeroed_or_growth() {
+    let pool = Pool::new();
+    for (old, new) in [(1024, 1000), (1 << 18, (1 << 18) - 1), (1 << 18, 1 << 19)] {
+        pool.scratch(old).unwrap().fill(f32::NAN);
+        let mut buffer = pool.zeroed(new).unwrap();
+        buffer.resize(buffer.capacity(), 0.0).unwrap();
+        assert!(buffer.len() >= old - 1 && buffer.iter().all(|value| value.to_bits() == 0));
+    }
+}
+
+#[test]
+fn the_length_changes_within_the_capacity() {
+    let mut buffer = Pool::new().copied(&[1_u32, 2, 3]).unwrap();
+    assert_eq!(buffer.capacity(), 16);
+    buffer.truncate(2);
+    buffer.extend_from_slice(&[7]).unwrap();
+    buffer.resize(5, 9).unwrap();
+    for error in
+        [buffer.resize(17, 0), buffer.resize(usize::MAX, 0), buffer.extend_from_slice(&[0; 12])]
+    {
+        assert!(matches!(error, Err(AllocError::TooLarge { limit_bytes: 64, .. })));
+    }
+    assert_eq!(buffer, [1, 2, 7, 9, 9]);
+    buffer.clear();
+    assert!(buffer.is_empty() && buffer.capacity() == 16);
+}
+
+#[test]
+fn it_behaves_like_a_slice() {
+    let pool = Pool::new();
+    let mut buffer = pool.copied(&[1_u8, 2]).unwrap();
+    for value in &mut buffer {
+        *value *= 2;
+    }
+    assert_eq!(format!("{buffer:?}"), "[2, 4]");
+    assert_eq!(buffer, pool.copied(&buffer).unwrap());
+    assert_ne!(buffer, vec![2]);
+    assert!(HashSet::from([pool.copied(&buffer).unwrap()]).contains(&[2, 4][..]));
+    assert_eq!(Vec::from(buffer), [2, 4]);
+    assert!(Buffer::<f32>::default().is_empty());
+}
+
+#[test]
+fn empty_requests_succeed_in_a_full_pool_and_count_for_nothing() {
+    let pool = Pool::builder().max_bytes(1 << 20).build().unwrap();
+    let _all = pool.scratch(1 << 18).unwrap();
+    let before = pool.stats();
+    let mut empty = pool.zeroed(0).unwrap();
+    empty.fill(1.0);
+    assert!(empty.as_ptr().addr() % 64 == 0 && empty.resize(1, 0.0).is_err());
+    assert_eq!(pool.scratch_of::<()>(usize::MAX).unwrap().len(), usize::MAX);
+    assert!(pool.copied::<u8>(&[]).unwrap().into_vec().is_empty());
+    drop(empty);
+    assert_eq!(pool.stats(), before);
+}
+
+#[test]
+fn each_kind_of_bad_request_has_its_error() {
+    #[derive(Clone, Copy, Debug, Pod, Zeroable)]
+    #[repr(C, align(128))]
+    struct Wide([u8; 128]);
+
+    let pool = Pool::new();
+    assert_eq!(pool.zeroed(usize::MAX / 4 + 1).unwrap_err(), AllocError::Overflow);
+    assert_eq!(pool.scratch_of::<u8>(isize::MAX as usize + 1).unwrap_err(), AllocError::Overflow);
+    assert_eq!(pool.preallocate(&[1, usize::MAX]).unwrap_err(), AllocError::Overflow);
+    assert!(matches!(pool.scratch_of::<u8>(isize::MAX as usize), Err(AllocError::TooLarge { .. })));
+    assert!(matches!(pool.zeroed_of::<Wide>(1), Err(AllocError::Alignment { required: 128, .. })));
+    assert!(matches!(Pool::builder().max_bytes(0).build(), Err(AllocError::InvalidConfig(_))));
+    assert_eq!((pool.stats().reserved_bytes, pool.zeroed(1).unwrap()[0]), (0, 0.0));
+}
+
+#[test]
+fn a_budget_error_says_what_was_asked_what_is_live_and_the_limit() {
+    let pool = Pool::builder().max_bytes(1 << 20).build().unwrap();
+    let _held = pool.scratch(200_000).unwrap();
+    assert_eq!(
+        pool.scratch(100_000).unwrap_err().to_string(),
+        "budget exhausted: asked for 400000 bytes with 800000 live and a limit of 1048576"
+    );
+    assert_eq!(pool.stats().failures, 1);
+}
+
+#[test]
+fn large_buffers_start_on_different_cache_lines() {
+    let pool = Pool::new();
+    let buffers: Vec<_> = (0..256).map(|_| pool.scratch(65_537).unwrap()).collect();
+    let lines: HashSet<usize> =
+        buffers.iter().map(|buffer| buffer.as_ptr().addr() % 4096).collect();
+    assert!(lines.len() >= 48, "only {} starts", lines.len());
+}
+
+#[test]
+fn statistics_add_up_and_read_well() {
+    let pool = Pool::new();
+    drop(pool.scratch(1 << 20).unwrap());
+    let _held = pool.scratch((1 << 18) - 1).unwrap();
+    let text = pool.stats().to_string();
+    assert!(text.starts_with("live      1024.0 KiB in 1 buffers, plus 4 B of padding\n"), "{text}");
+    assert!(text.contains("reserved  4.0 MiB (peak 4.0 MiB), of which 3.0 MiB idle"), "{text}");
+    assert!(
+        text.ends_with("2 served (1 hits, 1 misses, hit rate 50.0%), 1 returned, 0 failed"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_snapshot_shows_classes_holes_and_a_map() {
+    let pool = Pool::new();
+    drop(pool.scratch(1 << 20).unwrap());
+    let mut large: Vec<_> = (0..4).map(|_| pool.scratch(1 << 18).unwrap()).collect();
+    large.drain(1..3);
+    let _small = [pool.scratch(10).unwrap(), pool.scratch(16).unwrap()];
+    let snapshot = pool.snapshot();
+    let (class, segment) = (&snapshot.classes[0], &snapshot.segments[0]);
+    assert_eq!(
+        (class.block_bytes, class.slabs, class.live_blocks, class.idle_bytes),
+        (64, 1, 2, 4096 - 128)
+    );
+    assert_eq!(
+        [segment.live_bytes, segment.idle_bytes, segment.largest_free_run_bytes],
+        [2 << 20; 3]
+    );
+    let idle: u64 = snapshot.segments.iter().map(|segment| segment.idle_bytes).sum();
+    assert_eq!(idle, pool.stats().idle_bytes);
+    assert!(snapshot.to_string().contains("[########................########]"), "{snapshot}");
+}
+
+#[test]
+fn the_shared_pool_is_one_pool() {
+    let _held = Pool::shared().zeroed(5).unwrap();
+    assert_eq!(Pool::shared().stats().live_bytes, 20);
+}
