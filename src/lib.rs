@@ -44,6 +44,8 @@ mod snapshot;
 mod stats;
 #[cfg(feature = "std")]
 mod storage;
+#[cfg(feature = "wgpu-31")]
+pub mod wgpu_31;
 
 #[cfg(feature = "std")]
 pub use {

@@ -162,10 +162,14 @@ impl<S: Storage> Allocation<S> {
         self.0.segment()
     }
 
+    pub(crate) fn storage(&self) -> Option<&S> {
+        Some(self.0.engine()?.storage())
+    }
+
     /// The storage's resource for the range, unless it is empty.
     pub fn resource(&self) -> Option<S::Resource<'_>> {
         let offset = self.offset();
-        Some(self.0.engine()?.storage().resource(self.segment()?, offset..offset + self.len()))
+        Some(self.storage()?.resource(self.segment()?, offset..offset + self.len()))
     }
 }
 

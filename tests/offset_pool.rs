@@ -98,6 +98,6 @@ fn an_eager_storage_settles_within_two_passes_of_each_trace() {
             })
             .collect();
         let ratio = pool.stats().peak_reserved_bytes as f64 / trace.peak_live_bytes as f64;
-        eprintln!("{name}: {ratio:.2}, {created:?}");
+        assert!(ratio <= 1.6 && created[1] == created[9], "{name}: {ratio:.2}, {created:?}");
     }
 }

@@ -1,2 +1,111 @@
-//! x
-fn main() {}
+//! Threads share one `GpuPool` to run a small network on batches of varying size, and check each
+//! result against the CPU.
+
+mod network;
+mod unpooled;
+
+use std::{error::Error, process::ExitCode, thread, time::Instant};
+
+use tensorpool::wgpu_31::{GpuPool, GpuTensor};
+use testkit::{
+    gpu::{self, Kernel},
+    random::Random,
+};
+
+use self::{
+    network::{Job, Layer, Network, WGSL, WORKGROUP},
+    unpooled::Unpooled,
+};
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+const THREADS: usize = 4;
+const JOBS_PER_THREAD: usize = 250;
+
+fn forward(
+    pool: &GpuPool,
+    kernel: &Kernel,
+    layers: &[Layer<GpuTensor>],
+    job: &Job,
+) -> Result<Vec<f32>, Failure> {
+    let mut x = pool.copied(&job.input)?;
+    let mut encoder = pool.encoder();
+    for Layer { weights, bias, outputs } in layers {
+        let y = pool.apart_from(&[&x, weights, bias]).scratch(job.rows * outputs)?;
+        let group = pool.bind_group(&kernel.layout).tensor(0, &x).tensor(1, weights);
+        let group = group.tensor(2, bias).tensor(3, &y).build()?;
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        pass.set_pipeline(&kernel.pipeline);
+        pass.set_bind_group(0, &group, &[])?;
+        pass.dispatch_workgroups(y.len().div_ceil(WORKGROUP) as u32, 1, 1);
+        // The encoder keeps the old input until it is submitted.
+        x = y;
+    }
+    Ok(encoder.submit_and_read(&x).wait()?)
+}
+
+/// Runs the jobs on all threads, and returns the milliseconds that took.
+fn time(
+    jobs: &[Job],
+    forward: impl Fn(&Job) -> Result<Vec<f32>, Failure> + Sync,
+) -> Result<f64, Failure> {
+    let check = |job: &Job| -> Result<(), Failure> {
+        let output = forward(job)?;
+        let close = output.iter().zip(&job.expected).all(|(gpu, cpu)| (gpu - cpu).abs() < 1e-3);
+        match close && output.len() == job.expected.len() {
+            true => Ok(()),
+            false => {
+                Err(format!("a batch of {} rows differs from the CPU's result", job.rows).into())
+            }
+        }
+    };
+    // The driver compiles the shader on first use.
+    check(&jobs[0])?;
+    let start = Instant::now();
+    thread::scope(|scope| {
+        let workers: Vec<_> = jobs
+            .chunks(JOBS_PER_THREAD)
+            .map(|jobs| scope.spawn(|| jobs.iter().try_for_each(check)))
+            .collect();
+        workers.into_iter().try_for_each(|worker| worker.join().expect("a worker panicked"))
+    })?;
+    Ok(start.elapsed().as_secs_f64() * 1e3)
+}
+
+fn run() -> Result<(), Failure> {
+    let adapter = gpu::adapter().ok_or(gpu::NO_ADAPTER)?;
+    let (device, queue) = &gpu::device(&adapter, 32);
+    let kernel = Kernel::new(device, WGSL, &[true, true, true, false], false);
+    let mut random = Random(1);
+    let network = Network::new(&mut random);
+    let jobs: Vec<Job> = (0..THREADS * JOBS_PER_THREAD).map(|_| network.job(&mut random)).collect();
+
+    let pool = GpuPool::new(device, queue)?;
+    let layers = network.upload(|values| pool.copied(values))?;
+    let pooled_millis = time(&jobs, |job| forward(&pool, &kernel, &layers, job))?;
+
+    let unpooled = Unpooled { device, queue, created: 0.into() };
+    let buffers = network.upload(|values| Ok::<_, Failure>(unpooled.copied(values)))?;
+    let unpooled_millis = time(&jobs, |job| unpooled.forward(&kernel, &buffers, job))?;
+
+    println!(
+        "{} batches on {THREADS} threads, on {}; all match the CPU\n",
+        jobs.len(),
+        adapter.get_info().name
+    );
+    println!("{:<14} {:>10} {:>16}", "", "time", "buffers created");
+    for (name, millis, created) in [
+        ("GpuPool", pooled_millis, pool.buffers_created()),
+        ("create_buffer", unpooled_millis, unpooled.created.into_inner()),
+    ] {
+        println!("{name:<14} {millis:>7.0} ms {created:>16}");
+    }
+    println!("\n{}", pool.stats());
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    eprintln!("gpu_workers: {error}");
+    ExitCode::FAILURE
+}

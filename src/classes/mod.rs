@@ -170,7 +170,7 @@ impl Slabs {
             self.list(id, slab);
         }
         let block_bytes = self.sizes.block_bytes(class);
-        for index in (0..kept).rev() {
+        for index in 0..kept {
             let address = run.address.plus(u64::from(index) * block_bytes);
             each(Block { address, id: BlockId::new(class, id, index) });
         }

@@ -1,7 +1,7 @@
 //! Serving a request that the thread's cache could not.
 //!
 //! Each step costs more than the last: the shared slabs and idle pages; the same after emptying
-//! this thread's cache; the same after taking other threads' runs; new memory. Before a refusal it
+//! this thread's cache and those of dead threads; the same after taking other threads' runs; new memory. Before a refusal it
 //! is all tried again, with every cache emptied and the smallest slab.
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -107,7 +107,7 @@ impl<S: Storage> Engine<S> {
             result = attempt(Fit::Tight);
             // A storage that is short may do better with the idle pages back.
             if matches!(&result, Err(refusal @ Refusal::Failed(_)) if refusal.wants_less())
-                && self.pages.trim() > 0
+                && self.trim() > 0
             {
                 result = attempt(Fit::Tight);
             }
@@ -170,20 +170,20 @@ impl<S: Storage> Engine<S> {
         }
     }
 
-    /// Pins the blocks that `claim` gives, returns the last and caches the others.
+    /// Pins the blocks that `claim` gives, returns the first and caches the others.
     fn refill(
         &self,
         cache: &mut Cache,
         class: usize,
         claim: impl FnOnce(usize, &mut dyn FnMut(Block)) -> usize,
     ) -> Option<Block> {
-        let mut last = None;
-        let count = claim(cache.refill_count(class) + 1, &mut |block| {
-            if let Some(earlier) = last.replace(block) {
-                cache.push(class, earlier).expect("`refill_count` counted the room");
-            }
+        let mut first = None;
+        let count = claim(cache.refill_count(class) + 1, &mut |block| match first {
+            None => first = Some(block),
+            Some(_) => _ = cache.push(class, block).expect("`refill_count` counted the room"),
         });
-        last.inspect(|_| self.pin(count as u64 * self.slabs.sizes.block_bytes(class)))
+        cache.reverse_newest(class, count.saturating_sub(1));
+        first.inspect(|_| self.pin(count as u64 * self.slabs.sizes.block_bytes(class)))
     }
 
     /// Pinned pages for a slab.
@@ -232,7 +232,7 @@ impl<S: Storage> Engine<S> {
         }
         let drained = self.drain_own(local);
         let idle = self.pages.idle_bytes();
-        let grant = ((drained > 0).then(reuse).flatten())
+        let grant = ((self.inherit() || drained > 0).then(reuse).flatten())
             .or_else(|| self.steal_runs(bytes).then(reuse)?)
             .unwrap_or_else(|| grow().map(adopt))?;
         // A cache that saw only part of the free space would place long-lived runs badly.

@@ -105,11 +105,11 @@ impl<S: Storage> Lease<S> {
     #[inline(always)]
     fn free(&self, keep: impl FnOnce(&mut Visit<'_>, &Engine<S>) -> Option<u64>) {
         let Some(engine) = self.engine() else { return };
-        let kept = engine
-            .shards
-            .glance()
-            .and_then(|(local, mut visit)| Some((local, keep(&mut visit, engine)?)));
-        let Some((local, lent)) = kept else { return self.free_slowly() };
+        let Some((local, mut visit)) = engine.shards.glance() else { return self.free_slowly() };
+        let kept = keep(&mut visit, engine);
+        // In this frame, since a reference that a call was given must stay valid until it returns.
+        drop(visit);
+        let Some(lent) = kept else { return self.free_slowly() };
         // From here on the engine may be gone.
         local.shard().tally.returned(Bytes { live: self.requested, lent }, Writers::One);
         if let Some(farewell) = local.farewell() {
@@ -129,21 +129,20 @@ impl<S: Storage> Lease<S> {
     #[cold]
     #[inline(never)]
     fn free_slowly(&self) {
-        // The piece's pins keep the engine alive, and then `pins` does, if it has any.
         let Some(engine) = self.engine() else { return };
+        // Once the piece is in the cache its pins no longer keep the engine alive for this thread.
+        engine.pin(1);
+        let mut pins = Pins { engine: engine.this, count: 1 };
         let piece =
             if self.is_block() { Piece::Block(self.block()) } else { Piece::Run(self.run(engine)) };
         let local = engine.local();
         let (tally, writers) = engine.shards.tally(local);
         tally.returned(Bytes { live: self.requested, lent: self.lent_bytes() }, writers);
-        let pins = Pins {
-            engine: engine.this,
-            count: engine.with_cache(local, |cache| engine.put(cache, piece)),
-        };
+        pins.count += engine.with_cache(local, |cache| engine.put(cache, piece));
         if let Some(farewell) = local.and_then(|local| local.farewell()) {
             farewell.say();
         }
-        if pins.count > 0 {
+        if pins.count > 1 {
             engine.release_excess();
         }
     }

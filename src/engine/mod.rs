@@ -181,7 +181,11 @@ impl<S: Storage> Engine<S> {
     }
 
     fn local<'a>(&self) -> Option<Local<'a>> {
-        self.shards.local(Home { pool: self.this.as_ptr().cast(), take_back: Self::take_back })
+        self.shards.local(Home {
+            pool: self.this.as_ptr().cast(),
+            keeps_caches: self.max_idle_bytes.is_none(),
+            take_back: Self::take_back,
+        })
     }
 
     /// Runs `work` on the thread's cache or, failing that, on one with no room. It must not call the

@@ -6,7 +6,7 @@ use super::{Engine, lease::Piece};
 use crate::{
     classes::Block,
     pages::Run,
-    shards::{Cache, Local, RunCache},
+    shards::{Cache, Local, Reach, RunCache},
     storage::Storage,
 };
 
@@ -22,7 +22,7 @@ impl<S: Storage> Engine<S> {
     /// Empties every cache that is not in use at this moment.
     pub(super) fn recover(&self) {
         self.pages.storage.flush();
-        self.shards.revoke(false, |cache| self.unpin(self.drain(cache)));
+        self.shards.revoke(Reach::All, |cache| self.unpin(self.drain(cache)));
     }
 
     /// Empties the calling thread's cache, and returns what it held, already unpinned.
@@ -32,6 +32,14 @@ impl<S: Storage> Engine<S> {
         bytes
     }
 
+    /// Empties the caches that dead threads left, and says whether they held anything.
+    pub(super) fn inherit(&self) -> bool {
+        let mut bytes = 0;
+        self.shards.revoke(Reach::Dead, |cache| bytes += self.drain(cache));
+        self.unpin(bytes);
+        bytes > 0
+    }
+
     /// Takes the runs out of other threads' caches, unless they are too few to be worth a system
     /// call beside a request for `bytes`.
     pub(super) fn steal_runs(&self, bytes: u64) -> bool {
@@ -39,7 +47,7 @@ impl<S: Storage> Engine<S> {
         if cached == 0 || cached < bytes.min(self.pages.budget.reserved() / 16) {
             return false;
         }
-        self.shards.revoke(true, |cache| self.unpin(self.drain_runs(&mut cache.runs)));
+        self.shards.revoke(Reach::Runs, |cache| self.unpin(self.drain_runs(&mut cache.runs)));
         true
     }
 

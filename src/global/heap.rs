@@ -16,6 +16,9 @@ use crate::{
     sync::AtomicU64,
 };
 
+/// Segments are never unmapped, so a small address space is left mostly to the inner allocator.
+const MAX_BYTES: u64 = if usize::BITS < 64 { 256 << 20 } else { u64::MAX };
+
 pub(super) struct Heap {
     pages: Pages<SystemStorage>,
     decay: Decay,
@@ -26,7 +29,7 @@ pub(super) struct Heap {
 
 impl Heap {
     pub(super) fn new() -> Result<Self, AllocError> {
-        let mut pages = Pages::on_host(SystemStorage, u64::MAX)?;
+        let mut pages = Pages::on_host(SystemStorage, MAX_BYTES)?;
         pages.keeps_segments = true;
         let (misses, failures) = (AtomicU64::new(0), AtomicU64::new(0));
         Ok(Self { pages, decay: Decay::new(), tally: Tally::new(), misses, failures })

@@ -44,7 +44,7 @@ impl Geometry {
         let addressable = Place::MAX_SEGMENT_BYTES.min(page_bytes << 30);
         let max_segment_bytes = largest.min(addressable) & !(page_bytes - 1);
         let lazy = granularity.is_some();
-        let nursery_bytes = Some(if lazy { 4 * MIB } else { MIB })
+        let nursery_bytes = Some(if lazy { 4 * MIB } else { 2 * MIB })
             .filter(|&bytes| {
                 bytes <= max_bytes / 16 && (page_bytes..=max_segment_bytes).contains(&bytes)
             })

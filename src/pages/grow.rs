@@ -132,7 +132,15 @@ impl<S: Storage> Pages<S> {
                 bitmap.set_backed(gap, true);
             }
         }
-        Ok(Grant { run: self.issue(claim), dirty_bytes, missed: fresh > 0 })
+        Ok(self.grant(claim, dirty_bytes, fresh > 0))
+    }
+
+    fn grant(&self, claim: Claim<'_, S::Segment>, dirty_bytes: u64, missed: bool) -> Grant {
+        let run = self.issue(claim);
+        if missed {
+            self.note_need();
+        }
+        Grant { run, dirty_bytes, missed }
     }
 
     /// Charges `bytes`, releasing idle memory to make room.
@@ -150,30 +158,47 @@ impl<S: Storage> Pages<S> {
 
     /// Adds a segment of `size` bytes or, failing that, fewer, and takes its first `bytes`.
     fn add_segment(&self, bytes: u64, mut size: u64, nursery: bool) -> Result<Grant, Refusal> {
-        let segment = loop {
-            match self.open_segment(size, nursery) {
+        let mut loan = loop {
+            match self.borrow_segment(size) {
                 Err(refusal) if size > bytes && !nursery && refusal.wants_less() => {
                     size = self.geometry.whole_pages(size / 2).max(bytes);
                 }
                 result => break result?,
             }
         };
-        let mut rest = segment;
-        let pages = 0..self.geometry.pages(bytes);
-        rest.pages.start = pages.end;
-        let claim = Claim { pages, ..rest };
+        // Before the segment has a record, so that a refused request leaves nothing behind.
+        if self.geometry.lazy {
+            if !nursery {
+                self.release_instead_of_growing(bytes, bytes);
+            }
+            loan.charge = self.charge(bytes)?;
+            self.storage.commit(loan.segment.as_ref().expect(LENT), 0..bytes)?;
+        }
+        let mut rest = self.record_segment(&mut loan, size, nursery)?;
+        let backed_bytes = if self.geometry.lazy { bytes } else { size };
+        rest.segment.bitmap.set_backed(0..self.geometry.pages(backed_bytes), true);
+        loan.charge.keep(backed_bytes);
+        rest.pages.start = self.geometry.pages(bytes);
+        let claim = Claim { pages: 0..rest.pages.start, ..rest };
         drop(rest);
-        Ok(Grant { missed: true, ..self.back(claim)? })
+        Ok(self.grant(claim, if self.commits_zeroed { 0 } else { bytes }, true))
     }
 
-    /// Makes a segment, and claims all of it.
-    #[allow(unsafe_code)]
-    fn open_segment(&self, bytes: u64, nursery: bool) -> Result<Claim<'_, S::Segment>, Refusal> {
+    fn borrow_segment(&self, bytes: u64) -> Result<Loan<'_, S>, Refusal> {
         let eager_bytes = if self.geometry.lazy { 0 } else { bytes };
-        let mut charge = self.budget.charge(eager_bytes).ok_or(Refusal::Budget)?;
-        let mut loan = Loan { storage: &self.storage, segment: None };
-        let base =
-            (self.base_of)(&self.storage, loan.segment.insert(self.storage.allocate(bytes)?));
+        let charge = self.budget.charge(eager_bytes).ok_or(Refusal::Budget)?;
+        Ok(Loan { segment: Some(self.storage.allocate(bytes)?), storage: &self.storage, charge })
+    }
+
+    /// Moves a segment of `bytes` into a record, and claims all of it.
+    #[allow(unsafe_code)]
+    fn record_segment(
+        &self,
+        loan: &mut Loan<'_, S>,
+        bytes: u64,
+        nursery: bool,
+    ) -> Result<Claim<'_, S::Segment>, Refusal> {
+        let base = (self.base_of)(&self.storage, loan.segment.as_ref().expect(LENT));
         let pages = self.geometry.pages(bytes);
         let (id, segment) = match self
             .segments
@@ -187,9 +212,7 @@ impl<S: Storage> Pages<S> {
             return Err(StorageError::fixed(StorageErrorKind::Other, "too many segments").into());
         }
         // SAFETY: the record was just made or occupied.
-        unsafe { segment.open(loan.segment.take().expect("inserted above"), base, pages) };
-        segment.bitmap.set_backed(0..self.geometry.pages(eager_bytes), true);
-        charge.keep(eager_bytes);
+        unsafe { segment.open(loan.segment.take().expect(LENT), base, pages) };
         Ok(Claim { id, segment, pages: 0..pages })
     }
 }
@@ -211,7 +234,10 @@ impl Refusal {
 struct Loan<'a, S: Storage> {
     storage: &'a S,
     segment: Option<S::Segment>,
+    charge: Charge<'a>,
 }
+
+const LENT: &str = "a loan has its segment until that is recorded";
 
 impl<S: Storage> Drop for Loan<'_, S> {
     fn drop(&mut self) {

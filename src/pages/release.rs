@@ -3,9 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Claim, Pages, segment::Segment};
-use crate::{storage::Storage, sync::AtomicU64};
+use crate::{
+    storage::Storage,
+    sync::{AtomicU64, catch_panic},
+};
 
-/// The most that one thread claims at a time in order to decommit it.
+/// The most that one thread claims at a time in order to decommit it, and so keeps from the others.
 const DECOMMIT_STEP_BYTES: u64 = 32 << 20;
 
 /// How far the reserved bytes may exceed the most that was ever needed.
@@ -54,12 +57,13 @@ impl<S: Storage> Pages<S> {
         if !self.geometry.lazy {
             return 0;
         }
+        let max_step = DECOMMIT_STEP_BYTES.min(self.budget.max_bytes() / 16).max(1);
         let mut released = 0;
         // Each page is visited once, so pages that the storage will not let go cannot stall this.
         for (id, segment) in self.segments.iter() {
             let mut rest = 0..segment.pages();
             while released < bytes {
-                let step = self.geometry.whole_pages((bytes - released).min(DECOMMIT_STEP_BYTES));
+                let step = self.geometry.whole_pages((bytes - released).min(max_step));
                 let Some(pages) = segment.bitmap.next_idle(rest.clone(), self.geometry.pages(step))
                 else {
                     break;
@@ -91,14 +95,18 @@ impl<S: Storage> Pages<S> {
     /// Called before `fresh` bytes are committed for a run of `bytes`.
     pub(super) fn release_instead_of_growing(&self, bytes: u64, fresh: u64) {
         let Tolerance { most_needed, allowance } = &self.tolerance;
-        let needed = self.taken_bytes() + bytes;
-        let needed = most_needed.fetch_max(needed, Relaxed).max(needed);
+        let needed = most_needed.load(Relaxed).max(self.taken_bytes() + bytes);
         let excess = (self.budget.reserved() + fresh).saturating_sub(needed);
         // Releasing in many small pieces would cost more in page faults than it saves.
         let least = if fresh >= needed / 32 { needed / 16 } else { needed / 3 };
         if excess > allowance.load(Relaxed).clamp(least, needed / 3) {
             allowance.fetch_add(self.decommit(excess.min(fresh)), Relaxed);
         }
+    }
+
+    /// Called once the pool has grown. A request that was refused is no measure of need.
+    pub(super) fn note_need(&self) {
+        self.tolerance.most_needed.fetch_max(self.taken_bytes(), Relaxed);
     }
 
     pub(super) fn release_empty_segments(&self) -> u64 {
@@ -131,9 +139,14 @@ impl<S: Storage> Pages<S> {
 impl<S: Storage> Drop for Pages<S> {
     #[allow(unsafe_code)]
     fn drop(&mut self) {
+        let mut outcome = Ok(());
         for (_, segment) in self.segments.iter() {
             // SAFETY: nobody else can reach the pages any more.
-            unsafe { self.close(segment) };
+            outcome = outcome.and(catch_panic(|| _ = unsafe { self.close(segment) }));
+        }
+        // A second panic would abort.
+        if let (Err(panic), false) = (outcome, std::thread::panicking()) {
+            std::panic::resume_unwind(panic);
         }
     }
 }

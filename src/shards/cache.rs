@@ -96,6 +96,15 @@ impl Cache {
         self.bins.get(class).map_or(0, |bin| (bin.limit as usize - bin.blocks.len()) / 2)
     }
 
+    /// Makes the last `count` blocks of `class` come out in the order they went in, so that
+    /// consecutive requests get consecutive blocks.
+    pub(crate) fn reverse_newest(&mut self, class: usize, count: usize) {
+        if let Some(Bin { blocks, .. }) = self.bins.get_mut(class) {
+            let older = blocks.len() - count;
+            blocks[older..].reverse();
+        }
+    }
+
     /// Makes room for a block of `class`, if it can. Returns the bytes passed to `flush`.
     pub(crate) fn make_room(&mut self, class: usize, mut flush: impl FnMut(Blocks<'_>)) -> u64 {
         let Some(bin) = self.bins.get(class) else { return 0 };

@@ -13,7 +13,7 @@ use super::{
     cache::Cache,
     shard::{Shard, Visit},
 };
-use crate::sync::{Arc, thread_local};
+use crate::sync::{Arc, catch_panic, thread_local};
 
 /// A pool's name for good: never zero and never used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -172,6 +172,15 @@ impl Farewell {
         // SAFETY: it comes straight from a `Local`.
         if unsafe { &*self.shard }.is_abandoned() {
             drop(OWNED.try_with(|owned| owned.try_borrow_mut().ok()?.shards.remove(&self.pool)));
+        }
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        while let Some((_, ownership)) = self.shards.pop_first() {
+            // Giving up a shard can call a user's storage, and a panic here would abort the process.
+            let _ = catch_panic(|| drop(ownership));
         }
     }
 }

@@ -30,6 +30,16 @@ use crate::{
 /// How many shards a revoker flags for each fence.
 const REVOKE_BATCH: usize = if cfg!(loom) { 4 } else { 64 };
 
+/// Which caches to revoke, among those that hold something.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    /// Those of threads that have exited, which takes no system call.
+    Dead,
+    /// Those that hold runs.
+    Runs,
+    All,
+}
+
 pub(crate) struct Shards {
     id: PoolId,
     closed: AtomicBool,
@@ -102,12 +112,15 @@ impl Shards {
         self.records.metadata_bytes() + self.iter().map(|shard| shard.metadata_bytes()).sum::<u64>()
     }
 
-    /// Calls `drain` on each cache that holds something (runs, if `runs_only`), except those whose
-    /// owner is in the middle of an operation.
+    /// Calls `drain` on each cache within `reach`, except those whose owner is in the middle of an
+    /// operation.
     #[allow(unsafe_code)]
-    pub(crate) fn revoke(&self, runs_only: bool, mut drain: impl FnMut(&mut Cache)) {
-        let holds =
-            |shard: &&Arc<Shard>| shard.run_bytes() > 0 || (!runs_only && shard.may_hold_blocks());
+    pub(crate) fn revoke(&self, reach: Reach, mut drain: impl FnMut(&mut Cache)) {
+        let holds = |shard: &&Arc<Shard>| match reach {
+            Reach::Dead if !shard.is_vacant() => false,
+            Reach::Runs => shard.run_bytes() > 0,
+            Reach::Dead | Reach::All => shard.run_bytes() > 0 || shard.may_hold_blocks(),
+        };
         let locks = self
             .iter()
             .filter(holds)

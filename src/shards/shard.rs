@@ -35,6 +35,8 @@ const VACANT: u32 = 8;
 #[derive(Clone, Copy)]
 pub(crate) struct Home {
     pub(crate) pool: *const (),
+    /// Whether the cache of a dead thread may wait in its record.
+    pub(crate) keeps_caches: bool,
     /// Safe to call with a cache of this pool that is not empty, since that keeps the pool alive.
     pub(crate) take_back: unsafe fn(*const (), Cache),
 }
@@ -150,26 +152,40 @@ impl Shard {
     /// Moves the owner, between visits, to real fences if `membarrier` has stopped working.
     pub(super) fn keep_revocable(&self) {
         if !membarrier::is_available() && self.state.load(Relaxed) & FENCED == 0 {
-            self.state.fetch_or(FENCED, Relaxed);
+            // Release: pairs with `lock`, which then skips the `membarrier` that would have shown it
+            // the visits so far.
+            self.state.fetch_or(FENCED, Release);
         }
     }
 
     /// Makes the calling thread the owner of a vacant record.
     pub(super) fn adopt(&self) -> bool {
         // Acquire: pairs with `disown`, for the last owner's tally and cache.
-        self.state.load(Relaxed) & VACANT != 0
-            && self.state.fetch_and(!VACANT, Acquire) & VACANT != 0
+        self.is_vacant() && self.state.fetch_and(!VACANT, Acquire) & VACANT != 0
     }
 
-    /// Empties the cache into the pool, if no revoker has it, and leaves the record vacant.
+    pub(super) fn is_vacant(&self) -> bool {
+        self.state.load(Relaxed) & VACANT != 0
+    }
+
+    /// Leaves the record vacant. In an open pool the cache stays in it, where a revoker or the next
+    /// new thread finds it: on its way to the pool it would escape a trim, and `thread::scope` returns
+    /// before its threads have got this far.
     ///
     /// # Safety
     ///
     /// The calling thread owns the record, and is not visiting it.
     pub(super) unsafe fn disown(&self) {
-        // SAFETY: only this thread could be visiting.
+        // Release: pairs with `adopt`, `lock` and `close`, for the cache and the tally.
+        if self.home.keeps_caches && self.state.fetch_or(VACANT, Release) & CLOSED == 0 {
+            return;
+        }
+        // SAFETY: only this thread could be visiting, since nobody starts to once the pool has closed.
         let cache = self.lock().map(|(lock, _)| unsafe { lock.with(std::mem::take) });
-        self.state.fetch_or(VACANT, Release);
+        if !self.home.keeps_caches {
+            // Release: pairs with `adopt`, for the tally.
+            self.state.fetch_or(VACANT, Release);
+        }
         if let Some(cache) = cache.filter(|cache| !cache.is_empty()) {
             // SAFETY: the cache is this pool's, and not empty.
             unsafe { (self.home.take_back)(self.home.pool, cache) };
@@ -185,6 +201,7 @@ impl Shard {
 
     /// Keeps the owner from starting new visits for good.
     pub(super) fn close(&self) -> Needs {
+        // Acquire: as in `lock`. Release: pairs with `adopt`, whose thread must see the pool closed.
         Needs::of(self.state.fetch_or(CLOSED, AcqRel))
     }
 

@@ -5,7 +5,7 @@
 use std::{any::Any, ops::Range, ptr::NonNull};
 
 use super::{HostStorage, Storage};
-use crate::error::StorageError;
+use crate::{error::StorageError, sanitizer};
 
 type AnySegment = Box<dyn Any + Send + Sync>;
 
@@ -47,6 +47,11 @@ impl<S: HostStorage> Erased for S {
     }
 }
 
+pub(crate) struct HostSegment {
+    inner: AnySegment,
+    bytes: u64,
+}
+
 /// A boxed host storage with what a `Buffer` needs: offsets aligned to 64, sizes within `isize`.
 pub(crate) struct AnyHost {
     inner: Box<dyn Erased>,
@@ -73,10 +78,19 @@ impl AnyHost {
             inner: Box::new(storage),
         }
     }
+
+    /// Idle memory is poisoned while the pool has it, and only then.
+    fn mark(&self, segment: &HostSegment, range: Range<u64>, mark: fn(*const u8, usize)) {
+        if cfg!(tensorpool_asan) {
+            let start =
+                HostStorage::base(self, segment).as_ptr().wrapping_add(range.start as usize);
+            mark(start, (range.end - range.start) as usize);
+        }
+    }
 }
 
 impl Storage for AnyHost {
-    type Segment = AnySegment;
+    type Segment = HostSegment;
     type Resource<'a> = ();
 
     fn alignment(&self) -> u64 {
@@ -91,33 +105,37 @@ impl Storage for AnyHost {
         self.commit_granularity
     }
 
-    fn allocate(&self, bytes: u64) -> Result<AnySegment, StorageError> {
-        self.inner.allocate(bytes)
+    fn allocate(&self, bytes: u64) -> Result<HostSegment, StorageError> {
+        Ok(HostSegment { inner: self.inner.allocate(bytes)?, bytes })
     }
 
-    fn release(&self, segment: AnySegment) {
-        self.inner.release(segment);
+    fn release(&self, segment: HostSegment) {
+        self.mark(&segment, 0..segment.bytes, sanitizer::unpoison);
+        self.inner.release(segment.inner);
     }
 
-    fn commit(&self, segment: &AnySegment, range: Range<u64>) -> Result<(), StorageError> {
-        self.inner.commit(segment, range)
+    fn commit(&self, segment: &HostSegment, range: Range<u64>) -> Result<(), StorageError> {
+        self.inner.commit(&segment.inner, range.clone())?;
+        self.mark(segment, range, sanitizer::poison);
+        Ok(())
     }
 
-    fn decommit(&self, segment: &AnySegment, range: Range<u64>) -> Result<(), StorageError> {
-        self.inner.decommit(segment, range)
+    fn decommit(&self, segment: &HostSegment, range: Range<u64>) -> Result<(), StorageError> {
+        self.mark(segment, range.clone(), sanitizer::unpoison);
+        self.inner.decommit(&segment.inner, range)
     }
 
     fn flush(&self) {
         self.inner.flush();
     }
 
-    fn resource(&self, _: &AnySegment, _: Range<u64>) {}
+    fn resource(&self, _: &HostSegment, _: Range<u64>) {}
 }
 
 // SAFETY: every call goes to a `HostStorage`, with the segment that it made.
 unsafe impl HostStorage for AnyHost {
-    fn base(&self, segment: &AnySegment) -> NonNull<u8> {
-        self.inner.base(segment)
+    fn base(&self, segment: &HostSegment) -> NonNull<u8> {
+        self.inner.base(&segment.inner)
     }
 
     fn commits_zeroed(&self) -> bool {

@@ -1,9 +1,9 @@
 //! Where a pool's memory comes from.
 
 mod erased;
-#[cfg(not(any(unix, windows)))]
+#[cfg(any(loom, not(any(unix, windows))))]
 mod heap;
-#[cfg(any(unix, windows))]
+#[cfg(all(not(loom), any(unix, windows)))]
 mod virtual_memory;
 
 use std::{ops::Range, ptr::NonNull};
@@ -11,9 +11,9 @@ use std::{ops::Range, ptr::NonNull};
 use crate::error::{StorageError, StorageErrorKind};
 
 pub(crate) use erased::AnyHost;
-#[cfg(not(any(unix, windows)))]
+#[cfg(any(loom, not(any(unix, windows))))]
 pub(crate) use heap::HeapStorage as SystemStorage;
-#[cfg(any(unix, windows))]
+#[cfg(all(not(loom), any(unix, windows)))]
 pub(crate) use virtual_memory::VirtualMemory as SystemStorage;
 
 /// A source of large segments of memory, which a pool cuts up by offset.
@@ -21,7 +21,8 @@ pub(crate) use virtual_memory::VirtualMemory as SystemStorage;
 /// The pool keeps its bookkeeping elsewhere and never touches the memory, so a segment can be
 /// anything: a device buffer, a file, a number. Any thread may call any method at any time, but
 /// never two at once on overlapping ranges. The pool holds no lock meanwhile, and stays whole if
-/// a method panics. It reads the three limits once, when it is built.
+/// a method panics. It reads the three limits once, when it is built. A thread's exit can call
+/// the storage too, and a panic there goes no further than the panic hook.
 ///
 /// A storage is *eager* by default: a whole segment counts as reserved from [`allocate`] to
 /// [`release`]. One that has a [`commit_granularity`] is *lazy*: its segments are address space,
@@ -131,7 +132,8 @@ pub trait Storage: Send + Sync + 'static {
 ///   valid when the `Segment` value moves.
 /// - All of an eager segment, and each committed range of a lazy one, is initialised memory that
 ///   any thread may read and write, and that nothing but the pool's buffers accesses.
-/// - No method changes memory outside the range that it is given.
+/// - No method changes memory outside the range that it is given, and a `decommit` that fails or
+///   panics leaves its range committed.
 /// - If [`commits_zeroed`](Self::commits_zeroed) is true, a range holds only zeros after each
 ///   successful [`commit`](Storage::commit).
 #[allow(unsafe_code)]

@@ -12,10 +12,7 @@ use portable_atomic::{
 };
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
-use crate::{
-    error::{StorageError, StorageErrorKind},
-    sanitizer,
-};
+use crate::error::{StorageError, StorageErrorKind};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -145,7 +142,6 @@ unsafe fn discard(start: *mut c_void, bytes: usize) -> rustix::io::Result<()> {
 impl Drop for Mapping {
     fn drop(&mut self) {
         let writable = self.writable_bytes.load(Relaxed);
-        sanitizer::unpoison(self.start.as_ptr(), writable);
         // SAFETY: the mapping is this value's own, and is released only when nothing in it is live.
         unsafe {
             // At the limit on mappings `munmap` can fail. Then only addresses are lost.

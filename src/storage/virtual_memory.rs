@@ -9,7 +9,7 @@ mod os;
 use std::{ops::Range, ptr::NonNull};
 
 use super::{HostStorage, Storage};
-use crate::{error::StorageError, sanitizer};
+use crate::error::StorageError;
 
 /// A lazy storage whose segments are reservations of address space.
 pub(crate) struct VirtualMemory;
@@ -42,10 +42,7 @@ impl Storage for VirtualMemory {
     fn release(&self, _segment: os::Mapping) {}
 
     fn commit(&self, segment: &os::Mapping, range: Range<u64>) -> Result<(), StorageError> {
-        let range = narrow(range);
-        segment.commit(range.clone())?;
-        sanitizer::poison(segment.start().as_ptr().wrapping_add(range.start), range.len());
-        Ok(())
+        segment.commit(narrow(range))
     }
 
     fn decommit(&self, segment: &os::Mapping, range: Range<u64>) -> Result<(), StorageError> {

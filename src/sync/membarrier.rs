@@ -29,12 +29,11 @@ mod os {
             return;
         }
         let offered = membarrier_query().contains_command(MembarrierCommand::PrivateExpedited);
-        STATE.fetch_max(if offered { AVAILABLE } else { MISSING }, Relaxed);
         // Registering is instant while the process has one thread, and takes some 10 ms later
         // on, when it is left to the first `heavy`. The folder has two links and one a thread.
-        if offered && rustix::fs::stat(c"/proc/self/task").is_ok_and(|task| task.st_nlink == 3) {
-            register();
-        }
+        let alone = || rustix::fs::stat(c"/proc/self/task").is_ok_and(|task| task.st_nlink == 3);
+        let works = offered && (!alone() || register());
+        STATE.fetch_max(if works { AVAILABLE } else { MISSING }, Relaxed);
     }
 
     pub(crate) fn is_available() -> bool {

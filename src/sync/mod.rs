@@ -14,6 +14,12 @@ pub(crate) use {
     std::thread_local,
 };
 
+/// Runs clean-up that calls a user's storage. The models let a panic through, as that is how they fail.
+#[cfg(feature = "std")]
+pub(crate) fn catch_panic(work: impl FnOnce()) -> std::thread::Result<()> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
+}
+
 /// A cell with the closure interface through which loom sees each access.
 #[cfg(feature = "std")]
 pub(crate) struct UnsafeCell<T>(core::cell::UnsafeCell<T>);

@@ -64,3 +64,17 @@ pub fn isolated(body: impl FnOnce()) {
     assert!(stdout.contains("1 passed"), "the test did not run:\n{stdout}");
     let _ = std::io::stderr().write_all(&output.stderr);
 }
+
+/// Lets the process map only `bytes` more than it has now, like `ulimit -v`.
+#[allow(unsafe_code)]
+pub fn cap_address_space(bytes: u64) {
+    let limit = status_bytes("VmSize").expect("Linux") + bytes;
+    #[cfg(target_os = "linux")]
+    {
+        let limit = libc::rlimit { rlim_cur: limit as libc::rlim_t, rlim_max: libc::RLIM_INFINITY };
+        // SAFETY: it only reads `limit`.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
+    }
+    #[cfg(not(target_os = "linux"))]
+    unimplemented!("a limit of {limit} bytes");
+}

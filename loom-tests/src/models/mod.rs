@@ -1,0 +1,113 @@
+//! The models, from the bottom layer up, and how they are run.
+
+mod memory;
+mod pages;
+mod pool;
+mod ring;
+mod slabs;
+mod table;
+
+use std::{
+    alloc::{self, GlobalAlloc, Layout},
+    env,
+    rc::Rc,
+    sync::Arc,
+};
+
+use loom::thread::JoinHandle;
+
+use crate::sync::{
+    UnsafeCell, atomics, locals,
+    membarrier::{self, System},
+};
+
+/// Runs `body` in every way that takes up to `upsets` upsets: preemptions, or loads of an old value.
+fn check(upsets: usize, body: impl Fn() + Send + Sync + 'static) {
+    check_on(System::Membarrier, upsets, body);
+}
+
+fn check_on(system: System, upsets: usize, body: impl Fn() + Send + Sync + 'static) {
+    let depth = env::var("LOOM_DEPTH").map_or(0, |depth| depth.parse().expect("a number"));
+    let upsets = upsets.saturating_add_signed(depth);
+    let body = Arc::new(body);
+    for stale_loads in 0..=upsets {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(upsets - stale_loads);
+        model.max_branches = 20_000;
+        // loom passes in silence when one of these cuts it short.
+        (model.max_duration, model.max_permutations) = (None, None);
+        let body = Arc::clone(&body);
+        model.check(move || {
+            membarrier::boot(system);
+            atomics::allow_stale_loads(stale_loads);
+            body();
+            locals::destroy();
+        });
+    }
+}
+
+fn spawn<R: 'static>(work: impl FnOnce() -> R + 'static) -> JoinHandle<R> {
+    loom::thread::spawn(|| (work(), locals::destroy()).0)
+}
+
+/// Runs `work` on `threads` threads, this one being number 0. The `Rc` is invisible to loom, and so
+/// orders nothing.
+fn race<T: 'static, R: 'static>(
+    shared: &Rc<T>,
+    threads: usize,
+    work: impl Fn(&T, usize) -> R + Copy + 'static,
+) -> Vec<R> {
+    let start = |index| {
+        let shared = Rc::clone(shared);
+        spawn(move || work(&shared, index))
+    };
+    let others: Vec<_> = (1..threads).map(start).collect();
+    let own = work(shared, 0);
+    [own].into_iter().chain(others.into_iter().map(|other| other.join().unwrap())).collect()
+}
+
+/// The non-atomic contents of a block or a page. loom fails an access that is not ordered after the
+/// last, and the flag fails a second owner that is.
+struct Payload(UnsafeCell<bool>);
+
+impl Payload {
+    fn new() -> Self {
+        Self(UnsafeCell::new(false))
+    }
+
+    #[allow(unsafe_code)]
+    fn set_owned(&self, owned: bool) {
+        // SAFETY: loom checks the access.
+        let before = self.0.with_mut(|cell| unsafe { cell.replace(owned) });
+        assert_ne!(before, owned, "two owners");
+    }
+
+    /// For a user that is done at once.
+    fn touch(&self) {
+        self.set_owned(true);
+        self.set_owned(false);
+    }
+}
+
+/// Overwrites what is freed, so that using a pool after its end fails in loom's bookkeeping.
+struct Scribbler;
+
+#[global_allocator]
+static HEAP: Scribbler = Scribbler;
+
+#[allow(unsafe_code)]
+// SAFETY: it is the system's allocator, and writes only to memory that the caller gives up.
+unsafe impl GlobalAlloc for Scribbler {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        unsafe { alloc::System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            start.write_bytes(0xDD, layout.size().min(4096));
+            alloc::System.dealloc(std::hint::black_box(start), layout);
+        }
+    }
+}

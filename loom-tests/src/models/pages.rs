@@ -1,0 +1,188 @@
+//! The page bitmap, the segments and the budget. A word has four pages here, and a group eight.
+
+use std::{cell::Cell, rc::Rc};
+
+use super::{
+    check,
+    memory::{Memory, PAGE},
+    race,
+};
+use crate::pages::{Pages, Run};
+
+struct Heap(Pages<Memory>);
+
+impl Heap {
+    fn new(lazy: bool, segment_pages: u64, max_pages: u64) -> Rc<Self> {
+        let memory = Memory::new(lazy, segment_pages, max_pages);
+        Rc::new(Self(Pages::on_host(memory.clone(), memory.max_bytes()).unwrap()))
+    }
+
+    /// One lazy segment, all of it idle.
+    fn idle(pages: u64) -> Rc<Self> {
+        let heap = Self::new(true, pages, 2 * pages);
+        heap.free(heap.take(pages).unwrap());
+        heap
+    }
+
+    fn own(&self, run: Run) -> Run {
+        self.0.storage.set_owned(run.address.0, run.bytes, true);
+        run
+    }
+
+    fn reuse(&self, pages: u64) -> Option<Run> {
+        self.0.reuse(pages * PAGE, pages * PAGE, &[]).map(|run| self.own(run))
+    }
+
+    fn take(&self, pages: u64) -> Option<Run> {
+        self.reuse(pages).or_else(|| Some(self.own(self.0.grow(pages * PAGE, &[]).ok()?.run)))
+    }
+
+    fn free(&self, run: Run) {
+        self.0.storage.set_owned(run.address.0, run.bytes, false);
+        self.0.give_back(run);
+    }
+
+    fn cycle(&self, pages: u64) {
+        self.take(pages).into_iter().for_each(|run| self.free(run));
+    }
+
+    fn assert_balanced(&self) {
+        let Self(pages) = self;
+        assert_eq!((pages.taken_bytes(), pages.budget.reserved()), (0, pages.storage.held_bytes()));
+        pages.trim();
+        assert_eq!((pages.budget.reserved(), pages.storage.segments()), (0, 0));
+    }
+}
+
+#[test]
+fn runs_that_span_words_never_overlap_and_coalesce_again() {
+    for (lens, upsets) in [(&[6, 7][..], 4), (&[5, 2, 9], 2)] {
+        check(upsets, move || {
+            let heap = Heap::idle(12);
+            race(&heap, lens.len(), |heap, index| {
+                heap.reuse(lens[index]).into_iter().for_each(|run| heap.free(run));
+            });
+            heap.free(heap.reuse(12).expect("all is idle again"));
+            heap.assert_balanced();
+        });
+    }
+}
+
+#[test]
+fn of_two_rivals_for_the_same_pages_one_wins() {
+    check(4, || {
+        let heap = Heap::idle(12);
+        let won = race(&heap, 2, |heap, _| heap.reuse(9));
+        assert_eq!(won.into_iter().flatten().map(|run| heap.free(run)).count(), 1);
+    });
+}
+
+#[test]
+fn a_failed_search_never_hides_a_free_that_raced_it() {
+    check(4, || {
+        let heap = Heap::idle(12);
+        let (front, back) = (heap.reuse(6), Cell::new(heap.reuse(6)));
+        let shared = Rc::new((heap, back));
+        let mut found = race(&shared, 2, |(heap, back), index| match index {
+            0 => heap.reuse(6),
+            _ => back.take().and_then(|run| (heap.free(run), None).1),
+        });
+        let back = found.remove(0).or_else(|| shared.0.reuse(6));
+        [front, back].into_iter().for_each(|run| shared.0.free(run.expect("it is idle")));
+    });
+}
+
+#[test]
+fn racing_threads_never_exceed_the_budget() {
+    for lazy in [true, false] {
+        check(3, move || {
+            let heap = Heap::new(lazy, 4, 5);
+            race(&heap, 2, |heap, index| heap.cycle(2 + 2 * index as u64));
+            heap.assert_balanced();
+        });
+    }
+}
+
+#[test]
+fn memory_is_gone_before_its_successor_is_obtained() {
+    check(4, || {
+        let heap = Heap::new(false, 4, 1);
+        heap.cycle(1);
+        race(&heap, 2, |heap, index| match index {
+            0 => _ = heap.0.trim(),
+            _ => heap.0.grow(PAGE, &[0]).into_iter().for_each(|grant| heap.0.give_back(grant.run)),
+        });
+        heap.assert_balanced();
+    });
+}
+
+#[test]
+fn growth_races_a_trim() {
+    for lazy in [true, false] {
+        check(3, move || {
+            let heap = Heap::new(lazy, 8, 32);
+            heap.cycle(3);
+            race(&heap, 2, |heap, index| match index {
+                0 => _ = heap.0.trim(),
+                _ => heap.free(heap.take(5).expect("the budget has room")),
+            });
+            heap.assert_balanced();
+        });
+    }
+}
+
+#[test]
+fn a_trim_races_a_decommit_and_a_reuse_beside_live_pages() {
+    check(3, || {
+        let heap = Heap::idle(8);
+        let live = heap.reuse(1).unwrap();
+        race(&heap, 2, |heap, index| match index {
+            0 => _ = heap.0.trim(),
+            _ => heap.free(heap.take(5).expect("the budget has room")),
+        });
+        heap.free(live);
+        heap.assert_balanced();
+    });
+}
+
+#[test]
+fn a_record_passes_to_a_larger_segment_under_a_paused_trim() {
+    check(3, || {
+        let heap = Heap::new(false, 4, 64);
+        let dedicated =
+            |heap: &Heap, pages| heap.own(heap.0.grow_dedicated(pages * PAGE).unwrap().run);
+        heap.free(dedicated(&heap, 2));
+        let kept = race(&heap, 2, move |heap, index| match index {
+            0 => (heap.0.trim(), None).1,
+            _ => {
+                let mut run = dedicated(heap, 4);
+                heap.free(run.split_front(2 * PAGE));
+                Some(run)
+            }
+        });
+        kept.into_iter().flatten().for_each(|run| heap.free(run));
+        heap.assert_balanced();
+    });
+}
+
+/// What `PoolAlloc` adds: a run grows in place, and is found by its address.
+#[test]
+fn an_extension_races_a_claim() {
+    check(3, || {
+        let heap = Heap::idle(8);
+        let run = heap.reuse(3).unwrap();
+        let (end, address, place) = (run.end(), run.address, run.place);
+        race(&heap, 2, move |heap, index| match index {
+            0 => heap.cycle(4),
+            _ => {
+                heap.0
+                    .extend(end, 2 * PAGE)
+                    .into_iter()
+                    .for_each(|more| heap.free(heap.own(more.run)));
+                assert_eq!(heap.0.locate(address), Some(place));
+            }
+        });
+        heap.free(run);
+        heap.assert_balanced();
+    });
+}

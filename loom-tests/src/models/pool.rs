@@ -1,0 +1,194 @@
+//! The whole `Pool`: revocation, thread exit, teardown and the budget.
+
+use std::rc::Rc;
+
+use super::{
+    check, check_on,
+    memory::{Memory, PAGE},
+    race, spawn,
+};
+use crate::{
+    Buffer, Pool, PoolBuilder,
+    sync::{locals, membarrier::System},
+};
+
+const BLOCK: u64 = 64;
+const RUN: u64 = 5 * PAGE;
+/// The systems on which a cache can always be revoked.
+const WORKING: [System; 3] = [System::Membarrier, System::Missing, System::Fences];
+
+#[derive(Clone)]
+struct User {
+    pool: Pool,
+    memory: Memory,
+}
+
+/// A buffer that is in use until it drops.
+struct Held(Buffer<u8>, Memory);
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.1.set_owned(self.0.as_ptr(), self.0.len() as u64, false);
+    }
+}
+
+impl User {
+    fn new(max_pages: u64) -> Self {
+        Self::with(Pool::builder(), max_pages)
+    }
+
+    fn with(builder: PoolBuilder, max_pages: u64) -> Self {
+        let memory = Memory::new(true, 12, max_pages);
+        Self {
+            pool: builder.max_bytes(memory.max_bytes()).build_on(memory.clone()).unwrap(),
+            memory,
+        }
+    }
+
+    fn take(&self, bytes: u64) -> Option<Held> {
+        let mut buffer = self.pool.zeroed_of::<u8>(bytes as usize).ok()?;
+        self.memory.set_owned(buffer.as_ptr(), bytes, true);
+        assert!(buffer.iter().all(|&byte| byte == 0));
+        buffer.fill(1);
+        Some(Held(buffer, self.memory.clone()))
+    }
+
+    fn cycle(&self, bytes: u64) {
+        self.take(bytes).expect("the budget has room");
+    }
+
+    fn assert_balanced(&self) {
+        self.pool.trim();
+        let stats = self.pool.stats();
+        assert_eq!((stats.live_buffers, stats.reserved_bytes, self.memory.segments()), (0, 0, 0));
+    }
+}
+
+#[test]
+fn a_trim_revokes_a_cache_whose_owner_is_at_work() {
+    for system in WORKING.into_iter().chain([System::Refusing]) {
+        for bytes in [BLOCK, RUN] {
+            check_on(system, 3, move || {
+                let user = Rc::new(User::new(24));
+                let anchor = (user.take(RUN), user.cycle(bytes)).0;
+                race(&user, 2, move |user, index| match index {
+                    0 => user.cycle(bytes),
+                    _ => _ = user.pool.trim(),
+                });
+                drop(anchor);
+                user.assert_balanced();
+            });
+        }
+    }
+}
+
+#[test]
+fn two_revokers_race_for_one_cache() {
+    check(3, || {
+        let user = Rc::new(User::new(24));
+        user.cycle(RUN);
+        race(&user, 3, |user, index| (index > 0).then(|| user.pool.trim()));
+        user.assert_balanced();
+    });
+}
+
+#[test]
+fn a_thread_exits_while_another_trims_or_adopts_its_record() {
+    for builder in [Pool::builder(), Pool::builder().max_idle_bytes(16 * PAGE)] {
+        for adopts in [false, true] {
+            let builder = builder.clone();
+            check(3, move || {
+                let user = User::with(builder.clone(), 24);
+                user.cycle(BLOCK);
+                let other = Rc::new(user.clone());
+                let rival = spawn({
+                    let other = Rc::clone(&other);
+                    move || if adopts { other.cycle(BLOCK) } else { _ = other.pool.trim() }
+                });
+                locals::destroy();
+                rival.join().unwrap();
+                assert_eq!(user.pool.stats().returns, 1 + u64::from(adopts));
+                user.assert_balanced();
+            });
+        }
+    }
+}
+
+/// The owner stays alive, so nothing is left for its exit to mend.
+#[test]
+fn the_last_handle_drops_while_a_buffer_is_freed() {
+    for system in WORKING {
+        for (bytes, warm) in [(BLOCK, true), (BLOCK, false), (RUN, true), (RUN, false)] {
+            check_on(system, 3, move || {
+                let user = User::new(24);
+                if warm {
+                    user.cycle(bytes);
+                }
+                let (held, memory) = (user.take(bytes), user.memory.clone());
+                let closer = spawn(move || drop(user));
+                drop(held);
+                closer.join().unwrap();
+                assert_eq!(memory.segments(), 0);
+            });
+        }
+    }
+}
+
+#[test]
+fn the_last_handle_drops_while_a_new_thread_frees() {
+    for system in WORKING {
+        check_on(system, 3, move || {
+            let user = User::new(24);
+            let (held, memory) = (user.take(RUN), user.memory.clone());
+            let closer = spawn(move || drop(user));
+            let freer = spawn(move || drop(held));
+            [closer, freer].into_iter().for_each(|thread| thread.join().unwrap());
+            assert_eq!(memory.segments(), 0);
+        });
+    }
+}
+
+#[test]
+fn the_last_handle_drops_while_a_thread_exits() {
+    for system in WORKING {
+        for builder in [Pool::builder(), Pool::builder().max_idle_bytes(16 * PAGE)] {
+            check_on(system, 4, move || {
+                let user = User::with(builder.clone(), 24);
+                user.cycle(BLOCK);
+                let memory = user.memory.clone();
+                let closer = spawn(move || drop(user));
+                locals::destroy();
+                closer.join().unwrap();
+                assert_eq!(memory.segments(), 0);
+            });
+        }
+    }
+}
+
+#[test]
+fn the_last_two_buffers_of_a_closed_pool_race() {
+    check(3, || {
+        let user = User::new(24);
+        let (block, run, memory) = (user.take(BLOCK), user.take(RUN), user.memory.clone());
+        drop(user);
+        let other = spawn(move || drop(block));
+        drop(run);
+        other.join().unwrap();
+        assert_eq!(memory.segments(), 0);
+    });
+}
+
+#[test]
+fn two_threads_share_a_cold_pool_at_the_edge_of_its_budget() {
+    check(2, || {
+        let user = Rc::new(User::new(6));
+        let kept = race(&user, 2, |user, index| {
+            drop(user.take([BLOCK, RUN][index]));
+            user.take([RUN, BLOCK][index])
+        });
+        drop(kept);
+        let all = user.take(6 * PAGE).expect("a quiet pool refuses nothing that fits");
+        drop(all);
+        user.assert_balanced();
+    });
+}

@@ -1,0 +1,95 @@
+//! Allocating a tensor, in any buffer or in chosen ones.
+
+use std::fmt;
+
+use bytemuck::Pod;
+
+use super::{
+    AnyTensor, GpuError, GpuPool, GpuTensor,
+    region::{Owner, Region},
+    storage::Buffers,
+    tensor::bytes_of,
+};
+
+/// A [`GpuPool`] restricted to some buffers, by [`GpuPool::apart_from`] or [`GpuPool::dedicated`].
+///
+/// Its methods are the pool's. They also fail with [`GpuError::ForeignHandle`] for an input from
+/// another pool.
+#[derive(Clone, Copy)]
+#[must_use]
+pub struct Placed<'a> {
+    pool: &'a GpuPool,
+    rule: Rule<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Rule<'a> {
+    Anywhere,
+    Apart(&'a [&'a dyn AnyTensor]),
+    Dedicated,
+}
+
+impl<'a> Placed<'a> {
+    #[inline]
+    pub(super) fn new(pool: &'a GpuPool, rule: Rule<'a>) -> Self {
+        Self { pool, rule }
+    }
+
+    /// See [`GpuPool::zeroed`].
+    pub fn zeroed(&self, len: usize) -> Result<GpuTensor, GpuError> {
+        self.zeroed_of(len)
+    }
+
+    /// See [`GpuPool::scratch`].
+    pub fn scratch(&self, len: usize) -> Result<GpuTensor, GpuError> {
+        self.scratch_of(len)
+    }
+
+    /// See [`GpuPool::zeroed_of`].
+    pub fn zeroed_of<T: Pod>(&self, len: usize) -> Result<GpuTensor<T>, GpuError> {
+        let tensor = self.scratch_of(len)?;
+        tensor.zero().map(|()| tensor)
+    }
+
+    /// See [`GpuPool::scratch_of`].
+    #[inline]
+    pub fn scratch_of<T: Pod>(&self, len: usize) -> Result<GpuTensor<T>, GpuError> {
+        Ok(GpuTensor::new(self.allocate(bytes_of::<T>(len)?)?, len))
+    }
+
+    /// See [`GpuPool::copied`].
+    pub fn copied<T: Pod>(&self, values: &[T]) -> Result<GpuTensor<T>, GpuError> {
+        let tensor = self.scratch_of(values.len())?;
+        tensor.write(values).map(|()| tensor)
+    }
+
+    #[inline(always)]
+    fn allocate(&self, bytes: u64) -> Result<Region, GpuError> {
+        let (pool, storage) = (&self.pool.0, self.pool.0.storage());
+        if bytes == 0 {
+            return Ok(Region::default());
+        }
+        storage.context.check_alive()?;
+        storage.check_tensor(bytes)?;
+        let allocation = match self.rule {
+            Rule::Anywhere => pool.allocate(bytes),
+            Rule::Dedicated => pool.allocate_dedicated(bytes),
+            Rule::Apart(inputs) => {
+                let regions = inputs.iter().map(|input| input.region());
+                regions.clone().try_for_each(|region| region.check_member(&storage.context))?;
+                let ranges = regions.filter_map(|region| match region.owner.as_deref()? {
+                    Owner::Range(range) => Some(range),
+                    Owner::Block(..) => None,
+                });
+                pool.allocate_apart(bytes, ranges)
+            }
+        };
+        Ok(Region::new(Owner::Range(allocation.map_err(Buffers::reword)?), bytes))
+    }
+}
+
+impl fmt::Debug for Placed<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Placed").field("pool", self.pool).finish_non_exhaustive()
+    }
+}

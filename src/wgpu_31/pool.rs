@@ -1,0 +1,222 @@
+//! The size-class front end on wgpu buffers.
+
+use std::{fmt, sync::Arc};
+
+use bytemuck::Pod;
+
+use super::{
+    AnyTensor, BindGroupBuilder, Encoder, GpuBlockPoolBuilder, GpuError, GpuTensor, Placed,
+    context::Context,
+    placed::Rule,
+    storage::{Buffers, Settings},
+    tensor::bytes_of,
+};
+use crate::{OffsetPool, PoolBuilder, Snapshot, Stats};
+
+/// A pool of tensors in wgpu buffers, for any number of threads to share.
+///
+/// Clones are handles to the same pool. It creates buffers as it needs them, and all of each counts
+/// as reserved. The [module](super) has an example.
+///
+/// Every request can fail with [`GpuError::Alloc`], for the budget, a device limit or the device's
+/// memory, and with [`GpuError::DeviceLost`]. A request for zero bytes always succeeds.
+#[derive(Clone)]
+pub struct GpuPool(pub(super) OffsetPool<Buffers>);
+
+impl GpuPool {
+    /// A pool of storage buffers, with no budget. It creates none until it is used.
+    ///
+    /// # Errors
+    ///
+    /// As [`GpuPoolBuilder::build`].
+    pub fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self, GpuError> {
+        Self::builder(device, queue).build()
+    }
+
+    /// Starts a pool with a budget, other usages or a label.
+    pub fn builder(device: &wgpu::Device, queue: &wgpu::Queue) -> GpuPoolBuilder {
+        GpuPoolBuilder::new(Context::new(device, queue))
+    }
+
+    /// Starts a pool with settings and a budget of its own, whose tensors can share bind groups and
+    /// encoders with this one's.
+    pub fn sibling(&self) -> GpuPoolBuilder {
+        GpuPoolBuilder::new(Arc::clone(self.context()))
+    }
+
+    /// Like [`sibling`](Self::sibling), for a pool of fixed blocks.
+    pub fn sibling_blocks(&self, block_bytes: u64) -> GpuBlockPoolBuilder {
+        GpuBlockPoolBuilder::new(Arc::clone(self.context()), block_bytes)
+    }
+
+    /// `len` floats, all zero.
+    ///
+    /// # Errors
+    ///
+    /// See [`GpuPool`].
+    pub fn zeroed(&self, len: usize) -> Result<GpuTensor, GpuError> {
+        self.zeroed_of(len)
+    }
+
+    /// `len` floats of unspecified value, for an output that will be overwritten. They may be what
+    /// an earlier tensor of this pool held.
+    ///
+    /// # Errors
+    ///
+    /// See [`GpuPool`].
+    #[inline]
+    pub fn scratch(&self, len: usize) -> Result<GpuTensor, GpuError> {
+        self.scratch_of(len)
+    }
+
+    /// Like [`zeroed`](Self::zeroed), for any plain element type.
+    ///
+    /// # Errors
+    ///
+    /// See [`GpuPool`].
+    pub fn zeroed_of<T: Pod>(&self, len: usize) -> Result<GpuTensor<T>, GpuError> {
+        Placed::new(self, Rule::Anywhere).zeroed_of(len)
+    }
+
+    /// Like [`scratch`](Self::scratch), for any plain element type.
+    ///
+    /// # Errors
+    ///
+    /// See [`GpuPool`].
+    #[inline]
+    pub fn scratch_of<T: Pod>(&self, len: usize) -> Result<GpuTensor<T>, GpuError> {
+        Placed::new(self, Rule::Anywhere).scratch_of(len)
+    }
+
+    /// An upload of `values`.
+    ///
+    /// # Errors
+    ///
+    /// See [`GpuPool`].
+    pub fn copied<T: Pod>(&self, values: &[T]) -> Result<GpuTensor<T>, GpuError> {
+        Placed::new(self, Rule::Anywhere).copied(values)
+    }
+
+    /// Allocates in buffers that hold none of `inputs`.
+    ///
+    /// wgpu tracks usage by buffer, so one dispatch cannot bind a buffer both as `read` and as
+    /// `read_write`. Take each output apart from the dispatch's read-only inputs.
+    pub fn apart_from<'a>(&'a self, inputs: &'a [&'a dyn AnyTensor]) -> Placed<'a> {
+        Placed::new(self, Rule::Apart(inputs))
+    }
+
+    /// Allocates at offset 0 of a buffer that holds nothing else meanwhile.
+    pub fn dedicated(&self) -> Placed<'_> {
+        Placed::new(self, Rule::Dedicated)
+    }
+
+    /// Starts a bind group that retains its tensors.
+    pub fn bind_group<'a>(&'a self, layout: &'a wgpu::BindGroupLayout) -> BindGroupBuilder<'a> {
+        BindGroupBuilder::new(self.0.storage(), layout)
+    }
+
+    /// Starts an encoder that retains the tensors it names.
+    pub fn encoder(&self) -> Encoder {
+        Encoder::new(self.0.storage())
+    }
+
+    /// Creates buffers so that requests for these numbers of floats, all live at once, are hits.
+    ///
+    /// # Errors
+    ///
+    /// See [`GpuPool`]. What was reserved by then stays idle.
+    pub fn preallocate(&self, lens: &[usize]) -> Result<(), GpuError> {
+        let checked = |&len| self.0.storage().check_tensor(bytes_of::<f32>(len)?);
+        let bytes: Vec<u64> = lens.iter().map(checked).collect::<Result<_, _>>()?;
+        self.0.preallocate(&bytes).map_err(Buffers::reword)
+    }
+
+    /// Destroys the buffers that hold no tensor, and returns their bytes. Idle staging buffers go too.
+    pub fn trim(&self) -> u64 {
+        self.context().spares.clear();
+        self.0.trim()
+    }
+
+    /// The pool's counters. A tensor is live for as long as anything retains it.
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    /// Where the pool's memory is; a segment is a wgpu buffer. This empties the threads' caches.
+    pub fn snapshot(&self) -> Snapshot {
+        self.0.snapshot()
+    }
+
+    /// What every tensor's offset is a multiple of: 32, or more if the device or the settings say so.
+    pub fn alignment(&self) -> u64 {
+        self.0.alignment()
+    }
+
+    /// How many wgpu buffers this pool and its siblings have created, staging buffers included.
+    pub fn buffers_created(&self) -> u64 {
+        self.context().buffers_created()
+    }
+
+    fn context(&self) -> &Arc<Context> {
+        &self.0.storage().context
+    }
+}
+
+impl fmt::Debug for GpuPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("GpuPool").field(&self.stats()).finish()
+    }
+}
+
+/// Settings for a [`GpuPool`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct GpuPoolBuilder {
+    settings: Settings,
+    limits: PoolBuilder,
+}
+
+impl GpuPoolBuilder {
+    fn new(context: Arc<Context>) -> Self {
+        Self { settings: Settings::new(context), limits: PoolBuilder::default() }
+    }
+
+    /// Sets the budget: the pool's buffers together never exceed it. By default there is none.
+    pub fn max_bytes(self, bytes: u64) -> Self {
+        Self { limits: self.limits.max_bytes(bytes), ..self }
+    }
+
+    /// Destroys buffers as they become empty while more than `bytes` are idle. Dropping a tensor can
+    /// then enter wgpu.
+    pub fn max_idle_bytes(self, bytes: u64) -> Self {
+        Self { limits: self.limits.max_idle_bytes(bytes), ..self }
+    }
+
+    /// Sets the buffers' usages, `STORAGE` by default. `COPY_SRC` and `COPY_DST` are always added.
+    pub fn usages(mut self, usages: wgpu::BufferUsages) -> Self {
+        self.settings.usages = usages;
+        self
+    }
+
+    /// Names the buffers, bind groups and encoders in wgpu's messages and in debuggers.
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.settings.label = label.into();
+        self
+    }
+
+    /// Aligns offsets to a power of two, if that is coarser than what the device needs.
+    pub fn alignment(mut self, bytes: u64) -> Self {
+        self.settings.alignment = bytes;
+        self
+    }
+
+    /// Builds the pool.
+    ///
+    /// # Errors
+    ///
+    /// [`AllocError::InvalidConfig`](crate::AllocError::InvalidConfig) if an alignment, the device's
+    /// included, is no power of two, if a usage is for mapping, or if the budget holds no tensor.
+    pub fn build(self) -> Result<GpuPool, GpuError> {
+        Ok(GpuPool(self.limits.build_offsets(Buffers::new(self.settings)?)?))
+    }
+}

@@ -1,0 +1,183 @@
+//! Copying a tensor to the host through a staging buffer.
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    pin::Pin,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    task::{self, Poll, Waker},
+    thread,
+};
+
+use bytemuck::Pod;
+
+use super::{GpuError, context::Context, region::Region, spares::Spares};
+use crate::error::{AllocError, StorageError, StorageErrorKind};
+
+/// A tensor's elements on their way to the host: await it, or [`wait`](Self::wait). Dropping it is harmless.
+///
+/// Natively, wgpu reports nothing until somebody polls the device, so a future that has to wait
+/// starts a thread that lasts as long as the copy.
+#[must_use = "the elements are lost unless this is awaited"]
+pub struct ReadBack<T> {
+    /// `Ok(None)` for no bytes.
+    transfer: Result<Option<Transfer>, GpuError>,
+    len: usize,
+    watched: bool,
+    element: PhantomData<fn() -> T>,
+}
+
+#[derive(Clone)]
+struct Transfer {
+    context: Arc<Context>,
+    staging: wgpu::Buffer,
+    bytes: u64,
+    submission: wgpu::SubmissionIndex,
+    signal: Arc<Signal>,
+}
+
+/// All that the map's callback holds. If it held the queue, the two would keep each other alive.
+#[derive(Default)]
+struct Signal(Mutex<Progress>);
+
+#[derive(Default)]
+struct Progress {
+    outcome: Option<Result<(), GpuError>>,
+    waker: Option<Waker>,
+}
+
+impl Signal {
+    fn progress(&self) -> MutexGuard<'_, Progress> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn finish(&self, outcome: Result<(), GpuError>) {
+        let mut progress = self.progress();
+        progress.outcome.get_or_insert(outcome);
+        let waker = progress.waker.take();
+        drop(progress);
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Transfer {
+    fn start(
+        region: &Region,
+        after: Option<wgpu::CommandEncoder>,
+    ) -> Result<Option<Self>, GpuError> {
+        let Some((source, storage)) = region.copyable()? else { return Ok(None) };
+        let (context, bytes) = (Arc::clone(&storage.context), source.size());
+        let staging = Spares::take_staging(&context, bytes)?;
+        let mut encoder = after.unwrap_or_else(|| context.encoder("tensorpool read"));
+        encoder.copy_buffer_to_buffer(source.buffer(), source.offset(), &staging, 0, bytes);
+        let submission = context.submit([encoder])?;
+        let signal = Arc::new(Signal::default());
+        let notify = Arc::clone(&signal);
+        // Nobody else has the buffer, so only a lost device can fail the map.
+        context.guard(|| {
+            staging.map_async(wgpu::MapMode::Read, ..bytes, move |outcome| {
+                notify.finish(outcome.map_err(|_| GpuError::DeviceLost));
+            });
+        })?;
+        Ok(Some(Self { context, staging, bytes, submission, signal }))
+    }
+
+    /// Polls the device until the signal has come.
+    fn watch(context: &Context, submission: &wgpu::SubmissionIndex, signal: &Signal) {
+        loop {
+            if let Err(error) = context.wait(submission) {
+                signal.finish(Err(error));
+            }
+            if signal.progress().outcome.is_some() {
+                return;
+            }
+            // Another thread's poll took the callback, and has yet to run it.
+            thread::yield_now();
+        }
+    }
+
+    fn collect<T: Pod>(self, len: usize) -> Result<Vec<T>, GpuError> {
+        self.signal.progress().outcome.clone().expect("the signal has come")?;
+        let mut values = Vec::new();
+        values.try_reserve_exact(len).map_err(|_| {
+            let cause = "no heap memory for the elements";
+            AllocError::from(StorageError::fixed(StorageErrorKind::OutOfMemory, cause))
+        })?;
+        values.resize(len, T::zeroed());
+        let target: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
+        let view = self.staging.get_mapped_range(..self.bytes).map_err(|_| GpuError::DeviceLost)?;
+        target.copy_from_slice(&view[..target.len()]);
+        drop(view);
+        self.context.guard(|| self.staging.unmap())?;
+        self.context.spares.return_staging(self.staging);
+        Ok(values)
+    }
+}
+
+impl<T: Pod> ReadBack<T> {
+    /// Submits a copy of `region`, at the end of `after` if there is one. An empty region submits nothing.
+    pub(super) fn start(region: &Region, len: usize, after: Option<wgpu::CommandEncoder>) -> Self {
+        Self::new(Transfer::start(region, after), len)
+    }
+
+    /// One with nothing to wait for.
+    pub(super) fn ready(outcome: Result<(), GpuError>, len: usize) -> Self {
+        Self::new(outcome.map(|()| None), len)
+    }
+
+    fn new(transfer: Result<Option<Transfer>, GpuError>, len: usize) -> Self {
+        Self { transfer, len, watched: false, element: PhantomData }
+    }
+
+    /// Blocks until the elements have arrived.
+    ///
+    /// # Errors
+    ///
+    /// As [`GpuTensor::read`](super::GpuTensor::read).
+    #[cfg(not(target_family = "wasm"))]
+    pub fn wait(mut self) -> Result<Vec<T>, GpuError> {
+        if let Ok(Some(transfer)) = &self.transfer {
+            Transfer::watch(&transfer.context, &transfer.submission, &transfer.signal);
+        }
+        self.finish()
+    }
+
+    fn finish(&mut self) -> Result<Vec<T>, GpuError> {
+        let spent = Err(GpuError::Rejected("the read-back has completed already".into()));
+        match std::mem::replace(&mut self.transfer, spent)? {
+            Some(transfer) => transfer.collect(self.len),
+            None => Ok(vec![T::zeroed(); self.len]),
+        }
+    }
+}
+
+impl<T: Pod> Future for ReadBack<T> {
+    type Output = Result<Vec<T>, GpuError>;
+
+    fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        let Ok(Some(transfer)) = &this.transfer else { return Poll::Ready(this.finish()) };
+        let mut progress = transfer.signal.progress();
+        if progress.outcome.is_some() {
+            drop(progress);
+            return Poll::Ready(this.finish());
+        }
+        progress.waker = Some(task.waker().clone());
+        drop(progress);
+        // A browser polls by itself.
+        if !std::mem::replace(&mut this.watched, true) && !cfg!(target_family = "wasm") {
+            let Transfer { context, submission, signal, .. } = transfer.clone();
+            let watch = move || Transfer::watch(&context, &submission, &signal);
+            if thread::Builder::new().name("tensorpool read".into()).spawn(watch).is_err() {
+                Transfer::watch(&transfer.context, &transfer.submission, &transfer.signal);
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl<T> fmt::Debug for ReadBack<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReadBack").field("len", &self.len).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,210 @@
+//! The typed handle to a range of a buffer.
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    ops::{Bound, RangeBounds},
+};
+
+use bytemuck::Pod;
+
+use super::{
+    GpuError, ReadBack,
+    error::{check_aligned, check_lengths},
+    region::Region,
+};
+use crate::error::AllocError;
+
+/// Elements in a wgpu buffer, from a [`GpuPool`](super::GpuPool) or a
+/// [`GpuBlockPool`](super::GpuBlockPool).
+///
+/// Clones and [slices](Self::slice) share the memory. It returns to the pool when they are all
+/// dropped, on any thread, and no [`BindGroup`](super::BindGroup) or unsubmitted
+/// [`Encoder`](super::Encoder) names it.
+///
+/// wgpu moves data four bytes at a time. A whole tensor can have any length, since the padding is
+/// its own, but a slice that starts or ends off a multiple of four bytes gets
+/// [`GpuError::Misaligned`] when it is copied or bound.
+///
+/// ```
+/// # let (device, queue) = testkit::gpu::noop(32);
+/// let pool = tensorpool::wgpu_31::GpuPool::new(&device, &queue)?;
+/// let x = pool.copied(&[1.0_f32, 2.0, 3.0, 4.0])?;
+/// x.slice(2..)?.write(&[30.0, 40.0])?;
+/// assert_eq!(x.read()?, [1.0, 2.0, 30.0, 40.0]);
+/// # Ok::<(), tensorpool::wgpu_31::GpuError>(())
+/// ```
+#[derive(Clone)]
+pub struct GpuTensor<T: Pod = f32> {
+    region: Region,
+    len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+/// A [`GpuTensor`] of any element type, so that one list can name several.
+pub trait AnyTensor: sealed::Sealed {}
+
+pub(super) mod sealed {
+    pub trait Sealed: Send + Sync {
+        fn region(&self) -> &super::Region;
+    }
+}
+
+impl<T: Pod> AnyTensor for GpuTensor<T> {}
+
+impl<T: Pod> sealed::Sealed for GpuTensor<T> {
+    fn region(&self) -> &Region {
+        &self.region
+    }
+}
+
+/// The size of `len` elements. A device may hold more than the host can address.
+#[inline]
+pub(super) fn bytes_of<T>(len: usize) -> Result<u64, AllocError> {
+    (len as u64).checked_mul(size_of::<T>() as u64).ok_or(AllocError::Overflow)
+}
+
+impl<T: Pod> GpuTensor<T> {
+    #[inline]
+    pub(super) fn new(region: Region, len: usize) -> Self {
+        Self { region, len, element: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where the tensor starts in its buffer, in bytes.
+    pub fn offset(&self) -> u64 {
+        self.region.site().map_or(0, |site| site.offset)
+    }
+
+    /// The most elements that [`resize`](Self::resize) allows.
+    pub fn capacity(&self) -> usize {
+        let elements = self.region.capacity().checked_div(size_of::<T>() as u64);
+        elements.and_then(|elements| elements.try_into().ok()).unwrap_or(usize::MAX)
+    }
+
+    /// Whether both tensors lie in one wgpu buffer.
+    pub fn shares_buffer(&self, other: &dyn AnyTensor) -> bool {
+        (self.region.site().zip(other.region().site())).is_some_and(|(a, b)| a.buffer == b.buffer)
+    }
+
+    /// A handle to some of the elements, which keeps the whole allocation alive.
+    ///
+    /// # Errors
+    ///
+    /// [`GpuError::OutOfBounds`].
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, GpuError> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => Some(start),
+            Bound::Excluded(&before) => before.checked_add(1),
+            Bound::Unbounded => Some(0),
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.checked_add(1),
+            Bound::Excluded(&end) => Some(end),
+            Bound::Unbounded => Some(self.len),
+        };
+        match (start, end) {
+            (Some(start), Some(end)) if start <= end && end <= self.len => {
+                let region = self.region.part(bytes_of::<T>(start)?, bytes_of::<T>(end - start)?);
+                Ok(Self::new(region, end - start))
+            }
+            _ => {
+                let [start, end] = [start, end].map(|bound| bound.unwrap_or(usize::MAX));
+                Err(GpuError::OutOfBounds { start, end, len: self.len })
+            }
+        }
+    }
+
+    /// Changes this handle's length within its capacity. New elements are zero.
+    ///
+    /// # Errors
+    ///
+    /// [`AllocError::TooLarge`] past the capacity, [`GpuError::Misaligned`] unless both lengths are
+    /// multiples of four bytes, or [`GpuError::DeviceLost`]. The tensor is then unchanged.
+    pub fn resize(&mut self, len: usize) -> Result<(), GpuError> {
+        let (old_bytes, bytes) = (self.region.bytes, bytes_of::<T>(len)?);
+        let limit_bytes = self.region.capacity();
+        if bytes > limit_bytes {
+            let limit = "the tensor's capacity";
+            return Err(AllocError::TooLarge { requested_bytes: bytes, limit, limit_bytes }.into());
+        }
+        for end in [old_bytes, bytes] {
+            check_aligned(self.offset() + end, wgpu::COPY_BUFFER_ALIGNMENT)?;
+        }
+        let mut region = self.region.clone();
+        region.bytes = bytes;
+        if bytes > old_bytes {
+            region.part(old_bytes, bytes - old_bytes).clear()?;
+        }
+        *self = Self::new(region, len);
+        Ok(())
+    }
+
+    /// Uploads `values`. As with `Queue::write_buffer`, they are seen by whatever is submitted
+    /// afterwards, even if it was recorded before.
+    ///
+    /// # Errors
+    ///
+    /// [`GpuError::LengthMismatch`], [`GpuError::Misaligned`] or [`GpuError::DeviceLost`].
+    pub fn write(&self, values: &[T]) -> Result<(), GpuError> {
+        check_lengths(self.region.bytes, size_of_val(values) as u64)?;
+        self.region.write(bytemuck::cast_slice(values))
+    }
+
+    /// Sets every element to zero, in the same order as a [`write`](Self::write).
+    ///
+    /// # Errors
+    ///
+    /// [`GpuError::Misaligned`] or [`GpuError::DeviceLost`].
+    pub fn zero(&self) -> Result<(), GpuError> {
+        self.region.clear()
+    }
+
+    /// Waits for all that was submitted so far, and returns the elements.
+    ///
+    /// # Errors
+    ///
+    /// [`GpuError::Misaligned`], [`GpuError::DeviceLost`], or [`GpuError::Alloc`] if there is no
+    /// memory to copy them to.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn read(&self) -> Result<Vec<T>, GpuError> {
+        self.read_async().wait()
+    }
+
+    /// Like [`read`](Self::read), without blocking. The copy is submitted at once, and the future
+    /// completes on any executor, whether or not the device is polled.
+    pub fn read_async(&self) -> ReadBack<T> {
+        ReadBack::start(&self.region, self.len, None)
+    }
+
+    /// The bare range, for those with their own scheme, or `None` if the tensor is empty. It converts
+    /// to a `BufferBinding`, and has the buffer.
+    ///
+    /// **Nothing retains the tensor.** Keep a handle until every command that names the range has been
+    /// submitted, or that command may read or overwrite another tensor.
+    pub fn unretained_slice(&self) -> Option<wgpu::BufferSlice<'_>> {
+        Some(self.region.slice()?.0)
+    }
+}
+
+/// An empty tensor that every pool accepts.
+impl<T: Pod> Default for GpuTensor<T> {
+    fn default() -> Self {
+        Self::new(Region::default(), 0)
+    }
+}
+
+impl<T: Pod> fmt::Debug for GpuTensor<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GpuTensor").field("offset", &self.offset()).field("len", &self.len).finish()
+    }
+}

@@ -1,0 +1,146 @@
+//! Memory is not reused while a command that names it is unsubmitted, and comes back afterwards.
+
+use std::thread;
+
+use tensorpool::wgpu_31::{Encoder, GpuPool, GpuTensor};
+use testkit::gpu;
+
+use crate::{add, bind, noop_blocks, noop_pool};
+
+/// A is dropped after a copy of it was recorded, and others upload meanwhile.
+fn check_recorded_copy(take: impl Fn() -> GpuTensor + Sync, encoder: impl Fn() -> Encoder + Sync) {
+    let (a, result) = (take(), take());
+    a.write(&[1.0; 4]).unwrap();
+    let mut first = encoder();
+    first.copy(&a, &result).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            drop(a);
+            (0..8).for_each(|_| take().write(&[2.0; 4]).unwrap());
+            encoder().submit().unwrap();
+        });
+    });
+    first.submit().unwrap();
+    assert_eq!(result.read().unwrap(), [1.0; 4]);
+}
+
+#[test]
+fn a_recorded_copy_reads_what_was_written() {
+    for alignment in [32, 256] {
+        let (pool, blocks) = (noop_pool(alignment).1, noop_blocks(alignment, 3).1);
+        check_recorded_copy(|| pool.scratch(4).unwrap(), || pool.encoder());
+        check_recorded_copy(|| blocks.claim().unwrap(), || blocks.encoder());
+        assert_eq!((pool.stats().live_buffers, blocks.available()), (0, 3));
+    }
+}
+
+#[test]
+fn a_cached_bind_group_holds_its_blocks_until_its_last_encoder_ends() {
+    for alignment in [32, 256] {
+        let (device, pool) = noop_blocks(alignment, 3);
+        let (kernel, take) = (add(&device, false, false), || pool.claim().unwrap());
+        let group = bind!(pool, kernel, tensor, &take(), &take(), &take()).unwrap();
+        let [mut submitted, mut dropped] = [pool.encoder(), pool.encoder()];
+        kernel.dispatch(&mut submitted, &group, &[], 1).unwrap();
+        kernel.dispatch(&mut dropped, &group, &[], 1).unwrap();
+        drop(group);
+        submitted.submit().unwrap();
+        assert_eq!(pool.available(), 0);
+        drop(dropped);
+        assert_eq!(pool.available(), 3);
+    }
+}
+
+#[test]
+fn an_encoder_holds_the_blocks_chosen_by_dynamic_offset() {
+    for alignment in [32, 256] {
+        let (device, pool) = noop_blocks(alignment, 3);
+        let (kernel, take) = (add(&device, false, true), || pool.claim().unwrap());
+        let group = bind!(pool, kernel, dynamic, &take(), &take(), &take()).unwrap();
+        let [mut first, mut second] = [pool.encoder(), pool.encoder()];
+        assert_eq!(pool.available(), 3);
+        kernel.dispatch(&mut second, &group, &[&take(), &take(), &take()], 1).unwrap();
+        first.insert_debug_marker("any other command");
+        assert_eq!(pool.available(), 0);
+        first.submit_with([second]).unwrap();
+        assert_eq!(pool.available(), 3);
+    }
+}
+
+#[test]
+fn a_render_pass_holds_its_tensors_too() {
+    let (device, queue) = gpu::noop(32);
+    let usages = wgpu::BufferUsages::VERTEX;
+    let pool = GpuPool::builder(&device, &queue).usages(usages).build().unwrap();
+    let target = device.create_texture(&wgpu::TextureDescriptor {
+        label: None,
+        size: Default::default(),
+        mip_level_count: 1,
+        sample_count: 1,
+        dimension: wgpu::TextureDimension::D2,
+        format: wgpu::TextureFormat::Rgba8Unorm,
+        usage: wgpu::TextureUsages::RENDER_ATTACHMENT,
+        view_formats: &[],
+        texture_binding_view_dimension: None,
+    });
+    let view = &target.create_view(&Default::default());
+    let color = wgpu::RenderPassColorAttachment {
+        view,
+        depth_slice: None,
+        resolve_target: None,
+        ops: Default::default(),
+    };
+    let layout = device
+        .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &[] });
+    let (vertices, mut encoder) = (pool.zeroed(9).unwrap(), pool.encoder());
+    let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
+        color_attachments: &[Some(color)],
+        ..Default::default()
+    });
+    pass.set_bind_group(0, &pool.bind_group(&layout).build().unwrap(), &[]).unwrap();
+    let slice = pass.retain(&vertices).unwrap().unwrap();
+    pass.set_vertex_buffer(0, slice);
+    drop((pass, vertices));
+    assert_eq!(pool.stats().live_buffers, 1);
+    encoder.submit().unwrap();
+    assert_eq!(pool.stats().live_buffers, 0);
+}
+
+#[test]
+fn a_thousand_rounds_without_polling_stay_flat() {
+    let (device, pool) = noop_pool(32);
+    let kernel = add(&device, true, false);
+    let (b, mut a) = (pool.zeroed(50_000).unwrap(), pool.zeroed(50_000).unwrap());
+    let mut round = || {
+        let c = pool.apart_from(&[&a, &b]).scratch(50_000).unwrap();
+        let mut encoder = pool.encoder();
+        let group = bind!(pool, kernel, tensor, &a, &b, &c).unwrap();
+        kernel.dispatch(&mut encoder, &group, &[], 1).unwrap();
+        encoder.submit().unwrap();
+        a = c;
+        (pool.stats().reserved_bytes, pool.buffers_created())
+    };
+    let settled = (round(), round(), round()).2;
+    assert!((0..1000).all(|_| round() == settled));
+}
+
+#[test]
+fn a_full_pool_collects_tensors_that_wait_in_a_users_callback() {
+    let (device, queue) = gpu::noop(32);
+    let pool = GpuPool::builder(&device, &queue).max_bytes(4096).build().unwrap();
+    let all = pool.scratch(1024).unwrap();
+    queue.on_submitted_work_done(move || drop(all));
+    assert_eq!(pool.scratch(1024).unwrap().len(), 1024);
+}
+
+#[test]
+fn tensors_and_encoders_outlive_their_pool() {
+    let (pool, blocks) = (noop_pool(32).1, noop_blocks(32, 1).1);
+    let (tensor, block) = (pool.copied(&[1.0; 4]).unwrap(), blocks.claim().unwrap());
+    let mut encoder = pool.encoder();
+    drop((pool, blocks));
+    encoder.zero(&tensor.slice(2..).unwrap()).unwrap();
+    encoder.submit().unwrap();
+    block.write(&tensor.read().unwrap()).unwrap();
+    assert_eq!(block.read().unwrap(), [1.0, 1.0, 0.0, 0.0]);
+}
