@@ -79,9 +79,7 @@ def add_switches(path: Path, mutants: list[Mutant]) -> None:
 def build() -> tuple[str, list[Mutant]]:
     for folder in ["src", "loom-tests", "tests", "benches", "examples", "docs"]:
         shutil.rmtree(SCRATCH / folder, ignore_errors=True)
-        shutil.copytree(
-            ROOT / folder, SCRATCH / folder, ignore=shutil.ignore_patterns("target")
-        )
+        shutil.copytree(ROOT / folder, SCRATCH / folder, ignore=shutil.ignore_patterns("target"))
     for file in ["Cargo.toml", "Cargo.lock"]:
         shutil.copy(ROOT / file, SCRATCH)
     mutants: list[Mutant] = []
@@ -126,7 +124,11 @@ def main() -> int:
 
     def judge(mutant: Mutant) -> str:
         excused = mutant.name in reasons
-        trials = ((model, depth) for depth in ([-1] if excused or os.environ.get('Q') else [-1, 0]) for model in models)
+        trials = (
+            (model, depth)
+            for depth in ([-1] if excused or os.environ.get("Q") else [-1, 0])
+            for model in models
+        )
         failed = next((m for m, d in trials if not passes(program, m, mutant.switch, d)), None)
         if failed:
             verdict = "NEEDLESS EXCUSE" if excused else "caught"

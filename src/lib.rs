@@ -58,3 +58,7 @@ pub use {
     stats::Stats,
     storage::{HostStorage, Storage},
 };
+
+#[cfg(all(doctest, feature = "std"))]
+#[doc = include_str!("../docs/recipes.md")]
+struct Recipes;

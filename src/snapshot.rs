@@ -20,7 +20,7 @@ const MAP_CELLS: u64 = 32;
 /// let held = (pool.zeroed(1000)?, pool.zeroed(1 << 20)?);
 /// let snapshot = pool.snapshot();
 /// assert_eq!(snapshot.classes[0].live_blocks, 1);
-/// assert_eq!(snapshot.segments[0].live_bytes, 4096 + (4 << 20));
+/// assert_eq!(snapshot.segments[1].live_bytes, 4 << 20);
 /// println!("{snapshot}");
 /// # Ok::<(), tensorpool::AllocError>(())
 /// ```

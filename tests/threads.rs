@@ -135,3 +135,28 @@ fn one_thread_uses_many_pools_in_turn() {
     }
     assert!(pools.iter().all(|pool| (pool.stats().returns, pool.stats().misses) == (20, 1)));
 }
+
+/// `scope` returns while its threads are still running their destructors.
+#[test]
+fn a_trim_right_after_a_scope_is_exact() {
+    let pool = Pool::new();
+    for _ in 0..500 {
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| drop([pool.scratch(100), pool.scratch(100_000)]));
+            }
+        });
+        pool.trim();
+        assert_eq!(pool.stats().reserved_bytes, 0);
+    }
+}
+
+#[test]
+fn a_dead_threads_blocks_are_reused_before_the_pool_grows() {
+    let pool = Pool::builder().max_bytes(32 << 20).build().unwrap();
+    let handle = pool.clone();
+    thread::spawn(move || drop([(); 16].map(|()| handle.scratch(4096)))).join().unwrap();
+    let reserved = pool.stats().reserved_bytes;
+    let _all = pool.scratch_of::<u8>(reserved as usize).unwrap();
+    assert_eq!(pool.stats().peak_reserved_bytes, reserved);
+}

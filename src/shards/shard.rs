@@ -16,7 +16,7 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::{cache::Cache, tally::Tally};
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, UnsafeCell, fence, membarrier};
@@ -158,10 +158,10 @@ impl Shard {
         }
     }
 
-    /// Makes the calling thread the owner of a vacant record.
+    /// Makes the calling thread the owner of a vacant record. Its fence afterwards is the acquire that
+    /// pairs with `disown` and `close`.
     pub(super) fn adopt(&self) -> bool {
-        // Acquire: pairs with `disown`, for the last owner's tally and cache.
-        self.is_vacant() && self.state.fetch_and(!VACANT, Acquire) & VACANT != 0
+        self.is_vacant() && self.state.fetch_and(!VACANT, Relaxed) & VACANT != 0
     }
 
     pub(super) fn is_vacant(&self) -> bool {
@@ -199,10 +199,10 @@ impl Shard {
         (state & LOCKED == 0).then(|| (Lock(self), Needs::of(state)))
     }
 
-    /// Keeps the owner from starting new visits for good.
+    /// Keeps the owner from starting new visits for good. The caller fences before, so that an adopter
+    /// sees the pool closed, and after, as the acquire for `disown` and `keep_revocable`.
     pub(super) fn close(&self) -> Needs {
-        // Acquire: as in `lock`. Release: pairs with `adopt`, whose thread must see the pool closed.
-        Needs::of(self.state.fetch_or(CLOSED, AcqRel))
+        Needs::of(self.state.fetch_or(CLOSED, Relaxed))
     }
 
     /// For a revoker that has set a flag and fenced: whether the owner is out and will stay out.

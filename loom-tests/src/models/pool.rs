@@ -114,6 +114,36 @@ fn a_thread_exits_while_another_trims_or_adopts_its_record() {
     }
 }
 
+#[test]
+fn a_thread_exits_under_a_revoker_and_a_third_adopts_its_record() {
+    check(2, || {
+        let user = Rc::new(User::with(Pool::builder().max_idle_bytes(16 * PAGE), 24));
+        let mut held = user.take(BLOCK);
+        let [revoker, heir] = [Rc::clone(&user), Rc::clone(&user)];
+        user.cycle(BLOCK);
+        let others = [spawn(move || _ = revoker.pool.trim()), spawn(move || heir.cycle(BLOCK))];
+        drop(held.take());
+        locals::destroy();
+        others.into_iter().for_each(|thread| thread.join().unwrap());
+        assert_eq!(user.pool.stats().returns, 3);
+        user.assert_balanced();
+    });
+}
+
+#[test]
+fn an_owner_moves_to_real_fences_while_it_is_revoked() {
+    check_on(System::Refusing, 3, || {
+        let user = Rc::new(User::new(24));
+        user.cycle(BLOCK);
+        race(&user, 2, |user, index| (index == 1).then(|| user.pool.trim()));
+        race(&user, 2, |user, index| match index {
+            0 => [BLOCK, 2 * BLOCK].into_iter().for_each(|bytes| user.cycle(bytes)),
+            _ => _ = user.pool.trim(),
+        });
+        user.assert_balanced();
+    });
+}
+
 /// The owner stays alive, so nothing is left for its exit to mend.
 #[test]
 fn the_last_handle_drops_while_a_buffer_is_freed() {

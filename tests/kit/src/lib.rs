@@ -1,5 +1,7 @@
 //! What tensorpool's tests, examples, benchmarks and fuzz targets share.
 
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub mod freeze;
 #[cfg(feature = "gpu")]
 pub mod gpu;
 pub mod model;

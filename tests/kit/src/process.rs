@@ -1,6 +1,6 @@
 //! What the operating system says about this process, and running a test in one of its own.
 
-use std::{env, fs, io::Write, process::Command};
+use std::{env, fs, io::Write, ops::Range, process::Command};
 
 /// A field of `/proc/self/status` that counts kilobytes, in bytes. `None` off Linux.
 pub fn status_bytes(field: &str) -> Option<u64> {
@@ -77,4 +77,41 @@ pub fn cap_address_space(bytes: u64) {
     }
     #[cfg(not(target_os = "linux"))]
     unimplemented!("a limit of {limit} bytes");
+}
+
+/// Makes `membarrier` fail from now on, for this thread and those it starts, as a sandbox would.
+/// False if the system does not allow that.
+#[allow(unsafe_code)]
+pub fn forbid_membarrier() -> bool {
+    #[cfg(target_os = "linux")]
+    {
+        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+        let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+        let mut steps = [
+            step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+            step(BPF_JMP | BPF_JEQ, 1, libc::SYS_membarrier as u32),
+            step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+            step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        ];
+        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        // SAFETY: the kernel copies the program, which only makes one call fail.
+        unsafe {
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
+                && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) == 0
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    false
+}
+
+/// Locks or unlocks the pages under `bytes`. The kernel refuses to release locked pages.
+#[allow(unsafe_code)]
+pub fn set_locked(bytes: Range<*const u8>, locked: bool) -> bool {
+    let len = bytes.end.addr() - bytes.start.addr();
+    #[cfg(unix)]
+    // SAFETY: neither call reads or changes the memory.
+    return unsafe { [libc::munlock, libc::mlock][usize::from(locked)](bytes.start.cast(), len) }
+        == 0;
+    #[cfg(not(unix))]
+    unimplemented!("setting {len} bytes to {locked}")
 }

@@ -1,0 +1,238 @@
+//! The workloads that every host allocator runs.
+
+use std::{
+    alloc::System,
+    cell::UnsafeCell,
+    hint::{black_box, spin_loop},
+    sync::atomic::{
+        AtomicBool, AtomicUsize,
+        Ordering::{Acquire, Relaxed, Release},
+    },
+    thread,
+    time::Instant,
+};
+
+use crossbeam_utils::CachePadded;
+use testkit::{process::ResidentPeak, random::Random, trace::Trace};
+
+use crate::{
+    allocators::{Allocator, LockedLists, Malloc, leak},
+    timing::{on_threads, time},
+};
+
+pub const ALLOCATORS: [&str; 7] =
+    ["tensorpool", "glibc", "mimalloc", "snmalloc", "jemalloc", "zeropool", "mutex lists"];
+
+#[derive(Clone, Copy)]
+pub enum Workload {
+    Pair { bytes: usize, threads: usize },
+    Replay { trace: &'static str, threads: usize },
+    Cold { trace: &'static str },
+    Footprint { trace: &'static str, threads: usize },
+    HandOff { bytes: usize },
+    Replace { threads: usize, live: usize, max_bytes: usize },
+    Latency { threads: usize },
+    Columns,
+}
+
+impl Workload {
+    pub fn run(self, allocator: &str) -> Vec<f64> {
+        match allocator {
+            "tensorpool" => self.on(leak(tensorpool::Pool::new())),
+            "glibc" => self.on(&Malloc(System)),
+            "mimalloc" => self.on(&Malloc(mimalloc::MiMalloc)),
+            "snmalloc" => self.on(&Malloc(snmalloc_rs::SnMalloc)),
+            "jemalloc" => self.on(&Malloc(tikv_jemallocator::Jemalloc)),
+            "zeropool" => self.on(leak(zeropool::ZeroPool::new())),
+            "mutex lists" => self.on(leak(LockedLists::default())),
+            other => panic!("unknown allocator {other}"),
+        }
+    }
+
+    fn on<A: Allocator>(self, allocator: &'static A) -> Vec<f64> {
+        match self {
+            Self::Pair { bytes, threads } => time(threads, |_| move || pairs(allocator, bytes)),
+            Self::Replay { trace, threads } => replay(allocator, &Trace::recorded(trace), threads),
+            Self::Cold { trace } => cold(allocator, &Trace::recorded(trace)),
+            Self::Footprint { trace, threads } => {
+                footprint(allocator, &Trace::recorded(trace), threads)
+            }
+            Self::HandOff { bytes } => hand_off(allocator, bytes),
+            Self::Replace { threads, live, max_bytes } => time(threads, |index| {
+                let mut replacer = Replacer::new(allocator, index, live, max_bytes);
+                move || (0..ROUND).map(|_| replacer.step()).count()
+            }),
+            Self::Latency { threads } => latency(allocator, threads),
+            Self::Columns => columns(allocator),
+        }
+    }
+}
+
+const ROUND: usize = 4096;
+
+/// A buffer with a byte written at each multiple of `stride`.
+#[inline(always)]
+fn written<A: Allocator>(allocator: &'static A, bytes: usize, stride: usize) -> A::Buffer {
+    let mut buffer = allocator.allocate(bytes.div_ceil(4));
+    let start = A::start(&mut buffer).cast::<u8>();
+    let mut offset = 0;
+    while offset < bytes {
+        // SAFETY: within the buffer.
+        unsafe { start.add(offset).write_volatile(1) };
+        offset = offset.saturating_add(stride);
+    }
+    buffer
+}
+
+#[inline(always)]
+fn touched<A: Allocator>(allocator: &'static A, bytes: usize) -> A::Buffer {
+    written(allocator, bytes, usize::MAX)
+}
+
+#[inline(never)]
+fn pairs<A: Allocator>(allocator: &'static A, bytes: usize) -> usize {
+    for _ in 0..ROUND {
+        black_box(A::start(&mut touched(allocator, black_box(bytes))));
+    }
+    ROUND
+}
+
+fn replay<A: Allocator>(allocator: &'static A, trace: &Trace, threads: usize) -> Vec<f64> {
+    time(threads, |_| {
+        || {
+            trace.replay(|bytes| allocator.allocate(bytes.div_ceil(4)), drop);
+            trace.allocations()
+        }
+    })
+}
+
+/// Microseconds per allocation over one pass in a new process.
+fn cold<A: Allocator>(allocator: &'static A, trace: &Trace) -> Vec<f64> {
+    on_threads(1, |_| {
+        let start = Instant::now();
+        trace.replay(|bytes| written(allocator, bytes, 4096), drop);
+        start.elapsed().as_secs_f64() * 1e6 / trace.allocations() as f64
+    })
+}
+
+/// Peak resident size over the most bytes live at once on all threads together, in two passes.
+fn footprint<A: Allocator>(allocator: &'static A, trace: &Trace, threads: usize) -> Vec<f64> {
+    let (live, peak) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let resident = ResidentPeak::start();
+    on_threads(threads, |_| {
+        let allocate = |bytes| {
+            peak.fetch_max(live.fetch_add(bytes, Relaxed) + bytes, Relaxed);
+            (written(allocator, bytes, 4096), bytes)
+        };
+        (0..2).for_each(|_| {
+            trace.replay(allocate, |(_buffer, bytes)| _ = live.fetch_sub(bytes, Relaxed))
+        });
+    });
+    vec![resident.bytes().expect("this needs /proc") as f64 / peak.into_inner() as f64]
+}
+
+/// A queue from one thread to one other, with no read-modify-write of its own to count.
+struct Pipe<T>([CachePadded<(AtomicBool, UnsafeCell<Option<T>>)>; 64]);
+
+// SAFETY: a slot's flag says which of the two threads may touch it.
+unsafe impl<T: Send> Sync for Pipe<T> {}
+
+impl<T> Pipe<T> {
+    /// Waits until the slot for `turn` is the opposite of `value`, and swaps the two.
+    ///
+    /// # Safety
+    ///
+    /// One thread passes only values, one only `None`, and each counts its turns.
+    unsafe fn swap(&self, turn: usize, value: Option<T>) -> Option<T> {
+        let (full, slot) = &*self.0[turn % 64];
+        let fills = value.is_some();
+        for spins in 1.. {
+            match full.load(Acquire) == fills {
+                true if spins % 256 == 0 => thread::yield_now(),
+                true => spin_loop(),
+                false => break,
+            }
+        }
+        // SAFETY: the flag gives the slot to this side.
+        let old = unsafe { slot.get().replace(value) };
+        full.store(fills, Release);
+        old
+    }
+}
+
+fn hand_off<A: Allocator>(allocator: &'static A, bytes: usize) -> Vec<f64> {
+    let pipe = &Pipe::<Option<A::Buffer>>(std::array::from_fn(|_| CachePadded::default()));
+    let sent = &AtomicUsize::new(0);
+    // SAFETY: this closure alone sends, on one thread at a time, and the consumer alone receives.
+    let send = |turn, buffer| drop(unsafe { pipe.swap(turn, Some(buffer)) });
+    thread::scope(|scope| {
+        // SAFETY: as above.
+        scope.spawn(|| (0..).map_while(|turn| unsafe { pipe.swap(turn, None) }?).for_each(drop));
+        let result = time(1, |_| {
+            || {
+                let first = sent.fetch_add(ROUND, Relaxed);
+                (first..first + ROUND).for_each(|turn| send(turn, Some(touched(allocator, bytes))));
+                ROUND
+            }
+        });
+        send(sent.load(Relaxed), None);
+        result
+    })
+}
+
+/// Keeps some buffers live, and replaces a random one by one of a random size.
+struct Replacer<A: Allocator> {
+    allocator: &'static A,
+    live: Vec<Option<A::Buffer>>,
+    sizes: Vec<usize>,
+    random: Random,
+}
+
+impl<A: Allocator> Replacer<A> {
+    fn new(allocator: &'static A, seed: usize, live: usize, max_bytes: usize) -> Self {
+        let mut random = Random(seed as u64);
+        let sizes: Vec<usize> = (0..1024).map(|_| random.log_uniform(256, max_bytes)).collect();
+        let live = (0..live).map(|index| Some(touched(allocator, sizes[index % 1024]))).collect();
+        Self { allocator, live, sizes, random }
+    }
+
+    #[inline(always)]
+    fn step(&mut self) {
+        let index = self.random.below(self.live.len());
+        self.live[index] = None;
+        self.live[index] = Some(touched(self.allocator, self.sizes[self.random.below(1024)]));
+    }
+}
+
+/// The 99.9th percentile of one replacement, in nanoseconds, with the clock's own cost.
+fn latency<A: Allocator>(allocator: &'static A, threads: usize) -> Vec<f64> {
+    let (steps, barrier) = (3_200_000 / threads, std::sync::Barrier::new(threads));
+    let mut samples = on_threads(threads, |index| {
+        let mut replacer = Replacer::new(allocator, index, 16, 1 << 20);
+        let mut samples = vec![1_u32; steps];
+        (0..ROUND).for_each(|_| replacer.step());
+        barrier.wait();
+        for sample in &mut samples {
+            let start = Instant::now();
+            replacer.step();
+            *sample = start.elapsed().as_nanos().try_into().unwrap_or(u32::MAX);
+        }
+        samples
+    })
+    .concat();
+    let rank = samples.len() * 999 / 1000;
+    vec![f64::from(*samples.select_nth_unstable(rank).1)]
+}
+
+/// Milliseconds to write element i of 1,000 buffers of 65,537 floats, for every i.
+fn columns<A: Allocator>(allocator: &'static A) -> Vec<f64> {
+    const LEN: usize = 65_537;
+    let mut buffers: Vec<_> = (0..1000).map(|_| written(allocator, LEN * 4, 4096)).collect();
+    let starts: Vec<*mut f32> = buffers.iter_mut().map(A::start).collect();
+    let begin = Instant::now();
+    for index in 0..LEN {
+        // SAFETY: within each buffer.
+        starts.iter().for_each(|start| unsafe { start.add(index).write_volatile(1.0) });
+    }
+    vec![begin.elapsed().as_secs_f64() * 1e3]
+}

@@ -1,0 +1,64 @@
+//! What the two benchmark programs share: running children in turn, and summing up their figures.
+
+use std::{env, fmt, process::Command};
+
+/// Runs this program again with `args`, and returns the numbers that it prints.
+pub fn child(args: &[&str], configure: impl FnOnce(&mut Command)) -> Result<Vec<f64>, String> {
+    let mut command = Command::new(env::current_exe().map_err(|error| error.to_string())?);
+    configure(command.args(args));
+    let output = command.output().map_err(|error| error.to_string())?;
+    let numbers =
+        String::from_utf8_lossy(&output.stdout).split_whitespace().map(str::parse).collect();
+    match numbers {
+        Ok(numbers) if output.status.success() => Ok(numbers),
+        _ => {
+            Err(format!("{args:?}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr)))
+        }
+    }
+}
+
+/// A median, and half the range of its samples as a share of it.
+#[derive(Clone, Copy)]
+pub struct Summary {
+    pub median: f64,
+    pub spread: f64,
+}
+
+impl Summary {
+    pub fn of(samples: impl IntoIterator<Item = f64>) -> Self {
+        let mut samples: Vec<f64> = samples.into_iter().collect();
+        samples.sort_by(f64::total_cmp);
+        let last = samples.len() - 1;
+        let median = (samples[last / 2] + samples[last.div_ceil(2)]) / 2.0;
+        Self { median, spread: (samples[last] - samples[0]) / 2.0 / median.max(f64::MIN_POSITIVE) }
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{} ±{:.0}%", figure(self.median), self.spread * 100.0))
+    }
+}
+
+/// Three significant digits, or all those before the point.
+pub fn figure(value: f64) -> String {
+    let decimals = [100.0, 10.0].iter().filter(|&&limit| value < limit).count();
+    format!("{value:.decimals$}")
+}
+
+pub fn geometric_mean(values: impl IntoIterator<Item = f64>) -> f64 {
+    let logs: Vec<f64> = values.into_iter().map(f64::ln).collect();
+    (logs.iter().sum::<f64>() / logs.len() as f64).exp()
+}
+
+/// Prints one row of a Markdown table.
+pub fn row(name: &str, cells: impl IntoIterator<Item = String>) {
+    let cells: String = cells.into_iter().map(|cell| format!(" {cell:>12} |")).collect();
+    println!("| {name:<27} |{cells}");
+}
+
+/// Prints the head of a Markdown table.
+pub fn head(name: &str, columns: &[&str]) {
+    row(name, columns.iter().map(|&column| column.into()));
+    row("---", columns.iter().map(|_| "---:".into()));
+}

@@ -1,0 +1,93 @@
+//! Workloads with peers of their own: zeroed buffers, fixed blocks, and making a pool.
+
+use std::{hint::black_box, sync::Mutex};
+
+use crossbeam_queue::ArrayQueue;
+use tensorpool::{BlockPool, Pool};
+use testkit::random::Random;
+use whisper_apr::memory::MemoryPool;
+
+use crate::timing::time;
+
+pub const ZEROED: [&str; 3] = ["tensorpool", "vec!", "whisper-apr"];
+pub const BLOCKS: [&str; 3] = ["tensorpool", "ArrayQueue", "mutex Vec"];
+pub const POOLS: [&str; 2] = ["tensorpool", "zeropool"];
+
+/// A round of `count` calls.
+fn repeat(count: usize, mut operation: impl FnMut()) -> impl FnMut() -> usize {
+    move || {
+        (0..count).for_each(|_| operation());
+        count
+    }
+}
+
+/// Gets zeros, writes every element, and frees.
+pub fn zeroed(allocator: &str, bytes: usize) -> Vec<f64> {
+    let (len, count) = (bytes / 4, ((1 << 20) / bytes).max(1));
+    #[inline(never)]
+    fn write(buffer: &mut [f32]) {
+        black_box(buffer).fill(1.0);
+    }
+    match allocator {
+        "tensorpool" => time(1, |_| {
+            let pool = Pool::new();
+            repeat(count, move || write(&mut pool.zeroed(black_box(len)).unwrap()))
+        }),
+        "vec!" => time(1, |_| repeat(count, || write(&mut vec![0.0; black_box(len)]))),
+        _ => time(1, |_| {
+            let pool = MemoryPool::new();
+            repeat(count, move || {
+                let mut buffer = pool.get(black_box(len));
+                write(buffer.as_mut_slice());
+                pool.return_buffer(buffer);
+            })
+        }),
+    }
+}
+
+/// Claims and frees one of 1,024 blocks.
+pub fn blocks(allocator: &str, threads: usize) -> Vec<f64> {
+    const BLOCKS: usize = 1024;
+    match allocator {
+        "tensorpool" => {
+            let pool = BlockPool::new(256, BLOCKS).unwrap();
+            time(threads, |_| repeat(4096, || _ = black_box(pool.claim().unwrap().index())))
+        }
+        "ArrayQueue" => {
+            let queue = ArrayQueue::new(BLOCKS);
+            (0..BLOCKS).for_each(|index| queue.push(index).unwrap());
+            time(threads, |_| repeat(4096, || queue.push(black_box(queue.pop().unwrap())).unwrap()))
+        }
+        _ => {
+            let list = Mutex::new(Vec::from_iter(0..BLOCKS));
+            time(threads, |_| {
+                repeat(4096, || {
+                    let index = black_box(list.lock().unwrap().pop().unwrap());
+                    list.lock().unwrap().push(index);
+                })
+            })
+        }
+    }
+}
+
+/// Makes a pool, takes a buffer from it if `used`, and drops it.
+pub fn create(allocator: &str, used: bool) -> Vec<f64> {
+    time(1, |_| {
+        repeat(16, || match allocator {
+            "tensorpool" => drop(black_box(Pool::new()).zeroed(usize::from(used) * 1024)),
+            _ => {
+                let pool = black_box(zeropool::ZeroPool::new());
+                drop(used.then(|| pool.alloc(4096)));
+            }
+        })
+    })
+}
+
+/// Metadata as a percentage of the reserved bytes, with `live` buffers of random sizes.
+pub fn metadata(live: usize, max_bytes: usize) -> Vec<f64> {
+    let (pool, mut random) = (Pool::new(), Random(0));
+    let _held: Vec<_> =
+        (0..live).map(|_| pool.scratch(random.log_uniform(256, max_bytes) / 4).unwrap()).collect();
+    let stats = pool.stats();
+    vec![100.0 * stats.metadata_bytes as f64 / stats.reserved_bytes as f64]
+}

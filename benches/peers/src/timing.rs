@@ -1,0 +1,50 @@
+//! Running a workload on some threads for long enough to time it.
+
+use std::{
+    env,
+    sync::Barrier,
+    thread,
+    time::{Duration, Instant},
+};
+
+const WARM_UP: Duration = Duration::from_millis(60);
+const MEASURE: Duration = Duration::from_millis(120);
+/// Sets a number of rounds in place of the two durations, for counting under callgrind.
+pub const ROUNDS: &str = "PEERS_ROUNDS";
+
+/// Nanoseconds per operation as each thread sees them, and the operations of all threads.
+///
+/// `worker` sets a thread up and returns its round, which returns its number of operations.
+pub fn time<Round: FnMut() -> usize>(
+    threads: usize,
+    worker: impl Fn(usize) -> Round + Sync,
+) -> Vec<f64> {
+    let fixed: Option<usize> = env::var(ROUNDS).ok().map(|rounds| rounds.parse().unwrap());
+    let barrier = Barrier::new(threads);
+    let results = on_threads(threads, |index| {
+        let mut round = worker(index);
+        let mut phase = |least: Duration| {
+            barrier.wait();
+            let (start, mut rounds, mut operations) = (Instant::now(), 0, 0);
+            while fixed.map_or(rounds < 2 || start.elapsed() < least, |fixed| rounds < fixed) {
+                operations += round();
+                rounds += 1;
+            }
+            (start.elapsed().as_nanos() as f64, operations as f64)
+        };
+        (phase(WARM_UP).1, phase(MEASURE))
+    });
+    let sum = |part: fn(&(f64, (f64, f64))) -> f64| results.iter().map(part).sum::<f64>();
+    let measured = sum(|result| result.1.1);
+    vec![sum(|result| result.1.0) / measured, measured + sum(|result| result.0)]
+}
+
+/// Runs `work` on new threads, even if there is one: glibc skips its locks in a process that has
+/// never had a second thread, and no user of a shared pool is in that position.
+pub fn on_threads<R: Send>(threads: usize, work: impl Fn(usize) -> R + Sync) -> Vec<R> {
+    thread::scope(|scope| {
+        let work = &work;
+        let handles: Vec<_> = (0..threads).map(|index| scope.spawn(move || work(index))).collect();
+        handles.into_iter().map(|handle| handle.join().unwrap()).collect()
+    })
+}

@@ -1,0 +1,230 @@
+//! After each kind of fault, the pool works and its accounts balance.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    thread,
+};
+
+use tensorpool::{AllocError, Buffer, Pool, StorageErrorKind};
+use testkit::{
+    process::{self, isolated, skip},
+    random::Random,
+    storage::{INJECTED, Mock, Shape},
+    threads::beside_sleepers,
+};
+
+const MIB: usize = 1 << 20;
+
+fn assert_whole(pool: &Pool) {
+    for len in [10, 3000, 100_000] {
+        assert!(pool.zeroed(len).unwrap().iter().all(|&value| value == 0.0));
+    }
+    pool.trim();
+    let stats = pool.stats();
+    assert_eq!((stats.live_buffers, stats.live_bytes, stats.reserved_bytes), (0, 0, 0));
+}
+
+/// Makes every kind of storage call, and goes on past errors and panics.
+fn exercise(pool: &Pool) {
+    let (mut held, mut random) = (Vec::<Buffer<u8>>::new(), Random(7));
+    for step in 0..60_u8 {
+        let outcome = catch_unwind(AssertUnwindSafe(|| match random.below(8) {
+            0 => _ = pool.trim(),
+            1 => _ = pool.preallocate(&[100, 50_000]),
+            2 | 3 => held.truncate(held.len() / 2),
+            _ => held.extend(pool.copied(&vec![step; random.log_uniform(64, MIB)])),
+        }));
+        assert!(outcome.is_ok() || outcome.unwrap_err().downcast_ref() == Some(&INJECTED));
+        assert!(held.iter().all(|buffer| buffer[1..] == buffer[..buffer.len() - 1]));
+    }
+    while let Some(buffer) = held.pop() {
+        let _ = catch_unwind(|| drop(buffer));
+    }
+}
+
+#[test]
+fn the_storage_fails_or_panics_at_each_call_in_turn() {
+    let budget = Pool::builder().max_bytes(3 << 20);
+    for shape in [Shape::EAGER, Shape::LAZY] {
+        for (builder, panics) in [false, true].into_iter().flat_map(|panics| {
+            [(budget.clone(), panics), (budget.clone().max_idle_bytes(0), panics)]
+        }) {
+            let faults_at = |call: u64| {
+                let storage = Mock::<true>::new(Shape { max_segment_bytes: 2 << 20, ..shape });
+                let pool = builder.clone().build_on(storage.clone()).unwrap();
+                storage.ledger().panics = panics;
+                storage.ledger().failing.insert(call);
+                exercise(&pool);
+                storage.ledger().failing.clear();
+                assert_eq!(pool.stats().reserved_bytes, storage.ledger().held_bytes);
+                assert_whole(&pool);
+                let ledger = storage.ledger();
+                assert!(ledger.segments.is_empty() && ledger.peak_bytes <= 3 << 20);
+                ledger.faults
+            };
+            assert!((0..).take_while(|&call| faults_at(call) == 1).count() > 15);
+        }
+    }
+}
+
+#[test]
+fn a_storage_that_always_fails_gives_its_error_and_keeps_nothing() {
+    for (shape, first_failure) in [(Shape::EAGER, 0), (Shape::LAZY, 0), (Shape::LAZY, 1)] {
+        let storage = Mock::<true>::new(Shape { max_segment_bytes: 2 << 20, ..shape });
+        let pool = Pool::builder().build_on(storage.clone()).unwrap();
+        storage.ledger().failing.extend(first_failure..1000);
+        assert!(pool.scratch(100_000).unwrap_err().to_string().contains(INJECTED));
+        assert!(storage.ledger().segments.is_empty());
+        storage.ledger().failing.clear();
+        assert_whole(&pool);
+    }
+}
+
+fn panic_from_now_on(storage: &Mock<true>) {
+    let mut ledger = storage.ledger();
+    ledger.panics = true;
+    ledger.failing.extend(0..1000);
+}
+
+#[test]
+fn a_panic_in_the_storage_as_a_thread_exits_does_not_abort() {
+    let storage = Mock::<true>::new(Shape { max_segment_bytes: 8 << 20, ..Shape::LAZY });
+    let pool = Pool::builder().max_idle_bytes(1 << 20).build_on(storage.clone()).unwrap();
+    let (handle, faulty) = (pool.clone(), storage.clone());
+    let work = move || {
+        // The cap's worth stays idle, so the cached block's slab will be in excess.
+        drop([handle.scratch(10), handle.scratch(MIB)]);
+        panic_from_now_on(&faulty);
+    };
+    thread::spawn(work).join().unwrap();
+    assert!(storage.ledger().faults > 0);
+    storage.ledger().failing.clear();
+    assert_whole(&pool);
+}
+
+#[test]
+fn a_pool_releases_every_segment_even_if_each_release_panics() {
+    let storage = Mock::<true>::new(Shape { max_segment_bytes: 1 << 20, ..Shape::EAGER });
+    let pool = Pool::builder().build_on(storage.clone()).unwrap();
+    drop([(); 3].map(|()| pool.scratch(MIB / 4).unwrap()));
+    panic_from_now_on(&storage);
+    assert!(catch_unwind(|| drop(pool)).is_err());
+    let ledger = storage.ledger();
+    assert_eq!((ledger.faults, ledger.held_bytes), (3, 0));
+}
+
+#[test]
+fn a_worker_that_panics_returns_its_buffers() {
+    let pool = Pool::new();
+    let handle = pool.clone();
+    let work = move || {
+        let _held = [handle.zeroed(10), handle.zeroed(MIB)];
+        resume_unwind(Box::new(INJECTED));
+    };
+    assert!(thread::spawn(work).join().is_err());
+    assert_whole(&pool);
+}
+
+#[test]
+fn a_forgotten_buffer_stays_counted_and_valid() {
+    let pool = Pool::builder().max_bytes(2 << 20).build().unwrap();
+    let leaked = Box::leak(Box::new(pool.copied(&[5_u8; MIB]).unwrap()));
+    std::mem::forget(pool.scratch_of::<u8>(MIB / 2).unwrap());
+    assert!(pool.scratch_of::<u8>(MIB).is_err() && pool.scratch_of::<u8>(MIB / 2).is_ok());
+    pool.trim();
+    assert_eq!((pool.stats().live_buffers, pool.stats().reserved_bytes), (2, 3 << 19));
+    drop(pool);
+    assert!(*leaked == [5; MIB]);
+}
+
+#[test]
+fn many_threads_at_the_edge_of_the_budget() {
+    let storage = Mock::<true>::new(Shape::LAZY);
+    let pool = Pool::builder().max_bytes(1 << 20).build_on(storage.clone()).unwrap();
+    let work = |seed: u8| {
+        let mut random = Random(seed.into());
+        for _ in 0..100 {
+            let held = [(); 8].map(|()| pool.copied(&vec![seed; random.log_uniform(64, MIB / 2)]));
+            thread::yield_now();
+            for result in held {
+                match result {
+                    Ok(buffer) => assert!(buffer == vec![seed; buffer.len()]),
+                    Err(error) => assert!(matches!(error, AllocError::BudgetExhausted { .. })),
+                }
+            }
+        }
+    };
+    thread::scope(|scope| (0..32).for_each(|seed| _ = scope.spawn(move || work(seed))));
+    let stats = pool.stats();
+    assert!(stats.failures > 0 && stats.allocations + stats.failures == 32 * 800, "{stats}");
+    assert!(storage.ledger().peak_bytes <= 1 << 20 && pool.scratch_of::<u8>(MIB).is_ok());
+    assert_whole(&pool);
+}
+
+#[test]
+fn a_small_address_space_serves_what_fits() {
+    isolated(|| {
+        process::cap_address_space(100 << 20);
+        let (pool, mut held) = (Pool::new(), Vec::with_capacity(100));
+        let error = (0..100).find_map(|_| pool.zeroed(MIB).map(|buffer| held.push(buffer)).err());
+        let Some(AllocError::Storage(cause)) = error else { panic!("{error:?}") };
+        assert!(
+            cause.kind() == StorageErrorKind::OutOfMemory && held.len() >= 15,
+            "{}",
+            held.len()
+        );
+        drop(held);
+        assert_eq!(pool.zeroed(20 * MIB).unwrap().len(), 20 * MIB);
+        assert_whole(&pool);
+    });
+}
+
+#[test]
+fn without_membarrier_sleeping_caches_are_still_revoked() {
+    isolated(|| {
+        if !process::forbid_membarrier() {
+            return skip("seccomp is not allowed");
+        }
+        let pool = Pool::new();
+        beside_sleepers(4, || drop([pool.scratch(10), pool.scratch(MIB)]), || assert_whole(&pool));
+    });
+}
+
+#[test]
+fn if_membarrier_stops_working_a_cache_is_stranded_only_until_its_thread_ends() {
+    isolated(|| {
+        let (pool, mut forbidden) = (Pool::new(), false);
+        let meanwhile = || {
+            forbidden = process::forbid_membarrier();
+            pool.trim();
+        };
+        beside_sleepers(1, || drop(pool.scratch(MIB)), meanwhile);
+        if !forbidden {
+            return skip("seccomp is not allowed");
+        }
+        assert_eq!(pool.stats().reserved_bytes, 4 << 20);
+        while pool.trim() == 0 {
+            thread::yield_now();
+        }
+        // New threads use real fences.
+        beside_sleepers(2, || drop(pool.scratch(MIB)), || assert_whole(&pool));
+    });
+}
+
+#[test]
+fn pages_that_the_kernel_will_not_release_stay_counted_and_dirty() {
+    isolated(|| {
+        let pool = Pool::new();
+        let _keeps_the_segment = pool.scratch(32 << 10).unwrap();
+        let buffer = pool.copied(&[9_u8; 128 << 10]).unwrap();
+        let pages = buffer.as_ptr_range();
+        if !process::set_locked(pages.clone(), true) {
+            return skip("mlock is not allowed");
+        }
+        drop(buffer);
+        assert_eq!((pool.trim(), pool.stats().reserved_bytes), (0, 256 << 10));
+        assert!(pool.zeroed_of::<u8>(128 << 10).unwrap() == [0; 128 << 10]);
+        assert!(process::set_locked(pages, false));
+        assert_eq!(pool.trim(), 128 << 10);
+    });
+}

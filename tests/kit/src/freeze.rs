@@ -1,0 +1,127 @@
+//! Stops a thread at a random instruction, and sees whether another can work meanwhile.
+//!
+//! A signal arrives only in user code, so the frozen thread never holds a lock of the kernel's. It
+//! may hold one of the C library's allocator, so trials that stop outside the program count apart.
+
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{c_int, c_void},
+    mem, ptr,
+    sync::{
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread,
+    time::Duration,
+};
+
+use crate::random::Random;
+
+/// How many times a thread is frozen in the program's own code.
+pub const TRIALS: usize = 1000;
+/// The other thread's rounds take microseconds, unless they wait for the frozen one.
+const PATIENCE: Duration = Duration::from_secs(5);
+const ROUNDS: usize = 20;
+
+/// Where the frozen thread stopped, or zero to let it go.
+static FROZEN_AT: AtomicUsize = AtomicUsize::new(0);
+
+/// What [`trials`] saw.
+#[derive(Debug, Default)]
+pub struct Outcome {
+    /// Freezes in the program's own code.
+    pub trials: usize,
+    /// Those that stopped the other thread. The first ends the trials.
+    pub stuck: usize,
+    /// Freezes inside the C library.
+    pub in_library: usize,
+    /// Those that stopped the other thread.
+    pub stuck_in_library: usize,
+}
+
+extern "C" fn freeze(_signal: c_int, _info: *mut libc::siginfo_t, context: *mut c_void) {
+    // SAFETY: with `SA_SIGINFO` the kernel passes the interrupted context.
+    let machine = unsafe { &(*context.cast::<libc::ucontext_t>()).uc_mcontext };
+    #[cfg(target_arch = "x86_64")]
+    FROZEN_AT.store(machine.gregs[libc::REG_RIP as usize] as usize, SeqCst);
+    #[cfg(target_arch = "aarch64")]
+    FROZEN_AT.store(machine.pc as usize, SeqCst);
+    while FROZEN_AT.load(SeqCst) != 0 {
+        thread::sleep(Duration::from_micros(20));
+    }
+}
+
+/// The start of the executable or library that holds the code at `address`.
+fn object_of(address: usize) -> *mut c_void {
+    // SAFETY: zeros are a valid `Dl_info`, and `dladdr` does not follow the address.
+    unsafe {
+        let mut info: libc::Dl_info = mem::zeroed();
+        libc::dladdr(ptr::without_provenance(address), &mut info);
+        info.dli_fbase
+    }
+}
+
+/// Runs `round` on one thread without pause, and on another while the first is frozen. A process
+/// can do this only once at a time.
+pub fn trials(round: impl Fn(&mut Random) + Sync) -> Outcome {
+    let handler = freeze as *const () as usize;
+    // SAFETY: zeros are a valid `sigaction`, and the handler only uses an atomic and sleeps.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        (action.sa_sigaction, action.sa_flags) = (handler, libc::SA_SIGINFO | libc::SA_RESTART);
+        assert_eq!(libc::sigaction(libc::SIGUSR1, &action, ptr::null_mut()), 0);
+    }
+    let (done, rounds, round) = (&AtomicBool::new(false), &AtomicUsize::new(0), &round);
+    let ((name, victim), (start, started), (finish, finished)) =
+        (mpsc::channel(), mpsc::channel(), mpsc::channel());
+    let mut outcome = Outcome::default();
+    thread::scope(|scope| {
+        let worker = scope.spawn(move || {
+            // SAFETY: it has no preconditions.
+            name.send(unsafe { libc::pthread_self() } as usize).unwrap();
+            let mut random = Random(1);
+            while !done.load(SeqCst) {
+                (0..ROUNDS).for_each(|_| round(&mut random));
+                rounds.fetch_add(1, SeqCst);
+            }
+        });
+        scope.spawn(move || {
+            let mut random = Random(2);
+            for () in started {
+                (0..ROUNDS).for_each(|_| round(&mut random));
+                finish.send(()).unwrap();
+            }
+        });
+        let (victim, mut random) = (victim.recv().unwrap(), Random(3));
+        let mut wait_until = |ready: &dyn Fn() -> bool| {
+            while !ready() {
+                assert!(!worker.is_finished(), "the first thread failed");
+                thread::sleep(Duration::from_micros(random.below(100) as u64));
+            }
+        };
+        while outcome.trials < TRIALS && outcome.stuck == 0 {
+            let before = rounds.load(SeqCst);
+            wait_until(&|| rounds.load(SeqCst) != before);
+            // SAFETY: the thread has not been joined.
+            unsafe { libc::pthread_kill(victim as libc::pthread_t, libc::SIGUSR1) };
+            wait_until(&|| FROZEN_AT.load(SeqCst) != 0);
+            start.send(()).unwrap();
+            let result = finished.recv_timeout(PATIENCE);
+            let (count, stuck) = match object_of(FROZEN_AT.swap(0, SeqCst)) == object_of(handler) {
+                true => (&mut outcome.trials, &mut outcome.stuck),
+                false => (&mut outcome.in_library, &mut outcome.stuck_in_library),
+            };
+            *count += 1;
+            match result {
+                Ok(()) => {}
+                Err(RecvTimeoutError::Timeout) => *stuck += usize::from(finished.recv().is_ok()),
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        done.store(true, SeqCst);
+        drop(start);
+    });
+    eprintln!("{outcome:?}");
+    outcome
+}
