@@ -94,7 +94,7 @@ fn empty_requests_succeed_in_a_full_pool_and_count_for_nothing() {
     let before = pool.stats();
     let mut empty = pool.zeroed(0).unwrap();
     empty.fill(1.0);
-    assert!(empty.as_ptr().addr() % 64 == 0 && empty.resize(1, 0.0).is_err());
+    assert!(empty.as_ptr().addr().is_multiple_of(64) && empty.resize(1, 0.0).is_err());
     assert_eq!(pool.scratch_of::<()>(usize::MAX).unwrap().len(), usize::MAX);
     assert!(pool.copied::<u8>(&[]).unwrap().into_vec().is_empty());
     drop(empty);

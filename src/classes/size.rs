@@ -107,7 +107,7 @@ mod tests {
             for bytes in 1..=sizes.max_block_bytes {
                 let class = sizes.class_of(bytes);
                 let block = sizes.block_bytes(class);
-                assert!(class < sizes.count() && block >= bytes && block % alignment == 0);
+                assert!(class < sizes.count() && block >= bytes && block.is_multiple_of(alignment));
                 assert!(bytes > SMALL_BYTES || sizes.small_class(bytes) == class);
                 assert!(class == 0 || sizes.block_bytes(class - 1) < bytes);
                 assert!(block - bytes <= (bytes / 4).max(alignment), "{bytes} in {block}");

@@ -119,7 +119,7 @@ impl<'a> Local<'a> {
                 owned.shards.insert(pool, Ownership { pool, shard });
             }
             let shard = &owned.shards[&pool].shard;
-            (!shard.is_visited()).then(|| Arc::as_ptr(shard))
+            (!shard.is_visited()).then_some(Arc::as_ptr(shard))
         });
         if !closed.is_empty() {
             drop(closed);

@@ -76,10 +76,10 @@ impl Shards {
         if self.closed.load(Relaxed) {
             return None;
         }
-        let shard = match self.iter().find(|shard| shard.adopt()) {
-            Some(vacant) => vacant,
-            None => self.records.push(Arc::new(Shard::new(home))).ok()?.1,
-        };
+        if let Some(vacant) = self.iter().find(|shard| shard.adopt()) {
+            return Some(Arc::clone(vacant));
+        }
+        let (_, shard) = self.records.push(Arc::new(Shard::new(home))).ok()?;
         // Pairs with the fence in `close`: it sees this record, or this thread sees the flag.
         fence(SeqCst);
         (!self.closed.load(Relaxed)).then(|| Arc::clone(shard))

@@ -158,10 +158,10 @@ impl Shard {
         }
     }
 
-    /// Makes the calling thread the owner of a vacant record. Its fence afterwards is the acquire that
-    /// pairs with `disown` and `close`.
+    /// Makes the calling thread the owner of a vacant record.
     pub(super) fn adopt(&self) -> bool {
-        self.is_vacant() && self.state.fetch_and(!VACANT, Relaxed) & VACANT != 0
+        // Acquire: pairs with `disown`, for the last owner's tally and cache.
+        self.is_vacant() && self.state.fetch_and(!VACANT, Acquire) & VACANT != 0
     }
 
     pub(super) fn is_vacant(&self) -> bool {
@@ -199,8 +199,8 @@ impl Shard {
         (state & LOCKED == 0).then(|| (Lock(self), Needs::of(state)))
     }
 
-    /// Keeps the owner from starting new visits for good. The caller fences before, so that an adopter
-    /// sees the pool closed, and after, as the acquire for `disown` and `keep_revocable`.
+    /// Keeps the owner from starting new visits for good. The caller's fence afterwards is the
+    /// acquire that pairs with `disown` and `keep_revocable`.
     pub(super) fn close(&self) -> Needs {
         Needs::of(self.state.fetch_or(CLOSED, Relaxed))
     }

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use bytemuck::Pod;
 
 use super::{
-    AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuTensor,
+    AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuPoolBuilder, GpuTensor,
     context::Context,
     region::{Arena, Owner, Region},
     storage::{Buffers, Settings},
@@ -52,6 +52,16 @@ impl GpuBlockPool {
         block_bytes: u64,
     ) -> GpuBlockPoolBuilder {
         GpuBlockPoolBuilder::new(Context::new(device, queue), block_bytes)
+    }
+
+    /// See [`GpuPool::sibling`](super::GpuPool::sibling).
+    pub fn sibling(&self) -> GpuPoolBuilder {
+        GpuPoolBuilder::new(Arc::clone(&self.0.storage.context))
+    }
+
+    /// See [`GpuPool::sibling_blocks`](super::GpuPool::sibling_blocks).
+    pub fn sibling_blocks(&self, block_bytes: u64) -> GpuBlockPoolBuilder {
+        GpuBlockPoolBuilder::new(Arc::clone(&self.0.storage.context), block_bytes)
     }
 
     /// Takes a block, as the floats that fit in it, or returns `None` at once if none is free.

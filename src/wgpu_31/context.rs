@@ -51,7 +51,7 @@ impl Context {
         if self.lost.load(Relaxed) { Err(GpuError::DeviceLost) } else { Ok(()) }
     }
 
-    fn lose(&self) -> GpuError {
+    pub(super) fn lose(&self) -> GpuError {
         self.lost.store(true, Relaxed);
         GpuError::DeviceLost
     }
@@ -109,7 +109,10 @@ impl Context {
         let commands: Vec<_> =
             self.guard(|| encoders.into_iter().map(wgpu::CommandEncoder::finish).collect())?;
         self.pending_bytes.store(0, Relaxed);
-        self.guard(|| self.queue.submit(commands))?.ok_or_else(|| self.lose())
+        let mut submission = None;
+        // Once the commands are in, what wgpu reports comes from a user's callbacks.
+        let reported = self.guard(|| submission = self.queue.submit(commands));
+        submission.ok_or_else(|| reported.err().unwrap_or_else(|| self.lose()))
     }
 
     /// Queues `bytes` for `target`, and zeros for the rest of it.

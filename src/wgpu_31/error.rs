@@ -40,6 +40,8 @@ pub enum GpuError {
         /// What that must be a multiple of.
         alignment: u64,
     },
+    /// The tensor cannot grow while a clone, a slice, a bind group or an encoder shares it.
+    Shared,
     /// The tensors do not fit the bind group's dynamic entries; the text says how.
     DynamicMismatch(&'static str),
     /// wgpu rejected a command or a bind group, with this message.
@@ -73,6 +75,7 @@ impl fmt::Display for GpuError {
                 f,
                 "the range starts or ends at byte {offset}, and wgpu needs a multiple of {alignment}"
             ),
+            Self::Shared => f.write_str("the tensor cannot grow while another handle shares it"),
             Self::DynamicMismatch(cause) => write!(f, "bad dynamic offsets: {cause}"),
             Self::Rejected(message) => write!(f, "wgpu rejected it: {message}"),
         }

@@ -177,7 +177,7 @@ pub struct GpuPoolBuilder {
 }
 
 impl GpuPoolBuilder {
-    fn new(context: Arc<Context>) -> Self {
+    pub(super) fn new(context: Arc<Context>) -> Self {
         Self { settings: Settings::new(context), limits: PoolBuilder::default() }
     }
 

@@ -60,6 +60,21 @@ impl Signal {
     }
 }
 
+/// Signals even if it is dropped unused, as wgpu drops the callbacks after one that panics.
+struct Notify(Arc<Signal>);
+
+impl Notify {
+    fn send(self, outcome: Result<(), GpuError>) {
+        self.0.finish(outcome);
+    }
+}
+
+impl Drop for Notify {
+    fn drop(&mut self) {
+        self.0.finish(Err(GpuError::Rejected("another callback panicked".into())));
+    }
+}
+
 impl Transfer {
     fn start(
         region: &Region,
@@ -72,13 +87,10 @@ impl Transfer {
         encoder.copy_buffer_to_buffer(source.buffer(), source.offset(), &staging, 0, bytes);
         let submission = context.submit([encoder])?;
         let signal = Arc::new(Signal::default());
-        let notify = Arc::clone(&signal);
+        let notify = Notify(Arc::clone(&signal));
         // Nobody else has the buffer, so only a lost device can fail the map.
-        context.guard(|| {
-            staging.map_async(wgpu::MapMode::Read, ..bytes, move |outcome| {
-                notify.finish(outcome.map_err(|_| GpuError::DeviceLost));
-            });
-        })?;
+        let done = move |mapped: Result<(), _>| notify.send(mapped.or(Err(GpuError::DeviceLost)));
+        context.guard(|| staging.map_async(wgpu::MapMode::Read, ..bytes, done))?;
         Ok(Some(Self { context, staging, bytes, submission, signal }))
     }
 
@@ -97,7 +109,10 @@ impl Transfer {
     }
 
     fn collect<T: Pod>(self, len: usize) -> Result<Vec<T>, GpuError> {
-        self.signal.progress().outcome.clone().expect("the signal has come")?;
+        let outcome = self.signal.progress().outcome.clone().expect("the signal has come");
+        outcome.map_err(
+            |error| if error == GpuError::DeviceLost { self.context.lose() } else { error },
+        )?;
         let mut values = Vec::new();
         values.try_reserve_exact(len).map_err(|_| {
             let cause = "no heap memory for the elements";
@@ -105,7 +120,7 @@ impl Transfer {
         })?;
         values.resize(len, T::zeroed());
         let target: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
-        let view = self.staging.get_mapped_range(..self.bytes).map_err(|_| GpuError::DeviceLost)?;
+        let view = self.staging.get_mapped_range(..self.bytes).map_err(|_| self.context.lose())?;
         target.copy_from_slice(&view[..target.len()]);
         drop(view);
         self.context.guard(|| self.staging.unmap())?;
@@ -129,7 +144,7 @@ impl<T: Pod> ReadBack<T> {
         Self { transfer, len, watched: false, element: PhantomData }
     }
 
-    /// Blocks until the elements have arrived.
+    /// Blocks until the elements have arrived. Do not call it from one of wgpu's callbacks.
     ///
     /// # Errors
     ///
@@ -167,7 +182,8 @@ impl<T: Pod> Future for ReadBack<T> {
         // A browser polls by itself.
         if !std::mem::replace(&mut this.watched, true) && !cfg!(target_family = "wasm") {
             let Transfer { context, submission, signal, .. } = transfer.clone();
-            let watch = move || Transfer::watch(&context, &submission, &signal);
+            // Should a user's callback panic in the poll, the signal still comes.
+            let watch = move || Transfer::watch(&context, &submission, &Notify(signal).0);
             if thread::Builder::new().name("tensorpool read".into()).spawn(watch).is_err() {
                 Transfer::watch(&transfer.context, &transfer.submission, &transfer.signal);
             }

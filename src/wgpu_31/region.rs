@@ -92,6 +92,10 @@ impl Region {
         self.site().map_or(0, |site| site.capacity)
     }
 
+    pub(super) fn is_shared(&self) -> bool {
+        self.owner.as_ref().is_some_and(|owner| Arc::strong_count(owner) > 1)
+    }
+
     pub(super) fn check_member(&self, context: &Arc<Context>) -> Result<(), GpuError> {
         match self.site() {
             Some(site) if !Arc::ptr_eq(&site.storage.context, context) => {

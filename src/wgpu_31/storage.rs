@@ -103,7 +103,9 @@ impl Buffers {
 
     pub(super) fn create(&self, bytes: u64) -> Result<wgpu::Buffer, GpuError> {
         check_limit(bytes, (self.max_buffer_bytes, MAX_BUFFER_SIZE))?;
-        self.context.create_buffer(&self.label, bytes, self.usages)
+        let buffer = self.context.create_buffer(&self.label, bytes, self.usages)?;
+        // wgpu would otherwise clear it lazily, in a submit that can overtake another thread's upload.
+        self.context.clear(buffer.slice(..)).map(|()| buffer)
     }
 }
 

@@ -129,7 +129,8 @@ impl<T: Pod> GpuTensor<T> {
     /// # Errors
     ///
     /// [`AllocError::TooLarge`] past the capacity, [`GpuError::Misaligned`] unless both lengths are
-    /// multiples of four bytes, or [`GpuError::DeviceLost`]. The tensor is then unchanged.
+    /// multiples of four bytes, [`GpuError::Shared`] for growth that other handles could see, or
+    /// [`GpuError::DeviceLost`]. The tensor is then unchanged.
     pub fn resize(&mut self, len: usize) -> Result<(), GpuError> {
         let (old_bytes, bytes) = (self.region.bytes, bytes_of::<T>(len)?);
         let limit_bytes = self.region.capacity();
@@ -139,6 +140,9 @@ impl<T: Pod> GpuTensor<T> {
         }
         for end in [old_bytes, bytes] {
             check_aligned(self.offset() + end, wgpu::COPY_BUFFER_ALIGNMENT)?;
+        }
+        if bytes > old_bytes && self.region.is_shared() {
+            return Err(GpuError::Shared);
         }
         let mut region = self.region.clone();
         region.bytes = bytes;

@@ -1,6 +1,9 @@
 //! What wgpu would answer with a panic.
 
-use std::ops::Bound;
+use std::{
+    ops::Bound,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+};
 
 use tensorpool::{
     AllocError, StorageErrorKind,
@@ -95,8 +98,11 @@ fn handles_of_another_pool_are_refused_and_a_siblings_accepted() {
     ] {
         assert_eq!(error, GpuError::ForeignHandle);
     }
-    let block = pool.sibling_blocks(16).build(1).unwrap().claim().unwrap();
-    encoder.copy(&pool.sibling().build().unwrap().copied(&[3.0_f32; 4]).unwrap(), &block).unwrap();
+    let blocks = pool.sibling_blocks(16).build(1).unwrap();
+    let block = blocks.sibling_blocks(16).build(1).unwrap().claim().unwrap();
+    encoder
+        .copy(&blocks.sibling().build().unwrap().copied(&[3.0_f32; 4]).unwrap(), &block)
+        .unwrap();
     encoder.submit().unwrap();
     assert_eq!(block.read().unwrap(), [3.0; 4]);
 }
@@ -175,4 +181,48 @@ fn a_device_out_of_memory_is_an_error_and_the_pool_goes_on() {
         pool.trim();
         assert_eq!(pool.copied(&[2_u32]).unwrap().read().unwrap(), [2]);
     });
+}
+
+#[test]
+fn a_tensor_grows_only_through_its_last_handle() {
+    let x = noop_pool(32).1.copied(&[1_u32, 2, 3, 4]).unwrap();
+    let mut y = x.clone();
+    y.resize(2).unwrap();
+    assert_eq!((y.resize(4), x.read().unwrap()), (Err(GpuError::Shared), vec![1, 2, 3, 4]));
+    drop(x);
+    assert_eq!((y.resize(4), y.read().unwrap()), (Ok(()), vec![1, 2, 0, 0]));
+}
+
+#[test]
+fn a_users_callback_fails_no_submit_and_hangs_no_read_back() {
+    let (device, queue) = gpu::noop(32);
+    let pool = GpuPool::new(&device, &queue).unwrap();
+    let tensor = pool.copied(&[1_u32]).unwrap();
+    let mappable = |device: &wgpu::Device, size| {
+        let usage = wgpu::BufferUsages::MAP_READ;
+        device.create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size,
+            usage,
+            mapped_at_creation: false,
+        })
+    };
+    let handle = device.clone();
+    queue.on_submitted_work_done(move || drop(mappable(&handle, u64::MAX)));
+    pool.encoder().submit().unwrap();
+
+    // Both callbacks fall due in one poll, and wgpu drops those after the one that panics.
+    let buffer = mappable(&device, 4);
+    for users_first in [true, false] {
+        let map = || buffer.map_async(wgpu::MapMode::Read, .., |_| resume_unwind(Box::new(())));
+        let outcome =
+            catch_unwind(AssertUnwindSafe(|| (users_first.then(map), tensor.read_async()).1));
+        if let Ok(pending) = outcome {
+            (!users_first).then(map);
+            let read = pollster::block_on(pending);
+            assert!(read == Ok(vec![1]) || matches!(read, Err(GpuError::Rejected(_))), "{read:?}");
+        }
+        buffer.unmap();
+    }
+    assert_eq!(tensor.read().unwrap(), [1]);
 }

@@ -1,6 +1,6 @@
 //! Memory is not reused while a command that names it is unsubmitted, and comes back afterwards.
 
-use std::thread;
+use std::{sync::Barrier, thread};
 
 use tensorpool::wgpu_31::{Encoder, GpuPool, GpuTensor};
 use testkit::gpu;
@@ -143,4 +143,26 @@ fn tensors_and_encoders_outlive_their_pool() {
     encoder.submit().unwrap();
     block.write(&tensor.read().unwrap()).unwrap();
     assert_eq!(block.read().unwrap(), [1.0, 1.0, 0.0, 0.0]);
+}
+
+/// wgpu clears what was never written when a dynamic entry first shows it the whole buffer, and an
+/// upload that races that submit would land before the clear.
+#[test]
+fn a_first_dynamic_dispatch_does_not_wipe_a_racing_upload() {
+    let (device, pool) = noop_pool(32);
+    let kernel = add(&device, false, true);
+    for _ in 0..300 {
+        let blocks = pool.sibling_blocks(4).build(200).unwrap();
+        let (mut held, start) = (Vec::<GpuTensor>::new(), Barrier::new(2));
+        blocks.claim_batch(200, &mut held);
+        let (first, mut encoder) = (&held[0], blocks.encoder());
+        let group = bind!(blocks, kernel, dynamic, first, first, first).unwrap();
+        kernel.dispatch(&mut encoder, &group, &[first, first, first], 1).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| (start.wait(), encoder.submit().unwrap()));
+            start.wait();
+            held.iter().take(20).for_each(|block| block.write(&[1.0]).unwrap());
+        });
+        assert!(held.iter().take(20).all(|block| block.read().unwrap() == [1.0]));
+    }
 }

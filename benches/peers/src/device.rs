@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
+use cubecl_ir::MemoryDeviceProperties;
 use cubecl_server::{
     logging::ServerLogger,
     memory_management::{
-        ErrorGraph, MemoryConfiguration, MemoryDeviceProperties, MemoryManagement,
+        ErrorGraph, MemoryConfiguration, MemoryManagement,
         MemoryManagementOptions, PageUpdate,
     },
     storage::BytesStorage,

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Buffer, Pool, PoolBuilder,
-    sync::{locals, membarrier::System},
+    sync::{atomics, locals, membarrier::System},
 };
 
 const BLOCK: u64 = 64;
@@ -58,6 +58,8 @@ impl User {
     }
 
     fn assert_balanced(&self) {
+        // All threads are joined, but loom can offer one a value older than its own last store.
+        atomics::allow_stale_loads(0);
         self.pool.trim();
         let stats = self.pool.stats();
         assert_eq!((stats.live_buffers, stats.reserved_bytes, self.memory.segments()), (0, 0, 0));
@@ -173,6 +175,21 @@ fn the_last_handle_drops_while_a_new_thread_frees() {
             let closer = spawn(move || drop(user));
             let freer = spawn(move || drop(held));
             [closer, freer].into_iter().for_each(|thread| thread.join().unwrap());
+            assert_eq!(memory.segments(), 0);
+        });
+    }
+}
+
+#[test]
+fn the_last_handle_drops_while_a_dead_threads_cache_is_adopted() {
+    for system in [System::Membarrier, System::Refusing] {
+        check_on(system, 2, || {
+            let user = User::new(24);
+            let (held, memory) = (user.take(RUN), user.memory.clone());
+            user.cycle(BLOCK);
+            locals::destroy();
+            let threads = [spawn(move || drop(user)), spawn(move || drop(held))];
+            threads.into_iter().for_each(|thread| thread.join().unwrap());
             assert_eq!(memory.segments(), 0);
         });
     }

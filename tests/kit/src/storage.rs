@@ -161,7 +161,10 @@ impl<const HOST: bool> Mock<HOST> {
 
     fn check_granularity(&self, range: &Range<u64>) {
         let unit = self.shape.granularity.expect("an eager storage is never asked to commit");
-        assert!(range.start % unit == 0 && range.end % unit == 0, "{range:?} splits a unit");
+        assert!(
+            range.start.is_multiple_of(unit) && range.end.is_multiple_of(unit),
+            "{range:?} splits a unit"
+        );
     }
 }
 
