@@ -105,11 +105,13 @@ impl<S: Storage> Lease<S> {
     #[inline(always)]
     fn free(&self, keep: impl FnOnce(&mut Visit<'_>, &Engine<S>) -> Option<u64>) {
         let Some(engine) = self.engine() else { return };
-        let Some((local, mut visit)) = engine.shards.glance() else { return self.free_slowly() };
+        let Some((local, mut visit)) = engine.shards.glance() else {
+            return self.out_of_line(Self::free_slowly);
+        };
         let kept = keep(&mut visit, engine);
         // In this frame, since a reference that a call was given must stay valid until it returns.
         drop(visit);
-        let Some(lent) = kept else { return self.free_slowly() };
+        let Some(lent) = kept else { return self.out_of_line(Self::free_slowly) };
         // From here on the engine may be gone.
         local.shard().tally.returned(Bytes { live: self.requested, lent }, Writers::One);
         if let Some(farewell) = local.farewell() {
@@ -117,17 +119,35 @@ impl<S: Storage> Lease<S> {
         }
     }
 
-    #[inline(never)]
+    /// Calls `path` on a copy that is passed in registers. A call that took the lease's own address
+    /// would keep every buffer in memory, on the quick paths too.
+    #[inline(always)]
+    fn out_of_line(&self, path: impl FnOnce(&Self)) {
+        #[inline(never)]
+        fn call<S: Storage>(
+            (engine, address): (Option<NonNull<Engine<S>>>, Address),
+            (key, extent): (u64, u64),
+            requested: u64,
+            path: impl FnOnce(&Lease<S>),
+        ) {
+            path(&ManuallyDrop::new(Lease { engine, address, key, extent, requested }));
+        }
+        call((self.engine, self.address), (self.key, self.extent), self.requested, path);
+    }
+
+    #[inline(always)]
     fn free_run(&self) {
-        self.free(|visit, engine| {
-            let run = self.run(engine);
-            let bytes = run.bytes;
-            visit.put_run(run).ok().map(|()| bytes)
-        });
+        self.free(
+            #[inline(always)]
+            |visit, engine| {
+                let run = self.run(engine);
+                let bytes = run.bytes;
+                visit.put_run(run).ok().map(|()| bytes)
+            },
+        );
     }
 
     #[cold]
-    #[inline(never)]
     fn free_slowly(&self) {
         let Some(engine) = self.engine() else { return };
         // Once the piece is in the cache its pins no longer keep the engine alive for this thread.
@@ -153,7 +173,7 @@ impl<S: Storage> Drop for Lease<S> {
     fn drop(&mut self) {
         match self.is_block() {
             true => self.free(|visit, _| visit.push(self.extent as usize, self.block()).ok()),
-            false => self.free_run(),
+            false => self.out_of_line(Self::free_run),
         }
     }
 }

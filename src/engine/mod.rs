@@ -33,7 +33,9 @@ use crate::{
 /// Outweighs any number of bytes, so no order of pinning and unpinning reaches zero under a handle.
 const HANDLES: u64 = 1 << 62;
 
-const MAX_CACHED_BLOCK_BYTES: u64 = 1 << 20;
+/// Within these, the threads' blocks together may take a sixteenth of the reserved bytes.
+const MIN_CACHED_BLOCK_BYTES: u64 = 1 << 20;
+const MAX_CACHED_BLOCK_BYTES: u64 = 16 << 20;
 const MAX_CACHED_RUN_BYTES: u64 = 4 << 30;
 
 pub(crate) struct Engine<S: Storage> {
@@ -188,12 +190,18 @@ impl<S: Storage> Engine<S> {
         })
     }
 
+    fn cache_limits(&self) -> CacheLimits {
+        let share = self.pages.budget.reserved() / 16 / self.shards.count().max(1);
+        let block_bytes = share.max(MIN_CACHED_BLOCK_BYTES).min(self.limits.block_bytes);
+        CacheLimits { block_bytes, ..self.limits }
+    }
+
     /// Runs `work` on the thread's cache or, failing that, on one with no room. It must not call the
     /// storage, which may take long and may use the pool.
     fn with_cache<R>(&self, local: Option<Local<'_>>, work: impl FnOnce(&mut Cache) -> R) -> R {
         let work = |cache: &mut Cache, own: bool| {
             if own {
-                cache.equip(&self.slabs.sizes, self.limits);
+                cache.equip(&self.slabs.sizes, self.cache_limits());
             }
             work(cache)
         };

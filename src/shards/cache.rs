@@ -48,9 +48,9 @@ impl Cache {
                 limit: 0,
                 block_bytes: sizes.block_bytes(class).try_into().unwrap_or(u32::MAX),
             }));
-            self.max_block_bytes = limits.block_bytes;
             self.runs = RunCache::new(limits.run_bytes);
         }
+        self.max_block_bytes = limits.block_bytes.max(self.granted_bytes);
     }
 
     /// Whether any bin may hold a block.
@@ -132,7 +132,7 @@ impl Cache {
         let (limit, block_bytes) = (bin.limit as usize, u64::from(bin.block_bytes));
         let spare = ((self.max_block_bytes - self.granted_bytes) / block_bytes) as usize;
         let most = ((self.max_block_bytes / 4 / block_bytes) as usize).clamp(1, BIN_BLOCKS);
-        let more = limit.max(1).min(most - limit).min(spare);
+        let more = limit.max(1).min(most.saturating_sub(limit)).min(spare);
         let capacity = bin.blocks.capacity();
         if more == 0 || bin.blocks.try_reserve(limit + more - bin.blocks.len()).is_err() {
             return false;

@@ -85,6 +85,11 @@ impl Shards {
         (!self.closed.load(Relaxed)).then(|| Arc::clone(shard))
     }
 
+    /// The most threads that have used the pool at once.
+    pub(crate) fn count(&self) -> u64 {
+        self.records.len().into()
+    }
+
     pub(crate) fn is_closed(&self) -> bool {
         self.closed.load(Relaxed)
     }

@@ -92,7 +92,7 @@ impl RunCache {
     #[inline(always)]
     fn remove(&mut self, index: usize) -> Run {
         if index + 1 == self.runs.len() {
-            self.runs.swap_remove(index)
+            self.runs.pop().expect("the index is in range")
         } else {
             self.runs.remove(index)
         }

@@ -216,19 +216,22 @@ impl Shard {
     /// The caller has the sole right to the cache.
     #[inline(always)]
     unsafe fn with_cache<R>(&self, touch: Touch, work: impl FnOnce(&mut Cache) -> R) -> R {
-        self.cache.with_mut(|cache| {
-            // SAFETY: the caller's promise.
-            let cache = unsafe { &mut *cache };
-            let result = work(cache);
-            if touch != Touch::Blocks {
-                self.run_bytes.store(cache.runs.bytes(), Relaxed);
-            }
-            if touch == Touch::All {
-                self.may_hold_blocks.store(cache.may_hold_blocks(), Relaxed);
-                self.metadata_bytes.store(cache.metadata_bytes(), Relaxed);
-            }
-            result
-        })
+        self.cache.with_mut(
+            #[inline(always)]
+            |cache| {
+                // SAFETY: the caller's promise.
+                let cache = unsafe { &mut *cache };
+                let result = work(cache);
+                if touch != Touch::Blocks {
+                    self.run_bytes.store(cache.runs.bytes(), Relaxed);
+                }
+                if touch == Touch::All {
+                    self.may_hold_blocks.store(cache.may_hold_blocks(), Relaxed);
+                    self.metadata_bytes.store(cache.metadata_bytes(), Relaxed);
+                }
+                result
+            },
+        )
     }
 }
 
@@ -264,13 +267,25 @@ impl Visit<'_> {
     #[inline(always)]
     pub(crate) fn take_run(&mut self, bytes: u64) -> Option<Run> {
         // SAFETY: as in `with`.
-        unsafe { self.0.with_cache(Touch::Runs, |cache| cache.runs.take(bytes, |_| true)) }
+        unsafe {
+            self.0.with_cache(
+                Touch::Runs,
+                #[inline(always)]
+                |cache| cache.runs.take(bytes, |_| true),
+            )
+        }
     }
 
     #[inline(always)]
     pub(crate) fn put_run(&mut self, run: Run) -> Result<(), Run> {
         // SAFETY: as in `with`.
-        unsafe { self.0.with_cache(Touch::Runs, |cache| cache.runs.put(run)) }
+        unsafe {
+            self.0.with_cache(
+                Touch::Runs,
+                #[inline(always)]
+                |cache| cache.runs.put(run),
+            )
+        }
     }
 }
 

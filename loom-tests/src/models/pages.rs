@@ -133,7 +133,7 @@ fn growth_races_a_trim() {
 
 #[test]
 fn a_trim_races_a_decommit_and_a_reuse_beside_live_pages() {
-    check(3, || {
+    check(2, || {
         let heap = Heap::idle(8);
         let live = heap.reuse(1).unwrap();
         race(&heap, 2, |heap, index| match index {

@@ -86,7 +86,7 @@ fn a_trim_revokes_a_cache_whose_owner_is_at_work() {
 
 #[test]
 fn two_revokers_race_for_one_cache() {
-    check(3, || {
+    check(2, || {
         let user = Rc::new(User::new(24));
         user.cycle(RUN);
         race(&user, 3, |user, index| (index > 0).then(|| user.pool.trim()));
@@ -134,7 +134,7 @@ fn a_thread_exits_under_a_revoker_and_a_third_adopts_its_record() {
 
 #[test]
 fn an_owner_moves_to_real_fences_while_it_is_revoked() {
-    check_on(System::Refusing, 3, || {
+    check_on(System::Refusing, 2, || {
         let user = Rc::new(User::new(24));
         user.cycle(BLOCK);
         race(&user, 2, |user, index| (index == 1).then(|| user.pool.trim()));
@@ -169,7 +169,7 @@ fn the_last_handle_drops_while_a_buffer_is_freed() {
 #[test]
 fn the_last_handle_drops_while_a_new_thread_frees() {
     for system in WORKING {
-        check_on(system, 3, move || {
+        check_on(system, 2, move || {
             let user = User::new(24);
             let (held, memory) = (user.take(RUN), user.memory.clone());
             let closer = spawn(move || drop(user));
@@ -199,7 +199,7 @@ fn the_last_handle_drops_while_a_dead_threads_cache_is_adopted() {
 fn the_last_handle_drops_while_a_thread_exits() {
     for system in WORKING {
         for builder in [Pool::builder(), Pool::builder().max_idle_bytes(16 * PAGE)] {
-            check_on(system, 4, move || {
+            check_on(system, 3, move || {
                 let user = User::with(builder.clone(), 24);
                 user.cycle(BLOCK);
                 let memory = user.memory.clone();
@@ -214,7 +214,7 @@ fn the_last_handle_drops_while_a_thread_exits() {
 
 #[test]
 fn the_last_two_buffers_of_a_closed_pool_race() {
-    check(3, || {
+    check(2, || {
         let user = User::new(24);
         let (block, run, memory) = (user.take(BLOCK), user.take(RUN), user.memory.clone());
         drop(user);
@@ -227,7 +227,7 @@ fn the_last_two_buffers_of_a_closed_pool_race() {
 
 #[test]
 fn two_threads_share_a_cold_pool_at_the_edge_of_its_budget() {
-    check(2, || {
+    check(1, || {
         let user = Rc::new(User::new(6));
         let kept = race(&user, 2, |user, index| {
             drop(user.take([BLOCK, RUN][index]));

@@ -34,8 +34,8 @@ macro_rules! atomic {
             pub(crate) fn load(&self, order: Ordering) -> $type {
                 if STALE_LOADS.get() == 0 {
                     let unlike = $unlike(self.newest.get());
-                    let _ = self.inner.compare_exchange(unlike, unlike, order, order);
-                    return self.newest.get();
+                    let read = self.inner.compare_exchange(unlike, unlike, order, order);
+                    return read.unwrap_or_else(|value| value);
                 }
                 let value = self.inner.load(order);
                 STALE_LOADS.set(STALE_LOADS.get().saturating_sub((value != self.newest.get()).into()));
