@@ -142,7 +142,7 @@ impl<const PAD: usize> Ring<PAD> {
             if count == 0 || self.advance(head, count as u64) {
                 return count;
             }
-            backoff.spin();
+            give_way(&backoff);
         }
     }
 
@@ -169,6 +169,7 @@ impl<const PAD: usize> Ring<PAD> {
         loop {
             let old = self.read(position);
             if self.is_written(old, position) {
+                give_way(&backoff);
                 position = self.end_from(position);
                 continue;
             }
@@ -177,7 +178,7 @@ impl<const PAD: usize> Ring<PAD> {
             if self.slot(position).compare_exchange(old, entry, Release, Relaxed).is_ok() {
                 return self.tail.store(position.wrapping_add(1), Release);
             }
-            backoff.spin();
+            give_way(&backoff);
         }
     }
 
@@ -264,6 +265,13 @@ impl<const PAD: usize> Ring<PAD> {
     fn mask(&self) -> u64 {
         self.slots.len() as u64 - 1
     }
+}
+
+/// Pauses for longer than a cache line takes to cross a large processor, so that the rival gets
+/// several operations done on lines that it already has. It never waits for the rival.
+#[cold]
+fn give_way(backoff: &Backoff) {
+    (0..3).for_each(|_| backoff.spin());
 }
 
 #[cfg(all(test, not(loom)))]

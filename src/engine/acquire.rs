@@ -225,7 +225,7 @@ impl<S: Storage> Engine<S> {
         };
         let grow = || match placement {
             Placement::Alone => self.pages.grow_dedicated(bytes),
-            Placement::Apart(avoid) => self.pages.grow(bytes, avoid),
+            Placement::Apart(avoid) => self.pages.grow(bytes, avoid, self.shards.run_bytes()),
         };
         if let Some(grant) = reuse() {
             return grant;

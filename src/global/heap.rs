@@ -58,7 +58,7 @@ impl Heap {
         let geometry = &self.pages.geometry;
         let bytes = (bytes <= geometry.max_segment_bytes).then(|| geometry.whole_pages(bytes))?;
         (self.pages.reuse(bytes, bytes, &[]).map(Grant::reused))
-            .or_else(|| self.pages.grow(bytes, &[]).ok())
+            .or_else(|| self.pages.grow(bytes, &[], 0).ok())
     }
 
     #[inline(never)]

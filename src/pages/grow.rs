@@ -1,6 +1,8 @@
 //! Getting more memory from the storage.
 
-use super::{Claim, Pages, Place, Run, Scope, budget::Charge, segment::Segment, summary::Want};
+use super::{
+    Claim, Pages, Place, Run, Scope, budget::Charge, release::Need, segment::Segment, summary::Want,
+};
 use crate::{
     error::{AllocError, StorageError, StorageErrorKind},
     storage::Storage,
@@ -36,15 +38,22 @@ impl<E: Into<AllocError>> From<E> for Refusal {
 
 impl<S: Storage> Pages<S> {
     /// Takes a run of `bytes`, in none of the segments in `avoid`, with new memory as needed.
-    pub(crate) fn grow(&self, bytes: u64, avoid: &[u32]) -> Result<Grant, Refusal> {
+    /// `cached_bytes` of the taken pages are spare, and so are no reason to let the pool stay large.
+    pub(crate) fn grow(
+        &self,
+        bytes: u64,
+        avoid: &[u32],
+        cached_bytes: u64,
+    ) -> Result<Grant, Refusal> {
         self.check_budget(bytes)?;
+        let need = Some(self.taken_bytes().saturating_sub(cached_bytes) + bytes);
         let pages = self.geometry.pages(bytes);
         if let Some(claim) = self.claim(Want::Free, pages, pages, Scope { nursery: false, avoid }) {
-            return self.back(claim);
+            return self.back(claim, need);
         }
         self.release_empty_segments();
         let size = self.geometry.segment_bytes(self.budget.reserved(), self.budget.max_bytes());
-        self.add_segment(bytes, size.max(bytes), false)
+        self.add_segment(bytes, size.max(bytes), false, need)
     }
 
     /// Takes a run for a slab from the nursery, unless that is full or the pool too small for one.
@@ -63,9 +72,9 @@ impl<S: Storage> Pages<S> {
         let exists =
             || self.segments.iter().any(|(_, segment)| segment.nursery && segment.pages() > 0);
         match claim {
-            Some(claim) => self.back(claim).ok(),
+            Some(claim) => self.back(claim, None).ok(),
             None if exists() => None,
-            None => self.add_segment(bytes, size, true).ok(),
+            None => self.add_segment(bytes, size, true, None).ok(),
         }
     }
 
@@ -81,14 +90,14 @@ impl<S: Storage> Pages<S> {
                 })
             },
         );
-        claim.map(|claim| self.back(claim))
+        claim.map(|claim| self.back(claim, None))
     }
 
     /// Makes a new segment of exactly `bytes`, and takes it whole.
     pub(crate) fn grow_dedicated(&self, bytes: u64) -> Result<Grant, Refusal> {
         self.check_budget(bytes)?;
         self.release_empty_segments();
-        self.add_segment(bytes, bytes, false)
+        self.add_segment(bytes, bytes, false, None)
     }
 
     /// Takes the `bytes` that start at `place`, the end of a run that the caller holds.
@@ -99,7 +108,7 @@ impl<S: Storage> Pages<S> {
         if pages.end > segment.pages() || !segment.bitmap.claim(pages.clone()) {
             return None;
         }
-        self.back(Claim { id, segment, pages }).ok()
+        self.back(Claim { id, segment, pages }, Some(self.taken_bytes() + bytes)).ok()
     }
 
     /// Refuses what no release could make room for, before anything is released for it.
@@ -111,17 +120,14 @@ impl<S: Storage> Pages<S> {
     }
 
     /// Commits the pages of a claim that have no memory behind them.
-    fn back(&self, claim: Claim<'_, S::Segment>) -> Result<Grant, Refusal> {
+    fn back(&self, claim: Claim<'_, S::Segment>, need: Need) -> Result<Grant, Refusal> {
         let bitmap = &claim.segment.bitmap;
         let gaps = || bitmap.stretches(claim.pages.clone(), false);
         let fresh = self.geometry.bytes(gaps().map(|gap| gap.len() as u32).sum());
         let bytes = self.geometry.bytes(claim.pages.len() as u32);
         let mut dirty_bytes = bytes;
         if fresh > 0 {
-            if !claim.segment.nursery {
-                self.release_instead_of_growing(bytes, fresh);
-            }
-            let mut charge = self.charge(fresh)?;
+            let mut charge = self.charge(fresh, need)?;
             for gap in gaps() {
                 let gap_bytes = self.geometry.bytes(gap.len() as u32);
                 self.storage.commit(claim.resource(), self.byte_range(&gap))?;
@@ -131,20 +137,14 @@ impl<S: Storage> Pages<S> {
                 charge.keep(gap_bytes);
                 bitmap.set_backed(gap, true);
             }
+            self.note_need(need);
         }
-        Ok(self.grant(claim, dirty_bytes, fresh > 0))
-    }
-
-    fn grant(&self, claim: Claim<'_, S::Segment>, dirty_bytes: u64, missed: bool) -> Grant {
-        let run = self.issue(claim);
-        if missed {
-            self.note_need();
-        }
-        Grant { run, dirty_bytes, missed }
+        Ok(Grant { run: self.issue(claim), dirty_bytes, missed: fresh > 0 })
     }
 
     /// Charges `bytes`, releasing idle memory to make room.
-    fn charge(&self, bytes: u64) -> Result<Charge<'_>, Refusal> {
+    fn charge(&self, bytes: u64, need: Need) -> Result<Charge<'_>, Refusal> {
+        self.release_instead_of_growing(need, bytes);
         loop {
             if let Some(charge) = self.budget.charge(bytes) {
                 return Ok(charge);
@@ -157,7 +157,13 @@ impl<S: Storage> Pages<S> {
     }
 
     /// Adds a segment of `size` bytes or, failing that, fewer, and takes its first `bytes`.
-    fn add_segment(&self, bytes: u64, mut size: u64, nursery: bool) -> Result<Grant, Refusal> {
+    fn add_segment(
+        &self,
+        bytes: u64,
+        mut size: u64,
+        nursery: bool,
+        need: Need,
+    ) -> Result<Grant, Refusal> {
         let mut loan = loop {
             match self.borrow_segment(size) {
                 Err(refusal) if size > bytes && !nursery && refusal.wants_less() => {
@@ -168,11 +174,9 @@ impl<S: Storage> Pages<S> {
         };
         // Before the segment has a record, so that a refused request leaves nothing behind.
         if self.geometry.lazy {
-            if !nursery {
-                self.release_instead_of_growing(bytes, bytes);
-            }
-            loan.charge = self.charge(bytes)?;
+            loan.charge = self.charge(bytes, need)?;
             self.storage.commit(loan.segment.as_ref().expect(LENT), 0..bytes)?;
+            self.note_need(need);
         }
         let mut rest = self.record_segment(&mut loan, size, nursery)?;
         let backed_bytes = if self.geometry.lazy { bytes } else { size };
@@ -181,7 +185,8 @@ impl<S: Storage> Pages<S> {
         rest.pages.start = self.geometry.pages(bytes);
         let claim = Claim { pages: 0..rest.pages.start, ..rest };
         drop(rest);
-        Ok(self.grant(claim, if self.commits_zeroed { 0 } else { bytes }, true))
+        let dirty_bytes = if self.commits_zeroed { 0 } else { bytes };
+        Ok(Grant { run: self.issue(claim), dirty_bytes, missed: true })
     }
 
     fn borrow_segment(&self, bytes: u64) -> Result<Loan<'_, S>, Refusal> {

@@ -21,6 +21,9 @@ pub(super) struct Tolerance {
     allowance: AtomicU64,
 }
 
+/// The bytes in use once a request is served. `None` for one that other idle pages could not have served.
+pub(super) type Need = Option<u64>;
+
 impl Tolerance {
     pub(super) fn new() -> Self {
         Self { most_needed: AtomicU64::new(0), allowance: AtomicU64::new(0) }
@@ -92,21 +95,22 @@ impl<S: Storage> Pages<S> {
         released
     }
 
-    /// Called before `fresh` bytes are committed for a run of `bytes`.
-    pub(super) fn release_instead_of_growing(&self, bytes: u64, fresh: u64) {
+    /// Notes what was needed, once the pool has grown for it. A refused request is no measure.
+    pub(super) fn note_need(&self, need: Need) {
+        self.tolerance.most_needed.fetch_max(need.unwrap_or(0), Relaxed);
+    }
+
+    /// Called before `fresh` bytes are committed.
+    pub(super) fn release_instead_of_growing(&self, need: Need, fresh: u64) {
+        let Some(needed) = need else { return };
         let Tolerance { most_needed, allowance } = &self.tolerance;
-        let needed = most_needed.load(Relaxed).max(self.taken_bytes() + bytes);
+        let needed = most_needed.load(Relaxed).max(needed);
         let excess = (self.budget.reserved() + fresh).saturating_sub(needed);
         // Releasing in many small pieces would cost more in page faults than it saves.
         let least = if fresh >= needed / 32 { needed / 16 } else { needed / 3 };
         if excess > allowance.load(Relaxed).clamp(least, needed / 3) {
             allowance.fetch_add(self.decommit(excess.min(fresh)), Relaxed);
         }
-    }
-
-    /// Called once the pool has grown. A request that was refused is no measure of need.
-    pub(super) fn note_need(&self) {
-        self.tolerance.most_needed.fetch_max(self.taken_bytes(), Relaxed);
     }
 
     pub(super) fn release_empty_segments(&self) -> u64 {

@@ -6,8 +6,7 @@ use cubecl_ir::MemoryDeviceProperties;
 use cubecl_server::{
     logging::ServerLogger,
     memory_management::{
-        ErrorGraph, MemoryConfiguration, MemoryManagement,
-        MemoryManagementOptions, PageUpdate,
+        ErrorGraph, MemoryConfiguration, MemoryManagement, MemoryManagementOptions, PageUpdate,
     },
     storage::BytesStorage,
 };

@@ -27,7 +27,7 @@ pub const ALLOCATORS: [&str; 7] =
 pub enum Workload {
     Pair { bytes: usize, threads: usize },
     Replay { trace: &'static str, threads: usize },
-    Cold { trace: &'static str },
+    Cold { trace: &'static str, backed: bool },
     Footprint { trace: &'static str, threads: usize },
     HandOff { bytes: usize },
     Replace { threads: usize, live: usize, max_bytes: usize },
@@ -53,7 +53,7 @@ impl Workload {
         match self {
             Self::Pair { bytes, threads } => time(threads, |_| move || pairs(allocator, bytes)),
             Self::Replay { trace, threads } => replay(allocator, &Trace::recorded(trace), threads),
-            Self::Cold { trace } => cold(allocator, &Trace::recorded(trace)),
+            Self::Cold { trace, backed } => cold(allocator, &Trace::recorded(trace), backed),
             Self::Footprint { trace, threads } => {
                 footprint(allocator, &Trace::recorded(trace), threads)
             }
@@ -106,8 +106,19 @@ fn replay<A: Allocator>(allocator: &'static A, trace: &Trace, threads: usize) ->
     })
 }
 
+/// Writes to memory and unmaps it, as huge pages and as small ones. A hypervisor may have taken the
+/// guest's free memory away, and then its faults cost many times the kernel's, at random.
+fn back_free_memory(bytes: usize) {
+    let mut huge = tensorpool::Pool::new().scratch_of::<u8>(bytes).unwrap();
+    huge.fill(1);
+    black_box((huge, vec![1_u8; bytes]));
+}
+
 /// Microseconds per allocation over one pass in a new process.
-fn cold<A: Allocator>(allocator: &'static A, trace: &Trace) -> Vec<f64> {
+fn cold<A: Allocator>(allocator: &'static A, trace: &Trace, backed: bool) -> Vec<f64> {
+    if backed {
+        back_free_memory(3 * trace.peak_live_bytes as usize);
+    }
     on_threads(1, |_| {
         let start = Instant::now();
         trace.replay(|bytes| written(allocator, bytes, 4096), drop);
@@ -193,14 +204,25 @@ impl<A: Allocator> Replacer<A> {
         let mut random = Random(seed as u64);
         let sizes: Vec<usize> = (0..1024).map(|_| random.log_uniform(256, max_bytes)).collect();
         let live = (0..live).map(|index| Some(touched(allocator, sizes[index % 1024]))).collect();
-        Self { allocator, live, sizes, random }
+        let mut replacer = Self { allocator, live, sizes, random };
+        // Until each buffer has been replaced some times, every allocator is still growing, and
+        // until every page has been written, a write measures the kernel.
+        (0..(32 * replacer.live.len()).clamp(ROUND, 2_000_000))
+            .for_each(|_| replacer.replace(4096));
+        replacer
     }
 
     #[inline(always)]
     fn step(&mut self) {
+        self.replace(usize::MAX);
+    }
+
+    #[inline(always)]
+    fn replace(&mut self, stride: usize) {
         let index = self.random.below(self.live.len());
         self.live[index] = None;
-        self.live[index] = Some(touched(self.allocator, self.sizes[self.random.below(1024)]));
+        self.live[index] =
+            Some(written(self.allocator, self.sizes[self.random.below(1024)], stride));
     }
 }
 
@@ -210,7 +232,6 @@ fn latency<A: Allocator>(allocator: &'static A, threads: usize) -> Vec<f64> {
     let mut samples = on_threads(threads, |index| {
         let mut replacer = Replacer::new(allocator, index, 16, 1 << 20);
         let mut samples = vec![1_u32; steps];
-        (0..ROUND).for_each(|_| replacer.step());
         barrier.wait();
         for sample in &mut samples {
             let start = Instant::now();

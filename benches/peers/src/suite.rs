@@ -115,9 +115,14 @@ pub fn tables() -> Vec<Table> {
         Table::new(
             "cold",
             "Trace replay writing every page, from a cold start (µs per allocation)",
-            RECORDED.map(|trace| host(trace, Workload::Cold { trace })),
+            RECORDED.map(|trace| host(trace, Workload::Cold { trace, backed: false })),
         )
         .target(0.5, 1.0),
+        Table::new(
+            "backed",
+            "The same, when the machine's free memory has just been in use (µs per allocation)",
+            RECORDED.map(|trace| host(trace, Workload::Cold { trace, backed: true })),
+        ),
         Table::new(
             "churn",
             "Producer to consumer, and random replacement (ns)",

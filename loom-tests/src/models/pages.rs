@@ -34,7 +34,7 @@ impl Heap {
     }
 
     fn take(&self, pages: u64) -> Option<Run> {
-        self.reuse(pages).or_else(|| Some(self.own(self.0.grow(pages * PAGE, &[]).ok()?.run)))
+        self.reuse(pages).or_else(|| Some(self.own(self.0.grow(pages * PAGE, &[], 0).ok()?.run)))
     }
 
     fn free(&self, run: Run) {
@@ -110,7 +110,9 @@ fn memory_is_gone_before_its_successor_is_obtained() {
         heap.cycle(1);
         race(&heap, 2, |heap, index| match index {
             0 => _ = heap.0.trim(),
-            _ => heap.0.grow(PAGE, &[0]).into_iter().for_each(|grant| heap.0.give_back(grant.run)),
+            _ => {
+                heap.0.grow(PAGE, &[0], 0).into_iter().for_each(|grant| heap.0.give_back(grant.run))
+            }
         });
         heap.assert_balanced();
     });
