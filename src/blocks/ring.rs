@@ -97,6 +97,7 @@ impl<const PAD: usize> Ring<PAD> {
         self.capacity
     }
 
+    #[cfg(feature = "std")]
     pub(crate) fn metadata_bytes(&self) -> u64 {
         size_of_val(&*self.slots) as u64
     }
@@ -147,6 +148,7 @@ impl<const PAD: usize> Ring<PAD> {
     }
 
     /// Takes every index, if every index is in the ring.
+    #[cfg(any(feature = "std", test))]
     pub(crate) fn claim_all(&self) -> bool {
         let capacity = u64::from(self.capacity);
         loop {

@@ -15,7 +15,7 @@ mod report;
 use std::{
     ops::Deref,
     ptr::NonNull,
-    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+    sync::atomic::Ordering::{AcqRel, Relaxed},
 };
 
 use crossbeam_utils::CachePadded;
@@ -27,7 +27,7 @@ use crate::{
     pages::Pages,
     shards::{Cache, CacheLimits, Home, Local, Shards},
     storage::Storage,
-    sync::{Arc, AtomicU64, fence},
+    sync::{Arc, AtomicU64},
 };
 
 /// Outweighs any number of bytes, so no order of pinning and unpinning reaches zero under a handle.
@@ -154,9 +154,8 @@ impl<S: Storage> Drop for Pins<S> {
         }
         // SAFETY: these pins keep the engine alive up to the subtraction.
         let pins = &unsafe { self.engine.as_ref() }.counters.pins;
-        // Release and Acquire: every use of the engine comes before its end, as in `Arc`.
-        if pins.fetch_sub(self.count, Release) == self.count {
-            fence(Acquire);
+        // Every use of the engine comes before its end. No fence, which ThreadSanitizer cannot see.
+        if pins.fetch_sub(self.count, AcqRel) == self.count {
             // SAFETY: those were the last pins, and the engine came from a box.
             drop(unsafe { Box::from_raw(self.engine.as_ptr()) });
         }

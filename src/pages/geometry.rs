@@ -73,8 +73,8 @@ impl Geometry {
     pub(super) fn segment_bytes(&self, reserved: u64, max_bytes: u64) -> u64 {
         let bytes = if self.lazy {
             // Addresses are cheap, and runs coalesce only within a segment.
-            let most = if usize::BITS < 64 { 256 * MIB } else { 4096 * MIB };
-            reserved.saturating_mul(4).clamp(256 * MIB, most).min(max_bytes.saturating_mul(4))
+            let least = if usize::BITS < 64 { 16 * MIB } else { 256 * MIB };
+            reserved.saturating_mul(4).clamp(least, 16 * least).min(max_bytes.saturating_mul(4))
         } else {
             // All of it counts. A budget must hold several, for outputs apart from their inputs.
             (reserved / 4).clamp(4 * MIB, 256 * MIB).min(max_bytes / 4).min(max_bytes - reserved)
