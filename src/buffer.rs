@@ -107,6 +107,8 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// The most elements that the buffer can hold: at least as many as were asked for.
+    ///
+    /// Do not count on more. To have room for `n`, ask for `n` and then [`clear`](Self::clear).
     pub fn capacity(&self) -> usize {
         (self.lease.capacity() as usize).checked_div(size_of::<T>()).unwrap_or(usize::MAX)
     }
@@ -249,11 +251,24 @@ impl<'a, T: Pod> IntoIterator for &'a mut Buffer<T> {
     }
 }
 
-/// Compares with anything that is a slice: another buffer, a `Vec`, an array.
-impl<T: Pod + PartialEq, U: AsRef<[T]> + ?Sized> PartialEq<U> for Buffer<T> {
-    fn eq(&self, other: &U) -> bool {
-        **self == *other.as_ref()
-    }
+macro_rules! compare_as_slices {
+    ($([$($generics:tt)*] $left:ty, $right:ty;)*) => {$(
+        impl<T: Pod + PartialEq, $($generics)*> PartialEq<$right> for $left {
+            fn eq(&self, other: &$right) -> bool {
+                self[..] == other[..]
+            }
+        }
+    )*};
+}
+
+compare_as_slices! {
+    [] Buffer<T>, Buffer<T>;
+    [] Buffer<T>, [T];
+    [] Buffer<T>, &[T];
+    [] Buffer<T>, Vec<T>;
+    [const N: usize] Buffer<T>, [T; N];
+    [] [T], Buffer<T>;
+    [] Vec<T>, Buffer<T>;
 }
 
 impl<T: Pod + Eq> Eq for Buffer<T> {}

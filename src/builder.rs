@@ -24,6 +24,9 @@ pub struct PoolBuilder {
 
 impl PoolBuilder {
     /// Sets the budget: reserved bytes never exceed it. By default there is none.
+    ///
+    /// Memory is reserved in pages of usually 4 KiB, and each size class in use holds a slab of up to
+    /// 64 KiB. So allow a megabyte or so beyond the live bytes if small buffers come in many sizes.
     pub fn max_bytes(mut self, bytes: u64) -> Self {
         self.max_bytes = Some(bytes);
         self

@@ -36,7 +36,7 @@ pub enum AllocError {
     TooLarge {
         /// What was asked for.
         requested_bytes: u64,
-        /// The name of the limit.
+        /// The name of the limit, for people to read: the wording may change.
         limit: &'static str,
         /// The value of the limit.
         limit_bytes: u64,

@@ -34,7 +34,7 @@ pub struct Snapshot {
 }
 
 /// One size class in a [`Snapshot`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ClassSnapshot {
     /// The size of the class's blocks.
@@ -71,9 +71,13 @@ impl Snapshot {
         let mut classes = BTreeMap::<usize, ClassSnapshot>::new();
         let mut idle_in_slabs = BTreeMap::<u32, u64>::new();
         for slab in slabs {
-            let class = classes.entry(slab.class).or_default();
+            let class = classes.entry(slab.class).or_insert(ClassSnapshot {
+                block_bytes: sizes.block_bytes(slab.class),
+                slabs: 0,
+                live_blocks: 0,
+                idle_bytes: 0,
+            });
             let live_blocks = slab.blocks - slab.free_blocks;
-            class.block_bytes = sizes.block_bytes(slab.class);
             let idle_bytes = slab.bytes - live_blocks * class.block_bytes;
             class.slabs += 1;
             class.live_blocks += live_blocks;

@@ -9,6 +9,7 @@ mod placed;
 mod pool;
 mod read;
 mod region;
+mod share;
 mod spares;
 mod storage;
 mod tensor;

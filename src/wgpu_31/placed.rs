@@ -52,7 +52,7 @@ impl<'a> Placed<'a> {
     }
 
     /// See [`GpuPool::scratch_of`].
-    #[inline]
+    #[inline(always)]
     pub fn scratch_of<T: Pod>(&self, len: usize) -> Result<GpuTensor<T>, GpuError> {
         Ok(GpuTensor::new(self.allocate(bytes_of::<T>(len)?)?, len))
     }

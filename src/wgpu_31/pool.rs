@@ -88,7 +88,7 @@ impl GpuPool {
         Placed::new(self, Rule::Anywhere).scratch_of(len)
     }
 
-    /// An upload of `values`.
+    /// An upload of `values`, of any plain type. Bare float literals are `f64`, so write `1.0_f32`.
     ///
     /// # Errors
     ///

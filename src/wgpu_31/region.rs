@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use wgpu::{BufferSlice, COPY_BUFFER_ALIGNMENT};
 
-use super::{GpuError, context::Context, error::check_aligned, storage::Buffers};
+use super::{GpuError, context::Context, error::check_aligned, share::Share, storage::Buffers};
 use crate::{
     Allocation,
     blocks::{BlockLayout, Claimed, PaddedRing},
@@ -19,6 +19,7 @@ pub(super) struct Arena {
 }
 
 /// Memory that returns to its pool when the last tensor, bind group and encoder let go of it.
+/// [`Share`] copies its bits, so it must hold no `Box` and no cell.
 pub(super) enum Owner {
     Range(Allocation<Buffers>),
     Block(Arc<Arena>, Claimed),
@@ -60,7 +61,7 @@ impl Owner {
 #[derive(Clone, Default)]
 pub struct Region {
     /// `None` if there never were any bytes.
-    pub(super) owner: Option<Arc<Owner>>,
+    pub(super) owner: Option<Share>,
     /// From the start of the owner's memory.
     start: u64,
     pub(super) bytes: u64,
@@ -71,7 +72,7 @@ pub struct Region {
 impl Region {
     #[inline]
     pub(super) fn new(owner: Owner, bytes: u64) -> Self {
-        Self { owner: Some(Arc::new(owner)), start: 0, bytes, room: None }
+        Self { owner: Some(Share::new(owner)), start: 0, bytes, room: None }
     }
 
     /// The `bytes` from `skip` on, which lie within this region.
@@ -93,7 +94,7 @@ impl Region {
     }
 
     pub(super) fn is_shared(&self) -> bool {
-        self.owner.as_ref().is_some_and(|owner| Arc::strong_count(owner) > 1)
+        self.owner.as_ref().is_some_and(Share::is_shared)
     }
 
     pub(super) fn check_member(&self, context: &Arc<Context>) -> Result<(), GpuError> {
