@@ -49,13 +49,17 @@ pub fn draw(results: &Results) -> Result<String, String> {
             "<path d='M{LEFT} {y:.0}H{RIGHT}' stroke='#e4e4e4'/><text x='62' y='{y:.0}' dy='4' text-anchor='end'>{footprint:.2}</text>"
         ));
     }
+    let points: Vec<_> =
+        times.iter().zip(&footprints).map(|(&time, &size)| (x(time), y(size))).collect();
     let mut labels: Vec<(f64, f64)> = Vec::new();
     for (index, name) in ALLOCATORS.iter().enumerate() {
-        let (x, y) = (x(times[index]), y(footprints[index]));
+        let (x, y) = points[index];
         let crowded = labels
             .iter()
             .any(|&(left, top)| (left - x).abs() < 150.0 && (top - (y - 11.0)).abs() < 15.0);
-        let label_y = if crowded { y + 21.0 } else { y - 11.0 };
+        let covers =
+            |&(left, top): &(f64, f64)| (left - x).abs() < 75.0 && (1.0..30.0).contains(&(y - top));
+        let label_y = if crowded || points.iter().any(covers) { y + 21.0 } else { y - 11.0 };
         labels.push((x, label_y));
         let style = if index == 0 { "fill='#c2410c' font-weight='bold'" } else { "fill='#475569'" };
         add(format!(

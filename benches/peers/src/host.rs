@@ -207,8 +207,7 @@ impl<A: Allocator> Replacer<A> {
         let mut replacer = Self { allocator, live, sizes, random };
         // Until each buffer has been replaced some times, every allocator is still growing, and
         // until every page has been written, a write measures the kernel.
-        (0..(8 * replacer.live.len()).clamp(ROUND, 2_000_000))
-            .for_each(|_| replacer.replace(4096));
+        (0..(8 * replacer.live.len()).clamp(ROUND, 2_000_000)).for_each(|_| replacer.replace(4096));
         replacer
     }
 
