@@ -12,7 +12,7 @@ use std::{
     fs,
     hash::{DefaultHasher, Hasher},
     path::{Path, PathBuf},
-    process::ExitCode,
+    process::{Command, ExitCode},
     sync::LazyLock,
     time::Instant,
 };
@@ -112,11 +112,24 @@ fn measure(folder: &Path) -> Result<(), Failure> {
     Ok(())
 }
 
+/// With curl, because a hub client would double the time that this package takes to build.
 fn download() -> Result<PathBuf, Failure> {
-    let model = hf_hub::HFClientSync::new()?.model("sentence-transformers", "all-MiniLM-L6-v2");
-    model.download_file().filename("config.json").send()?;
-    let weights = model.download_file().filename("model.safetensors").send()?;
-    Ok(weights.parent().ok_or("the download has no folder")?.into())
+    const SOURCE: &str =
+        "https://huggingface.co/sentence-transformers/all-MiniLM-L6-v2/resolve/main";
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/all-MiniLM-L6-v2");
+    for name in ["config.json", "model.safetensors"] {
+        let (partial, url) = (folder.join("partial"), format!("{SOURCE}/{name}"));
+        if folder.join(name).exists() {
+            continue;
+        }
+        let mut curl = Command::new("curl");
+        curl.args(["--fail", "--location", "--create-dirs", &url, "--output"]).arg(&partial);
+        if !curl.status().map_err(|error| format!("curl: {error}"))?.success() {
+            return Err(format!("could not download {url}\n{USAGE}").into());
+        }
+        fs::rename(partial, folder.join(name))?;
+    }
+    Ok(folder)
 }
 
 fn compare(folder: &Path, runs: usize) -> Result<(), Failure> {
