@@ -4,6 +4,7 @@ mod memory;
 mod pages;
 mod pool;
 mod ring;
+mod shards;
 mod slabs;
 mod table;
 
