@@ -1,8 +1,8 @@
 //! Serving a request that the thread's cache could not.
 //!
 //! Each step costs more than the last: the shared slabs and idle pages; the same after emptying
-//! this thread's cache and those of dead threads; the same after taking other threads' runs; new memory. Before a refusal it
-//! is all tried again, with every cache emptied and the smallest slab.
+//! this thread's cache and those of dead threads; the same after taking other threads' runs; new
+//! memory. Before a refusal it is all tried again, with every cache emptied and the smallest slab.
 
 use std::sync::atomic::Ordering::Relaxed;
 
