@@ -8,54 +8,51 @@
 
 extern crate alloc;
 
-mod arena;
-mod block_pool;
-mod blocks;
+// From the top layer down. Each imports only from those after it.
+#[cfg(feature = "wgpu-31")]
+#[path = "gpu/mod.rs"]
+pub mod wgpu_31;
+
+mod api;
+
+#[cfg(feature = "std")]
+mod engine;
+
+#[cfg(feature = "std")]
+mod shard;
+
+#[cfg(feature = "std")]
+mod heap;
+
+mod slab;
+
+#[cfg(feature = "std")]
+mod pages;
+
+mod storage;
+
+#[cfg(feature = "std")]
+mod meta;
+
 mod error;
+#[cfg(feature = "std")]
+mod policy;
 mod sanitizer;
 mod sync;
 
-pub use block_pool::{Block, BlockPool, BlockPoolBuilder};
+pub use api::block_pool::{Block, BlockPool, BlockPoolBuilder};
 pub use error::{AllocError, StorageError, StorageErrorKind};
-
-#[cfg(feature = "std")]
-mod buffer;
-#[cfg(feature = "std")]
-mod builder;
-#[cfg(feature = "std")]
-mod classes;
-#[cfg(feature = "std")]
-mod engine;
-#[cfg(feature = "std")]
-mod global;
-#[cfg(feature = "std")]
-mod meta;
-#[cfg(feature = "std")]
-mod offset_pool;
-#[cfg(feature = "std")]
-mod pages;
-#[cfg(feature = "std")]
-mod pool;
-#[cfg(feature = "std")]
-mod shards;
-#[cfg(feature = "std")]
-mod snapshot;
-#[cfg(feature = "std")]
-mod stats;
-#[cfg(feature = "std")]
-mod storage;
-#[cfg(feature = "wgpu-31")]
-pub mod wgpu_31;
-
 #[cfg(feature = "std")]
 pub use {
-    buffer::Buffer,
-    builder::PoolBuilder,
-    global::PoolAlloc,
-    offset_pool::{Allocation, OffsetPool},
-    pool::Pool,
-    snapshot::{ClassSnapshot, SegmentSnapshot, Snapshot},
-    stats::Stats,
+    api::{
+        buffer::Buffer,
+        builder::PoolBuilder,
+        global::PoolAlloc,
+        offset_pool::{Allocation, OffsetPool},
+        pool::Pool,
+        snapshot::{ClassSnapshot, SegmentSnapshot, Snapshot},
+        stats::Stats,
+    },
     storage::{HostStorage, Storage},
 };
 

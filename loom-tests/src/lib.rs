@@ -8,45 +8,28 @@
 
 extern crate alloc;
 
-#[path = "../../src/arena.rs"]
-mod arena;
-#[path = "../../src/block_pool.rs"]
-mod block_pool;
-#[path = "../../src/blocks/mod.rs"]
-mod blocks;
-#[path = "../../src/buffer.rs"]
-mod buffer;
-#[path = "../../src/builder.rs"]
-mod builder;
-#[path = "../../src/classes/mod.rs"]
-mod classes;
+#[path = "../../src/api/mod.rs"]
+mod api;
 #[path = "../../src/engine/mod.rs"]
 mod engine;
 #[path = "../../src/error.rs"]
 mod error;
-#[path = "../../src/meta.rs"]
+#[path = "../../src/heap/mod.rs"]
+mod heap;
+#[path = "../../src/meta/mod.rs"]
 mod meta;
-#[path = "../../src/offset_pool.rs"]
-mod offset_pool;
 #[path = "../../src/pages/mod.rs"]
 mod pages;
-#[path = "../../src/pool.rs"]
-mod pool;
+#[path = "../../src/policy.rs"]
+mod policy;
 #[path = "../../src/sanitizer.rs"]
 mod sanitizer;
-#[path = "../../src/shards/mod.rs"]
-mod shards;
-#[path = "../../src/snapshot.rs"]
-mod snapshot;
-#[path = "../../src/stats.rs"]
-mod stats;
+#[path = "../../src/shard/mod.rs"]
+mod shard;
+#[path = "../../src/slab/mod.rs"]
+mod slab;
 #[path = "../../src/storage/mod.rs"]
 mod storage;
 
 mod models;
 mod sync;
-
-use {
-    buffer::Buffer, builder::PoolBuilder, offset_pool::OffsetPool, pool::Pool, snapshot::Snapshot,
-    stats::Stats,
-};

@@ -1,32 +1,40 @@
-//! Statistics and snapshots of an engine.
+//! What an engine can say about itself.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Engine;
-use crate::{
-    snapshot::Snapshot,
-    stats::{Readings, Stats},
-    storage::Storage,
-};
+use super::state::Engine;
+use crate::{pages::SegmentView, shard::Totals, slab::SlabView, storage::Storage};
+
+/// Counters read one after another, which need not agree while threads are at work.
+pub(crate) struct Readings {
+    pub(crate) totals: Totals,
+    pub(crate) failures: u64,
+    pub(crate) reserved_bytes: u64,
+    pub(crate) peak_reserved_bytes: u64,
+    pub(crate) metadata_bytes: u64,
+}
 
 impl<S: Storage> Engine<S> {
-    pub(crate) fn stats(&self) -> Stats {
+    pub(crate) fn readings(&self) -> Readings {
         Readings {
             totals: self.shards.totals(),
-            misses: self.counters.misses.load(Relaxed),
-            failures: self.counters.failures.load(Relaxed),
-            budget: &self.pages.budget,
+            failures: self.shared.failures.load(Relaxed),
+            reserved_bytes: self.pages.budget.reserved(),
+            peak_reserved_bytes: self.pages.budget.peak(),
             metadata_bytes: size_of::<Self>() as u64
                 + self.pages.metadata_bytes()
                 + self.slabs.metadata_bytes()
                 + self.shards.metadata_bytes(),
         }
-        .reconcile()
     }
 
-    /// Empties the caches first, since what they hold would look live.
-    pub(crate) fn snapshot(&self) -> Snapshot {
-        self.recover();
-        Snapshot::new(&self.slabs.sizes, self.pages.views(), self.slabs.views())
+    /// Empties the heaps first, since what they hold would look live.
+    pub(crate) fn views(
+        &self,
+    ) -> (impl Iterator<Item = SegmentView>, impl Iterator<Item = SlabView>) {
+        let _in_flight = self.in_flight();
+        self.pages.storage.flush();
+        self.empty_all_heaps();
+        (self.pages.views(), self.slabs.views())
     }
 }

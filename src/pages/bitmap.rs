@@ -32,10 +32,10 @@ pub(super) struct Bitmap {
 impl Bitmap {
     /// A map in which the caller has taken every page, and none is backed.
     pub(super) fn new(pages: u32) -> Result<Self, AllocError> {
-        let word = || Word { taken: AtomicU64::new(FULL), backed: AtomicU64::new(0) };
+        let word = |_| Word { taken: AtomicU64::new(FULL), backed: AtomicU64::new(0) };
         Ok(Self {
             words: Array::new(pages.div_ceil(WORD_PAGES) as usize, word)?,
-            groups: Array::new(pages.div_ceil(GROUP_PAGES) as usize, Summary::new)?,
+            groups: Array::new(pages.div_ceil(GROUP_PAGES) as usize, |_| Summary::new())?,
             whole: Summary::new(),
         })
     }
@@ -48,10 +48,10 @@ impl Bitmap {
         (size_of_val(&*self.words) + size_of_val(&*self.groups)) as u64
     }
 
-    /// Takes the lowest run of at least `min` wanted pages, and up to `max` of it.
-    pub(super) fn claim_first(&self, want: Want, min: u32, max: u32) -> Option<Range<u32>> {
+    /// Takes the lowest run of `len` wanted pages.
+    pub(super) fn claim_first(&self, want: Want, len: u32) -> Option<Range<u32>> {
         loop {
-            let pages = self.find(want, min, max)?;
+            let pages = self.find(want, len)?;
             if self.claim(pages.clone()) {
                 return Some(pages);
             }
@@ -116,7 +116,7 @@ impl Bitmap {
 
     /// The first idle run within `pages`, cut to `max` pages.
     pub(super) fn next_idle(&self, pages: Range<u32>, max: u32) -> Option<Range<u32>> {
-        let start = self.find(Want::Idle, 1, 1)?.start.max(pages.start);
+        let start = self.find(Want::Idle, 1)?.start.max(pages.start);
         let run = self.free_runs(start.min(pages.end)..pages.end, Want::Idle).next()?;
         Some(run.start..run.end.min(run.start + max))
     }
@@ -136,26 +136,26 @@ impl Bitmap {
         })
     }
 
-    fn find(&self, want: Want, min: u32, max: u32) -> Option<Range<u32>> {
+    fn find(&self, want: Want, len: u32) -> Option<Range<u32>> {
         let whole = self.whole.read(want);
-        if whole.longest < min {
+        if whole.longest < len {
             return None;
         }
-        let found = (0..self.groups.len()).find_map(|group| self.find_from(group, want, min, max));
+        let found = (0..self.groups.len()).find_map(|group| self.find_from(group, want, len));
         if found.is_none() {
-            self.whole.record(want, whole, min - 1);
+            self.whole.record(want, whole, len - 1);
         }
         found
     }
 
     /// Looks among the runs that start in one group.
-    fn find_from(&self, group: usize, want: Want, min: u32, max: u32) -> Option<Range<u32>> {
+    fn find_from(&self, group: usize, want: Want, len: u32) -> Option<Range<u32>> {
         let summary = &self.groups[group];
         let first = group as u32 * GROUP_PAGES;
         let limit = (first + GROUP_PAGES).min(self.capacity());
         let known = summary.read(want);
         // If none within the group is long enough, only one that runs on past its end can be.
-        let skipping = known.longest < min;
+        let skipping = known.longest < len;
         let from = if skipping { limit - known.longest } else { first };
         let mut longest = 0;
         let mut next = from;
@@ -164,9 +164,9 @@ impl Bitmap {
             if start == limit {
                 break;
             }
-            let horizon = start.saturating_add(max).min(self.capacity());
+            let horizon = start.saturating_add(len).min(self.capacity());
             let end = self.seek(start + 1..horizon, |word| !wanted(word, want));
-            if end - start >= min {
+            if end - start == len {
                 return Some(start..end);
             }
             next = end.min(limit);
@@ -244,7 +244,7 @@ mod tests {
                     streak = if taken { 0 } else { streak + 1 };
                     streak == len
                 });
-                let found = bitmap.claim_first(Want::Free, len, len);
+                let found = bitmap.claim_first(Want::Free, len);
                 assert_eq!(found, expected.map(|last| last as u32 + 1 - len..last as u32 + 1));
                 held.extend(found.clone());
                 found.unwrap_or(0..0)

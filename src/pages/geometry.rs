@@ -1,21 +1,17 @@
 //! The sizes that a pool derives from its storage and its budget.
 
-use super::Place;
-use crate::{blocks::checked_alignment, error::AllocError, storage::Storage};
-
-const KIB: u64 = 1 << 10;
-const MIB: u64 = 1 << 20;
-
-/// The page size where nothing calls for another.
-const PAGE_BYTES: u64 = if cfg!(loom) { 128 } else { 4 * KIB };
+use super::run::Place;
+use crate::{
+    error::AllocError,
+    policy::PAGE_BYTES,
+    storage::{Storage, checked_alignment},
+};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Geometry {
     pub(crate) alignment: u64,
     pub(crate) page_bytes: u64,
     pub(crate) max_segment_bytes: u64,
-    /// Zero where a nursery would take too large a share.
-    pub(crate) nursery_bytes: u64,
     /// Whether only committed pages count, rather than whole segments.
     pub(crate) lazy: bool,
 }
@@ -32,7 +28,7 @@ impl Geometry {
         // A small budget or segment gets small pages, so that it still holds several sizes.
         let fitting = 1 << (max_bytes / 64).min(largest / 4).max(1).ilog2();
         let page_bytes = (PAGE_BYTES.min(fitting)).max(alignment).max(granularity.unwrap_or(0));
-        if page_bytes > 1024 * MIB || page_bytes / alignment > 1 << 20 {
+        if page_bytes > 1 << 30 || page_bytes / alignment > 1 << 20 {
             return invalid("the storage's alignment or commit granularity is too coarse");
         }
         if largest < page_bytes {
@@ -43,13 +39,7 @@ impl Geometry {
         }
         let addressable = Place::MAX_SEGMENT_BYTES.min(page_bytes << 30);
         let max_segment_bytes = largest.min(addressable) & !(page_bytes - 1);
-        let lazy = granularity.is_some();
-        let nursery_bytes = Some(if lazy { 4 * MIB } else { 2 * MIB })
-            .filter(|&bytes| {
-                bytes <= max_bytes / 16 && (page_bytes..=max_segment_bytes).contains(&bytes)
-            })
-            .unwrap_or(0);
-        Ok(Self { alignment, page_bytes, max_segment_bytes, nursery_bytes, lazy })
+        Ok(Self { alignment, page_bytes, max_segment_bytes, lazy: granularity.is_some() })
     }
 
     /// `bytes`, at most the largest segment, rounded up to whole pages.
@@ -67,18 +57,5 @@ impl Geometry {
     #[inline]
     pub(super) fn bytes(&self, pages: u32) -> u64 {
         u64::from(pages) * self.page_bytes
-    }
-
-    /// The size to try for a new segment, before the request at hand is considered.
-    pub(super) fn segment_bytes(&self, reserved: u64, max_bytes: u64) -> u64 {
-        let bytes = if self.lazy {
-            // Addresses are cheap, and runs coalesce only within a segment.
-            let least = if usize::BITS < 64 { 16 * MIB } else { 256 * MIB };
-            reserved.saturating_mul(4).clamp(least, 16 * least).min(max_bytes.saturating_mul(4))
-        } else {
-            // All of it counts. A budget must hold several, for outputs apart from their inputs.
-            (reserved / 4).clamp(4 * MIB, 256 * MIB).min(max_bytes / 4).min(max_bytes - reserved)
-        };
-        self.bytes(self.pages(bytes))
     }
 }

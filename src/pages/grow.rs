@@ -1,31 +1,49 @@
-//! Getting more memory from the storage.
+//! Taking pages, with more memory from the storage where the caller allows it.
 
 use super::{
-    Claim, Pages, Place, Run, Scope, budget::Charge, release::Need, segment::Segment, summary::Want,
+    budget::Charge,
+    map::{Claim, Pages},
+    run::{Address, Place, Run},
+    segment::{Segment, Zone},
+    summary::Want,
 };
 use crate::{
     error::{AllocError, StorageError, StorageErrorKind},
+    policy::{self, SEGMENTS_IN_A_LIMIT},
     storage::Storage,
 };
 
-/// A run, and what it took to get it.
-pub(crate) struct Grant {
-    pub(crate) run: Run,
-    /// The run is zero from this offset on.
+/// How far a request may go for pages. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// Idle pages. This never calls the storage.
+    Idle,
+    /// New memory in the request's own zone.
+    New,
+    /// Any pages in any zone, for when memory is short.
+    Any,
+}
+
+/// Some memory, and what it took to get it.
+pub(crate) struct Grant<T = Run> {
+    pub(crate) memory: T,
+    /// It is zero from this offset on.
     pub(crate) dirty_bytes: u64,
     /// Whether the reserved bytes had to grow.
     pub(crate) missed: bool,
 }
 
-impl Grant {
-    pub(crate) fn reused(run: Run) -> Self {
-        Self { dirty_bytes: run.bytes, run, missed: false }
+impl<T> Grant<T> {
+    pub(crate) fn reused(memory: T) -> Self {
+        Self { memory, dirty_bytes: u64::MAX, missed: false }
     }
 }
 
-/// Why there is no run.
+/// Why there is no memory.
 #[derive(Debug)]
 pub(crate) enum Refusal {
+    /// The source has none that suits.
+    NotFound,
     Budget,
     Failed(AllocError),
 }
@@ -36,115 +54,147 @@ impl<E: Into<AllocError>> From<E> for Refusal {
     }
 }
 
+impl Refusal {
+    /// Whether another source, a smaller request or the same after a release could fare better.
+    pub(crate) fn is_shortage(&self) -> bool {
+        match self {
+            Self::NotFound | Self::Budget => true,
+            Self::Failed(AllocError::Storage(error)) => {
+                error.kind() == StorageErrorKind::OutOfMemory
+            }
+            Self::Failed(_) => false,
+        }
+    }
+}
+
 impl<S: Storage> Pages<S> {
-    /// Takes a run of `bytes`, in none of the segments in `avoid`, with new memory as needed.
-    /// `cached_bytes` of the taken pages are spare, and so are no reason to let the pool stay large.
-    pub(crate) fn grow(
+    /// Takes `bytes` of whole pages for `zone`, in none of the segments in `avoid`.
+    pub(crate) fn take(
         &self,
         bytes: u64,
-        avoid: &[u32],
-        cached_bytes: u64,
+        (zone, avoid): (Zone, &[u32]),
+        source: Source,
     ) -> Result<Grant, Refusal> {
-        self.check_budget(bytes)?;
-        let need = Some(self.taken_bytes().saturating_sub(cached_bytes) + bytes);
         let pages = self.geometry.pages(bytes);
-        if let Some(claim) = self.claim(Want::Free, pages, pages, Scope { nursery: false, avoid }) {
-            return self.back(claim, need);
+        let claim = |want, zone| self.claim((want, pages), zone, avoid);
+        // A run may borrow another zone's idle pages, but a slab would pin them for long.
+        let borrows = zone != Zone::SLABS || source == Source::Any;
+        let idle = claim(Want::Idle, Some(zone));
+        if let Some(claim) = idle.or_else(|| borrows.then(|| claim(Want::Idle, None))?) {
+            return Ok(Grant::reused(self.issue(claim)));
         }
-        self.release_empty_segments();
-        let size = self.geometry.segment_bytes(self.budget.reserved(), self.budget.max_bytes());
-        self.add_segment(bytes, size.max(bytes), false, need)
-    }
-
-    /// Takes a run for a slab from the nursery, unless that is full or the pool too small for one.
-    ///
-    /// The nursery is a small segment for the first slabs. Among the large runs, each long-lived or
-    /// cached block would split the free space in two, and the pool would grow by half.
-    pub(crate) fn nurse(&self, bytes: u64, avoid: &[u32]) -> Option<Grant> {
-        let size = self.geometry.nursery_bytes;
-        let (pages, scope) = (self.geometry.pages(bytes), Scope { nursery: true, avoid });
-        if bytes > size {
-            return None;
-        }
-        let claim = self
-            .claim_idle(pages, pages, scope)
-            .or_else(|| self.claim(Want::Free, pages, pages, scope));
-        let exists =
-            || self.segments.iter().any(|(_, segment)| segment.nursery && segment.pages() > 0);
-        match claim {
-            Some(claim) => self.back(claim, None).ok(),
-            None if exists() => None,
-            None => self.add_segment(bytes, size, true, None).ok(),
+        self.check_growth(bytes, source)?;
+        match claim(Want::Free, (source == Source::New).then_some(zone)) {
+            Some(claim) => self.back(claim),
+            None => self.add_segment(bytes, self.segment_bytes(zone).max(bytes), zone),
         }
     }
 
-    /// Takes a whole segment of `bytes` or up to a quarter more.
-    pub(crate) fn dedicate(&self, bytes: u64) -> Option<Result<Grant, Refusal>> {
-        let pages = self.geometry.pages(bytes);
-        let claim = self.segments.iter().filter(|(_, segment)| !segment.nursery).find_map(
-            |(id, segment)| {
-                Some(Claim {
-                    id,
-                    segment,
-                    pages: 0..segment.claim_all(pages..pages + pages / 4 + 1)?,
-                })
-            },
-        );
-        claim.map(|claim| self.back(claim, None))
-    }
-
-    /// Makes a new segment of exactly `bytes`, and takes it whole.
-    pub(crate) fn grow_dedicated(&self, bytes: u64) -> Result<Grant, Refusal> {
-        self.check_budget(bytes)?;
-        self.release_empty_segments();
-        self.add_segment(bytes, bytes, false, None)
-    }
-
-    /// Takes the `bytes` that start at `place`, the end of a run that the caller holds.
-    pub(crate) fn extend(&self, place: Place, bytes: u64) -> Option<Grant> {
-        let (id, segment) = (place.segment(), &self.segments[place.segment()]);
+    /// Takes the `bytes` that start at `place`. The caller need not hold the page before it.
+    pub(crate) fn take_at(
+        &self,
+        place: Place,
+        bytes: u64,
+        source: Source,
+    ) -> Result<Grant, Refusal> {
+        let segment = &self.segments[place.segment()];
         let first = self.geometry.pages(place.offset());
         let pages = first..first + self.geometry.pages(bytes);
-        if pages.end > segment.pages() || !segment.bitmap.claim(pages.clone()) {
-            return None;
+        let want = if source == Source::Idle { Want::Idle } else { Want::Free };
+        let found = pages.end <= segment.pages()
+            && segment.bitmap.free_runs(pages.clone(), want).next() == Some(pages.clone())
+            && segment.bitmap.claim(pages.clone());
+        let claim = found.then(|| Claim { segment, pages }).ok_or(Refusal::NotFound)?;
+        if !claim.is_backed() {
+            self.check_growth(bytes, source)?;
         }
-        self.back(Claim { id, segment, pages }, Some(self.taken_bytes() + bytes)).ok()
+        self.back(claim)
+    }
+
+    /// Takes a whole segment of `bytes`, or an empty one of up to a quarter more.
+    pub(crate) fn take_segment(&self, bytes: u64, source: Source) -> Result<Grant, Refusal> {
+        let pages = self.geometry.pages(bytes);
+        let empty = self.shared_segments().find_map(|segment| {
+            Some(Claim { segment, pages: 0..segment.claim_all(pages..pages + pages / 4 + 1)? })
+        });
+        let grant = match empty {
+            Some(claim) if source != Source::Idle || claim.is_backed() => self.back(claim),
+            _ => Err(Refusal::NotFound),
+        };
+        let grant = match grant {
+            Err(refusal) if refusal.is_shortage() => {
+                self.check_growth(bytes, source)?;
+                self.add_segment(bytes, bytes, Zone::DEDICATED)?
+            }
+            grant => grant?,
+        };
+        self.shared.remove(grant.memory.place().segment());
+        Ok(grant)
+    }
+
+    /// Whether the storage could serve `bytes` if the pool gave back all that it does not use. It asks
+    /// the storage for the difference, and returns that at once.
+    pub(crate) fn could_serve_after_a_trim(&self, bytes: u64, live_bytes: u64) -> bool {
+        let spare = self.bytes_of(|_| true).saturating_sub(live_bytes);
+        let rest = self.geometry.whole_pages(bytes.saturating_sub(spare));
+        spare > 0 && (rest == 0 || self.borrow_segment(rest, rest).is_ok())
+    }
+
+    /// The size of the segment that `zone` would get next, unless a request needs more.
+    pub(crate) fn segment_bytes(&self, zone: Zone) -> u64 {
+        let (lazy, max_bytes) = (self.geometry.lazy, self.budget.max_bytes());
+        let zone_bytes = self.bytes_of(|segment| segment.zone() == zone);
+        let limit = match lazy {
+            true => max_bytes.saturating_mul(SEGMENTS_IN_A_LIMIT),
+            false => {
+                let tightest = max_bytes.min(self.limits.max_idle_bytes.unwrap_or(u64::MAX));
+                (tightest / SEGMENTS_IN_A_LIMIT).min(self.budget.headroom())
+            }
+        };
+        let bytes = policy::segment_bytes(zone_bytes, lazy, zone == Zone::SLABS).min(limit);
+        self.geometry.bytes(self.geometry.pages(bytes))
+    }
+
+    fn bytes_of(&self, counts: impl Fn(&&Segment<S::Segment>) -> bool) -> u64 {
+        let segments = self.shared_segments().filter(counts);
+        segments.map(|segment| self.geometry.bytes(segment.pages())).sum()
     }
 
     /// Refuses what no release could make room for, before anything is released for it.
-    fn check_budget(&self, bytes: u64) -> Result<(), Refusal> {
-        match self.taken_bytes() + bytes <= self.budget.max_bytes() {
-            true => Ok(()),
-            false => Err(Refusal::Budget),
+    fn check_growth(&self, bytes: u64, source: Source) -> Result<(), Refusal> {
+        if source == Source::Idle {
+            Err(Refusal::NotFound)
+        } else if self.taken_bytes() + bytes > self.budget.max_bytes() {
+            Err(Refusal::Budget)
+        } else {
+            Ok(())
         }
     }
 
     /// Commits the pages of a claim that have no memory behind them.
-    fn back(&self, claim: Claim<'_, S::Segment>, need: Need) -> Result<Grant, Refusal> {
+    fn back(&self, claim: Claim<'_, S::Segment>) -> Result<Grant, Refusal> {
         let bitmap = &claim.segment.bitmap;
         let gaps = || bitmap.stretches(claim.pages.clone(), false);
-        let fresh = self.geometry.bytes(gaps().map(|gap| gap.len() as u32).sum());
-        let bytes = self.geometry.bytes(claim.pages.len() as u32);
-        let mut dirty_bytes = bytes;
-        if fresh > 0 {
-            let mut charge = self.charge(fresh, need)?;
-            for gap in gaps() {
-                let gap_bytes = self.geometry.bytes(gap.len() as u32);
-                self.storage.commit(claim.resource(), self.byte_range(&gap))?;
-                if self.commits_zeroed && gap.end == claim.pages.end {
-                    dirty_bytes -= gap_bytes;
-                }
-                charge.keep(gap_bytes);
-                bitmap.set_backed(gap, true);
-            }
-            self.note_need(need);
+        let fresh_bytes = self.geometry.bytes(gaps().map(|gap| gap.len() as u32).sum());
+        if fresh_bytes == 0 {
+            return Ok(Grant::reused(self.issue(claim)));
         }
-        Ok(Grant { run: self.issue(claim), dirty_bytes, missed: fresh > 0 })
+        let mut dirty_bytes = self.geometry.bytes(claim.pages.len() as u32);
+        let mut charge = self.charge(fresh_bytes)?;
+        for gap in gaps() {
+            let gap_bytes = self.geometry.bytes(gap.len() as u32);
+            self.storage.commit(claim.resource(), self.byte_range(&gap))?;
+            if self.commits_zeroed && gap.end == claim.pages.end {
+                dirty_bytes -= gap_bytes;
+            }
+            charge.keep(gap_bytes);
+            bitmap.set_backed(gap, true);
+        }
+        Ok(Grant { memory: self.issue(claim), dirty_bytes, missed: true })
     }
 
     /// Charges `bytes`, releasing idle memory to make room.
-    fn charge(&self, bytes: u64, need: Need) -> Result<Charge<'_>, Refusal> {
-        self.release_instead_of_growing(need, bytes);
+    fn charge(&self, bytes: u64) -> Result<Charge<'_>, Refusal> {
         loop {
             if let Some(charge) = self.budget.charge(bytes) {
                 return Ok(charge);
@@ -156,43 +206,42 @@ impl<S: Storage> Pages<S> {
         }
     }
 
-    /// Adds a segment of `size` bytes or, failing that, fewer, and takes its first `bytes`.
+    /// Adds a segment of `segment_bytes` or, failing that, fewer, and takes its first `bytes`.
     fn add_segment(
         &self,
         bytes: u64,
-        mut size: u64,
-        nursery: bool,
-        need: Need,
+        mut segment_bytes: u64,
+        zone: Zone,
     ) -> Result<Grant, Refusal> {
         let mut loan = loop {
-            match self.borrow_segment(size) {
-                Err(refusal) if size > bytes && !nursery && refusal.wants_less() => {
-                    size = self.geometry.whole_pages(size / 2).max(bytes);
+            match self.borrow_segment(segment_bytes, bytes) {
+                Err(refusal) if segment_bytes > bytes && refusal.is_shortage() => {
+                    segment_bytes = self.geometry.whole_pages(segment_bytes / 2).max(bytes);
                 }
                 result => break result?,
             }
         };
-        // Before the segment has a record, so that a refused request leaves nothing behind.
-        if self.geometry.lazy {
-            loan.charge = self.charge(bytes, need)?;
-            self.storage.commit(loan.segment.as_ref().expect(LENT), 0..bytes)?;
-            self.note_need(need);
-        }
-        let mut rest = self.record_segment(&mut loan, size, nursery)?;
-        let backed_bytes = if self.geometry.lazy { bytes } else { size };
-        rest.segment.bitmap.set_backed(0..self.geometry.pages(backed_bytes), true);
-        loan.charge.keep(backed_bytes);
+        let mut rest = self.record_segment(&mut loan, segment_bytes, zone)?;
+        rest.segment.bitmap.set_backed(0..self.geometry.pages(loan.backed_bytes), true);
+        loan.charge.keep(loan.backed_bytes);
         rest.pages.start = self.geometry.pages(bytes);
-        let claim = Claim { pages: 0..rest.pages.start, ..rest };
+        let claim = Claim { segment: rest.segment, pages: 0..rest.pages.start };
         drop(rest);
         let dirty_bytes = if self.commits_zeroed { 0 } else { bytes };
-        Ok(Grant { run: self.issue(claim), dirty_bytes, missed: true })
+        Ok(Grant { memory: self.issue(claim), dirty_bytes, missed: true })
     }
 
-    fn borrow_segment(&self, bytes: u64) -> Result<Loan<'_, S>, Refusal> {
-        let eager_bytes = if self.geometry.lazy { 0 } else { bytes };
-        let charge = self.budget.charge(eager_bytes).ok_or(Refusal::Budget)?;
-        Ok(Loan { segment: Some(self.storage.allocate(bytes)?), storage: &self.storage, charge })
+    /// A segment with memory behind its first `bytes`. It has no record yet, so that a refused
+    /// request leaves nothing behind.
+    fn borrow_segment(&self, segment_bytes: u64, bytes: u64) -> Result<Loan<'_, S>, Refusal> {
+        let backed_bytes = if self.geometry.lazy { bytes } else { segment_bytes };
+        let charge = self.charge(backed_bytes)?;
+        let segment = Some(self.storage.allocate(segment_bytes)?);
+        let loan = Loan { storage: &self.storage, segment, backed_bytes, charge };
+        if self.geometry.lazy {
+            self.storage.commit(loan.segment.as_ref().expect(LENT), 0..bytes)?;
+        }
+        Ok(loan)
     }
 
     /// Moves a segment of `bytes` into a record, and claims all of it.
@@ -201,37 +250,26 @@ impl<S: Storage> Pages<S> {
         &self,
         loan: &mut Loan<'_, S>,
         bytes: u64,
-        nursery: bool,
-    ) -> Result<Claim<'_, S::Segment>, Refusal> {
-        let base = (self.base_of)(&self.storage, loan.segment.as_ref().expect(LENT));
+        zone: Zone,
+    ) -> Result<Claim<'_, S::Segment>, AllocError> {
+        let resource = loan.segment.as_ref().expect(LENT);
+        let base = self.base_of.map_or(Address::NONE, |base_of| base_of(&self.storage, resource));
         let pages = self.geometry.pages(bytes);
-        let (id, segment) = match self
-            .segments
-            .iter()
-            .find(|(_, segment)| segment.nursery == nursery && segment.occupy(pages))
-        {
-            Some(record) => record,
-            None => self.segments.push(Segment::new(pages, nursery)?)?,
+        let segment = match self.vacant.take(|id| pages <= self.segments[id].bitmap.capacity()) {
+            Some(id) => &self.segments[id],
+            None => self.segments.push(|id| {
+                if id >= Place::MAX_SEGMENTS {
+                    Err(StorageError::fixed(StorageErrorKind::Other, "too many segments"))?;
+                }
+                self.shared.reserve(id)?;
+                self.vacant.reserve(id)?;
+                Segment::new(id, pages)
+            })?,
         };
-        if id >= Place::MAX_SEGMENTS {
-            return Err(StorageError::fixed(StorageErrorKind::Other, "too many segments").into());
-        }
-        // SAFETY: the record was just made or occupied.
-        unsafe { segment.open(loan.segment.take().expect(LENT), base, pages) };
-        Ok(Claim { id, segment, pages: 0..pages })
-    }
-}
-
-impl Refusal {
-    /// Whether a smaller request, or the same after a release, could fare better.
-    pub(crate) fn wants_less(&self) -> bool {
-        match self {
-            Self::Budget => true,
-            Self::Failed(AllocError::Storage(error)) => {
-                error.kind() == StorageErrorKind::OutOfMemory
-            }
-            Self::Failed(_) => false,
-        }
+        // SAFETY: the record was just made, or taken as vacant.
+        unsafe { segment.open(loan.segment.take().expect(LENT), base, pages, zone) };
+        self.shared.insert(segment.id);
+        Ok(Claim { segment, pages: 0..pages })
     }
 }
 
@@ -239,6 +277,7 @@ impl Refusal {
 struct Loan<'a, S: Storage> {
     storage: &'a S,
     segment: Option<S::Segment>,
+    backed_bytes: u64,
     charge: Charge<'a>,
 }
 

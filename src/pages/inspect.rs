@@ -1,8 +1,8 @@
-//! Reading the state of the pages, for reports and for finding a run by its address.
+//! Reading the state of the pages, for reports.
 
 use std::ops::Range;
 
-use super::{Address, Pages, Place, summary::Want};
+use super::{map::Pages, summary::Want};
 use crate::storage::Storage;
 
 /// What a stretch of free pages is.
@@ -35,18 +35,11 @@ impl<S: Storage> Pages<S> {
         })
     }
 
-    /// The place of a host address, if it lies in a segment. Needs `keeps_segments`.
-    pub(crate) fn locate(&self, address: Address) -> Option<Place> {
-        self.segments.iter().find_map(|(id, segment)| {
-            // A segment that is just being opened may show its size before its address.
-            let base = std::ptr::NonNull::new(segment.base().0)?;
-            let offset = address.0.addr().wrapping_sub(base.addr().get()) as u64;
-            (offset < self.geometry.bytes(segment.pages())).then(|| Place::new(id, offset))
-        })
-    }
-
     pub(crate) fn metadata_bytes(&self) -> u64 {
         let bitmaps = self.segments.iter().map(|(_, segment)| segment.bitmap.metadata_bytes());
-        self.segments.metadata_bytes() + bitmaps.sum::<u64>()
+        self.segments.metadata_bytes()
+            + self.shared.metadata_bytes()
+            + self.vacant.metadata_bytes()
+            + bitmaps.sum::<u64>()
     }
 }

@@ -20,22 +20,17 @@ impl Address {
     pub(crate) fn plus(self, bytes: u64) -> Self {
         Self(self.0.wrapping_add(bytes as usize))
     }
-
-    #[inline]
-    pub(crate) fn minus(self, bytes: u64) -> Self {
-        Self(self.0.wrapping_sub(bytes as usize))
-    }
 }
 
-/// A segment's id and a byte offset in it, in one number whose top bit is clear. Places in
-/// different segments are never adjacent.
+/// A segment's id and a byte offset in it, in one number. Places in different
+/// segments are never adjacent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Place(pub(crate) u64);
 
 impl Place {
     const OFFSET_BITS: u32 = 40;
     pub(super) const MAX_SEGMENT_BYTES: u64 = 1 << (Self::OFFSET_BITS - 1);
-    pub(super) const MAX_SEGMENTS: u32 = 1 << (63 - Self::OFFSET_BITS);
+    pub(super) const MAX_SEGMENTS: u32 = 1 << (64 - Self::OFFSET_BITS);
 
     pub(crate) fn new(segment: u32, offset: u64) -> Self {
         Self((u64::from(segment) << Self::OFFSET_BITS) | offset)
@@ -61,40 +56,38 @@ impl Place {
 #[derive(Debug)]
 #[must_use]
 pub(crate) struct Run {
-    pub(crate) place: Place,
-    pub(crate) address: Address,
-    pub(crate) bytes: u64,
+    place: Place,
+    address: Address,
+    bytes: u64,
 }
 
 impl Run {
+    /// # Safety
+    ///
+    /// The caller holds these pages in another form, and gives that up.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn from_held(place: Place, address: Address, bytes: u64) -> Self {
+        Self { place, address, bytes }
+    }
+
+    #[inline]
+    pub(crate) fn place(&self) -> Place {
+        self.place
+    }
+
+    #[inline]
+    pub(crate) fn address(&self) -> Address {
+        self.address
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     #[inline]
     pub(crate) fn end(&self) -> Place {
         self.place.plus(self.bytes)
     }
-
-    /// Cuts off the first `bytes`, a whole number of pages.
-    #[inline]
-    pub(crate) fn split_front(&mut self, bytes: u64) -> Self {
-        let front = Self { bytes, ..*self };
-        self.place = self.place.plus(bytes);
-        self.address = self.address.plus(bytes);
-        self.bytes -= bytes;
-        front
-    }
-
-    /// Joins a run that starts where this one ends.
-    #[inline]
-    pub(crate) fn append(&mut self, next: Self) {
-        debug_assert_eq!(self.end(), next.place);
-        self.bytes += next.bytes;
-    }
-}
-
-/// How far into its run a buffer starts: a multiple of `alignment`, at most `slack`.
-///
-/// Buffers that all began on a page would fight over the same few cache sets.
-#[inline]
-pub(crate) fn stagger(place: Place, slack: u64, alignment_shift: u32) -> u64 {
-    let fraction = place.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 40;
-    ((fraction * ((slack >> alignment_shift) + 1)) >> 24) << alignment_shift
 }

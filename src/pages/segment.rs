@@ -7,22 +7,34 @@
 
 #![allow(unsafe_code)]
 
-use std::{
-    ops::Range,
-    sync::atomic::Ordering::{Acquire, Relaxed, Release},
-};
+use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
-use super::{Address, bitmap::Bitmap, summary::Want};
+use super::{bitmap::Bitmap, run::Address, summary::Want};
 use crate::{
     error::AllocError,
-    sync::{AtomicBool, AtomicPtr, AtomicU32, UnsafeCell},
+    policy::ZONES,
+    sync::{AtomicPtr, AtomicU32, UnsafeCell},
 };
+
+/// Whom a segment was made for. Each zone grows in segments of its own, so that its free pages lie
+/// side by side. Among large runs, every long-lived slab would split the free space in two.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Zone(u32);
+
+impl Zone {
+    pub(crate) const SLABS: Self = Self(ZONES);
+    pub(super) const DEDICATED: Self = Self(ZONES + 1);
+
+    /// The zone for the runs of the thread with this number.
+    pub(crate) fn of_thread(number: u32) -> Self {
+        Self(number % ZONES)
+    }
+}
 
 pub(super) struct Segment<T> {
     pub(super) bitmap: Bitmap,
-    /// Whether the record is for a nursery, which only slabs use.
-    pub(super) nursery: bool,
-    vacant: AtomicBool,
+    pub(super) id: u32,
+    zone: AtomicU32,
     /// Zero while there is no resource.
     pages: AtomicU32,
     base: AtomicPtr<u8>,
@@ -34,12 +46,12 @@ unsafe impl<T: Send + Sync> Sync for Segment<T> {}
 
 impl<T> Segment<T> {
     /// A record that the caller occupies, with room for `pages` or somewhat more.
-    pub(super) fn new(pages: u32, nursery: bool) -> Result<Self, AllocError> {
+    pub(super) fn new(id: u32, pages: u32) -> Result<Self, AllocError> {
         Ok(Self {
             // Few distinct sizes, so that few records are ever needed.
             bitmap: Bitmap::new(pages.next_power_of_two())?,
-            nursery,
-            vacant: AtomicBool::new(false),
+            id,
+            zone: AtomicU32::new(Zone::DEDICATED.0),
             pages: AtomicU32::new(0),
             base: AtomicPtr::new(Address::NONE.0),
             resource: UnsafeCell::new(None),
@@ -56,23 +68,20 @@ impl<T> Segment<T> {
         Address(self.base.load(Relaxed))
     }
 
-    /// Takes a vacant record, and so all its pages, if it has room for `pages`.
-    pub(super) fn occupy(&self, pages: u32) -> bool {
-        // Acquire: pairs with `close`, for the emptied record.
-        pages <= self.bitmap.capacity()
-            && self.vacant.load(Relaxed)
-            && self.vacant.swap(false, Acquire)
+    pub(super) fn zone(&self) -> Zone {
+        Zone(self.zone.load(Relaxed))
     }
 
     /// Installs a resource. The caller keeps every page.
     ///
     /// # Safety
     ///
-    /// The caller made or occupied this record, and has not opened it since.
-    pub(super) unsafe fn open(&self, resource: T, base: Address, pages: u32) {
+    /// The caller made this record or took it as vacant, and has not opened it since.
+    pub(super) unsafe fn open(&self, resource: T, base: Address, pages: u32, zone: Zone) {
         // SAFETY: the caller holds every page.
         self.resource.with_mut(|slot| unsafe { *slot = Some(resource) });
         self.base.store(base.0, Relaxed);
+        self.zone.store(zone.0, Relaxed);
         self.pages.store(pages, Relaxed);
     }
 
@@ -92,11 +101,11 @@ impl<T> Segment<T> {
         Some(pages)
     }
 
-    /// Takes the resource out, with the number of its backed pages, and leaves the record vacant.
+    /// Takes the resource out, with the number of its backed pages.
     ///
     /// # Safety
     ///
-    /// The caller holds every page, and gives them up.
+    /// The caller holds every page.
     pub(super) unsafe fn close(&self) -> Option<(T, u32)> {
         let pages = 0..self.pages();
         let backed = self.bitmap.stretches(pages.clone(), true).map(|run| run.len() as u32).sum();
@@ -104,7 +113,6 @@ impl<T> Segment<T> {
         self.pages.store(0, Relaxed);
         // SAFETY: the caller holds every page.
         let resource = self.resource.with_mut(|slot| unsafe { (*slot).take() });
-        self.vacant.store(true, Release);
         Some((resource?, backed))
     }
 

@@ -4,7 +4,7 @@
 
 use std::{any::Any, ops::Range, ptr::NonNull};
 
-use super::{HostStorage, Storage};
+use super::traits::{HostStorage, Storage};
 use crate::{error::StorageError, sanitizer};
 
 type AnySegment = Box<dyn Any + Send + Sync>;

@@ -4,11 +4,11 @@
 
 use std::{ops::Range, ptr::NonNull};
 
-use super::{HostStorage, Storage};
-use crate::{
+use super::{
     arena::Arena,
-    error::{StorageError, StorageErrorKind},
+    traits::{HostStorage, Storage},
 };
+use crate::error::{StorageError, StorageErrorKind};
 
 /// An eager storage whose segments are heap allocations.
 pub(crate) struct HeapStorage;

@@ -8,7 +8,7 @@ mod os;
 
 use std::{ops::Range, ptr::NonNull};
 
-use super::{HostStorage, Storage};
+use super::traits::{HostStorage, Storage};
 use crate::error::StorageError;
 
 /// A lazy storage whose segments are reservations of address space.

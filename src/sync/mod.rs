@@ -1,18 +1,31 @@
-//! The only door to atomics, cells, thread-locals and fences.
+//! The only door to atomics, cells, thread-locals, fences and time.
 //!
 //! `loom-tests` compiles every other module unchanged against a twin of this one.
 
+#[cfg(feature = "std")]
+mod clock;
 #[cfg(feature = "std")]
 pub(crate) mod membarrier;
 
 pub(crate) use alloc::sync::Arc;
 pub(crate) use crossbeam_utils::Backoff;
-pub(crate) use portable_atomic::AtomicU64;
+pub(crate) use portable_atomic::{AtomicU32, AtomicU64};
 #[cfg(feature = "std")]
 pub(crate) use {
-    portable_atomic::{AtomicBool, AtomicPtr, AtomicU32, fence},
-    std::thread_local,
+    clock::Clock,
+    portable_atomic::{AtomicBool, AtomicPtr, fence},
+    std::{cell::Cell, thread::yield_now, thread_local},
 };
+
+/// A `static`. The models make theirs anew for each execution.
+#[cfg(feature = "std")]
+macro_rules! global {
+    (static $name:ident: $type:ty = $value:expr) => {
+        static $name: $type = $value;
+    };
+}
+#[cfg(feature = "std")]
+pub(crate) use global;
 
 /// Runs clean-up that calls a user's storage. The models let a panic through, as that is how they fail.
 #[cfg(feature = "std")]

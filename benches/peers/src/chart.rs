@@ -2,9 +2,9 @@
 
 use std::fmt::Write;
 
-use peers::{figure, geometric_mean};
+use peers::figure;
 
-use crate::{Results, host::ALLOCATORS};
+use crate::{Results, host::PEERS};
 
 const LEFT: f64 = 70.0;
 const RIGHT: f64 = 690.0;
@@ -12,14 +12,11 @@ const TOP: f64 = 50.0;
 const BOTTOM: f64 = 350.0;
 
 pub fn draw(results: &Results) -> Result<String, String> {
-    let means = |table: &str| {
-        let rows = (results.get(table).filter(|rows| rows[0].len() == ALLOCATORS.len()))
-            .ok_or("the chart needs the replay and footprint tables, with every allocator")?;
-        Ok::<Vec<f64>, String>(
-            (0..ALLOCATORS.len())
-                .map(|column| geometric_mean(rows.iter().map(|row| row[column])))
-                .collect(),
-        )
+    let allocators: Vec<&str> = ["tensorpool"].into_iter().chain(PEERS).collect();
+    let means = |table: &'static str| {
+        (allocators.iter().map(|&allocator| results.get(&(table, allocator)).copied()))
+            .collect::<Option<Vec<f64>>>()
+            .ok_or("the chart needs the replay and footprint tables, with every allocator")
     };
     let (times, footprints) = (means("replay")?, means("footprint")?);
     let slowest = times.iter().copied().fold(1000.0, f64::max) * 2.0;
@@ -30,9 +27,9 @@ pub fn draw(results: &Results) -> Result<String, String> {
     let mut svg = String::from(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 720 410' font-family='sans-serif' font-size='13' fill='#333'>\n\
          <rect width='720' height='410' fill='#fff'/>\n\
-         <text x='70' y='28' font-size='16' font-weight='bold'>Time and footprint on five model traces (lower left is better)</text>\n\
+         <text x='70' y='28' font-size='16' font-weight='bold'>Time and footprint on eight traces (lower left is better)</text>\n\
          <text x='380' y='395' text-anchor='middle'>nanoseconds to allocate and free, on 1 and 2 threads (log scale)</text>\n\
-         <text transform='translate(20 200) rotate(-90)' text-anchor='middle'>peak resident ÷ peak live, 1 and 4 threads</text>\n",
+         <text transform='translate(20 200) rotate(-90)' text-anchor='middle'>peak resident ÷ peak live, one worker</text>\n",
     );
     let mut add = |line: String| writeln!(svg, "{line}").expect("a string takes any text");
     for time in
@@ -52,7 +49,7 @@ pub fn draw(results: &Results) -> Result<String, String> {
     let points: Vec<_> =
         times.iter().zip(&footprints).map(|(&time, &size)| (x(time), y(size))).collect();
     let mut labels: Vec<(f64, f64)> = Vec::new();
-    for (index, name) in ALLOCATORS.iter().enumerate() {
+    for (index, name) in allocators.iter().enumerate() {
         let (x, y) = points[index];
         let crowded = labels
             .iter()

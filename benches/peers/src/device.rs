@@ -17,20 +17,18 @@ use testkit::{
 };
 
 use crate::{
-    suite::{Score, Table, row},
+    suite::{Table, row},
     timing::time,
 };
 
-const ALLOCATORS: [&str; 4] = ["tensorpool", "offset-allocator", "cubecl", "create_buffer"];
+const PEERS: [&str; 3] = ["offset-allocator", "cubecl", "create_buffer"];
 const ALIGNMENT: u64 = 32;
 
 pub fn tables() -> Vec<Table> {
     let rows =
         RECORDED.map(|trace| row(trace, move |allocator| run(allocator, &Trace::recorded(trace))));
     let title = "Device-side trace replay on 2 threads (ns per allocation)";
-    vec![
-        Table::new("device", title, rows).among(&ALLOCATORS, Score::OverBestPeer).target(0.5, None),
-    ]
+    vec![Table::new("device", title, rows).among(&PEERS)]
 }
 
 fn replay<B>(

@@ -13,32 +13,41 @@ use std::{
 };
 
 use crossbeam_utils::CachePadded;
+use tensorpool::{Pool, PoolAlloc};
 use testkit::{process::ResidentPeak, random::Random, trace::Trace};
 
 use crate::{
     allocators::{Allocator, LockedLists, Malloc, leak},
-    timing::{on_threads, time},
+    timing::{on_threads, time, time_first},
 };
 
-pub const ALLOCATORS: [&str; 7] =
-    ["tensorpool", "glibc", "mimalloc", "snmalloc", "jemalloc", "zeropool", "mutex lists"];
+pub const PEERS: [&str; 6] =
+    ["glibc", "mimalloc", "snmalloc", "jemalloc", "zeropool", "mutex lists"];
+pub const MALLOCS: [&str; 4] = ["glibc", "mimalloc", "snmalloc", "jemalloc"];
 
 #[derive(Clone, Copy)]
 pub enum Workload {
     Pair { bytes: usize, threads: usize },
     Replay { trace: &'static str, threads: usize },
-    Cold { trace: &'static str, backed: bool },
-    Footprint { trace: &'static str, threads: usize },
+    NewThreads { trace: &'static str, threads: usize },
+    Cold { trace: &'static str },
+    Footprint { trace: &'static str, threads: usize, passes: usize },
     HandOff { bytes: usize },
     Replace { threads: usize, live: usize, max_bytes: usize },
+    FirstReplacements { live: usize, max_bytes: usize },
     Latency { threads: usize },
-    Columns,
+    Columns { len: usize },
 }
 
 impl Workload {
     pub fn run(self, allocator: &str) -> Vec<f64> {
         match allocator {
-            "tensorpool" => self.on(leak(tensorpool::Pool::new())),
+            "tensorpool" => self.on(leak(Pool::new())),
+            "budget" => self.on(leak(Pool::builder().max_bytes(self.limit()).build().unwrap())),
+            "idle cap" => {
+                self.on(leak(Pool::builder().max_idle_bytes(self.limit()).build().unwrap()))
+            }
+            "PoolAlloc" => self.on(leak(Malloc(PoolAlloc::new()))),
             "glibc" => self.on(&Malloc(System)),
             "mimalloc" => self.on(&Malloc(mimalloc::MiMalloc)),
             "snmalloc" => self.on(&Malloc(snmalloc_rs::SnMalloc)),
@@ -49,26 +58,46 @@ impl Workload {
         }
     }
 
+    /// Twice the most that the threads can have live, each in whole pages.
+    fn limit(self) -> u64 {
+        let (bytes, threads) = match self {
+            Self::Pair { bytes, threads } => (bytes as u64, threads),
+            Self::Replay { trace, threads } => (Trace::recorded(trace).peak_live_bytes, threads),
+            _ => panic!("this workload has no known peak"),
+        };
+        2 * threads as u64 * bytes.next_multiple_of(4096)
+    }
+
     fn on<A: Allocator>(self, allocator: &'static A) -> Vec<f64> {
         match self {
             Self::Pair { bytes, threads } => time(threads, |_| move || pairs(allocator, bytes)),
             Self::Replay { trace, threads } => replay(allocator, &Trace::recorded(trace), threads),
-            Self::Cold { trace, backed } => cold(allocator, &Trace::recorded(trace), backed),
-            Self::Footprint { trace, threads } => {
-                footprint(allocator, &Trace::recorded(trace), threads)
+            Self::NewThreads { trace, threads } => {
+                new_threads(allocator, &Trace::recorded(trace), threads)
+            }
+            Self::Cold { trace } => cold(allocator, &Trace::recorded(trace)),
+            Self::Footprint { trace, threads, passes } => {
+                footprint(allocator, &Trace::recorded(trace), threads, passes)
             }
             Self::HandOff { bytes } => hand_off(allocator, bytes),
             Self::Replace { threads, live, max_bytes } => time(threads, |index| {
-                let mut replacer = Replacer::new(allocator, index, live, max_bytes);
+                let mut replacer = Replacer::new(allocator, index, live, max_bytes).settled();
                 move || (0..ROUND).map(|_| replacer.step()).count()
             }),
+            Self::FirstReplacements { live, max_bytes } => on_threads(1, |index| {
+                let mut replacer = Replacer::new(allocator, index, live, max_bytes);
+                let (start, steps) = (Instant::now(), FIRST_REPLACEMENTS);
+                (0..steps).for_each(|_| replacer.step());
+                start.elapsed().as_nanos() as f64 / steps as f64
+            }),
             Self::Latency { threads } => latency(allocator, threads),
-            Self::Columns => columns(allocator),
+            Self::Columns { len } => columns(allocator, len),
         }
     }
 }
 
 const ROUND: usize = 4096;
+const FIRST_REPLACEMENTS: usize = 200_000;
 
 /// A buffer with a byte written at each multiple of `stride`.
 #[inline(always)]
@@ -97,28 +126,33 @@ fn pairs<A: Allocator>(allocator: &'static A, bytes: usize) -> usize {
     ROUND
 }
 
+#[inline(never)]
+fn pass<A: Allocator>(allocator: &'static A, trace: &Trace) -> usize {
+    trace.replay(|bytes| allocator.allocate(bytes.div_ceil(4)), drop);
+    trace.allocations()
+}
+
 fn replay<A: Allocator>(allocator: &'static A, trace: &Trace, threads: usize) -> Vec<f64> {
-    time(threads, |_| {
-        || {
-            trace.replay(|bytes| allocator.allocate(bytes.div_ceil(4)), drop);
-            trace.allocations()
-        }
-    })
+    time(threads, |_| || pass(allocator, trace))
+}
+
+/// The first ten passes of new threads, after another thread has warmed the allocator and exited.
+fn new_threads<A: Allocator>(allocator: &'static A, trace: &Trace, threads: usize) -> Vec<f64> {
+    time_first(1, 3, || pass(allocator, trace));
+    vec![time_first(threads, 10, || pass(allocator, trace))]
 }
 
 /// Writes to memory and unmaps it, as huge pages and as small ones. A hypervisor may have taken the
 /// guest's free memory away, and then its faults cost many times the kernel's, at random.
 fn back_free_memory(bytes: usize) {
-    let mut huge = tensorpool::Pool::new().scratch_of::<u8>(bytes).unwrap();
+    let mut huge = Pool::new().scratch_of::<u8>(bytes).unwrap();
     huge.fill(1);
     black_box((huge, vec![1_u8; bytes]));
 }
 
 /// Microseconds per allocation over one pass in a new process.
-fn cold<A: Allocator>(allocator: &'static A, trace: &Trace, backed: bool) -> Vec<f64> {
-    if backed {
-        back_free_memory(3 * trace.peak_live_bytes as usize);
-    }
+fn cold<A: Allocator>(allocator: &'static A, trace: &Trace) -> Vec<f64> {
+    back_free_memory(2 * trace.peak_live_bytes as usize);
     on_threads(1, |_| {
         let start = Instant::now();
         trace.replay(|bytes| written(allocator, bytes, 4096), drop);
@@ -126,8 +160,13 @@ fn cold<A: Allocator>(allocator: &'static A, trace: &Trace, backed: bool) -> Vec
     })
 }
 
-/// Peak resident size over the most bytes live at once on all threads together, in two passes.
-fn footprint<A: Allocator>(allocator: &'static A, trace: &Trace, threads: usize) -> Vec<f64> {
+/// Peak resident size over the most bytes live at once on all threads together.
+fn footprint<A: Allocator>(
+    allocator: &'static A,
+    trace: &Trace,
+    threads: usize,
+    passes: usize,
+) -> Vec<f64> {
     let (live, peak) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let resident = ResidentPeak::start();
     on_threads(threads, |_| {
@@ -135,7 +174,7 @@ fn footprint<A: Allocator>(allocator: &'static A, trace: &Trace, threads: usize)
             peak.fetch_max(live.fetch_add(bytes, Relaxed) + bytes, Relaxed);
             (written(allocator, bytes, 4096), bytes)
         };
-        (0..2).for_each(|_| {
+        (0..passes).for_each(|_| {
             trace.replay(allocate, |(_buffer, bytes)| _ = live.fetch_sub(bytes, Relaxed))
         });
     });
@@ -204,11 +243,14 @@ impl<A: Allocator> Replacer<A> {
         let mut random = Random(seed as u64);
         let sizes: Vec<usize> = (0..1024).map(|_| random.log_uniform(256, max_bytes)).collect();
         let live = (0..live).map(|index| Some(touched(allocator, sizes[index % 1024]))).collect();
-        let mut replacer = Self { allocator, live, sizes, random };
-        // Until each buffer has been replaced some times, every allocator is still growing, and
-        // until every page has been written, a write measures the kernel.
-        (0..(8 * replacer.live.len()).clamp(ROUND, 2_000_000)).for_each(|_| replacer.replace(4096));
-        replacer
+        Self { allocator, live, sizes, random }
+    }
+
+    /// Until each buffer has been replaced some times, every allocator is still growing, and until
+    /// every page has been written, a write measures the kernel.
+    fn settled(mut self) -> Self {
+        (0..(8 * self.live.len()).clamp(ROUND, 2_000_000)).for_each(|_| self.replace(4096));
+        self
     }
 
     #[inline(always)]
@@ -229,7 +271,7 @@ impl<A: Allocator> Replacer<A> {
 fn latency<A: Allocator>(allocator: &'static A, threads: usize) -> Vec<f64> {
     let (steps, barrier) = (3_200_000 / threads, std::sync::Barrier::new(threads));
     let mut samples = on_threads(threads, |index| {
-        let mut replacer = Replacer::new(allocator, index, 16, 1 << 20);
+        let mut replacer = Replacer::new(allocator, index, 16, 1 << 20).settled();
         let mut samples = vec![1_u32; steps];
         barrier.wait();
         for sample in &mut samples {
@@ -244,13 +286,12 @@ fn latency<A: Allocator>(allocator: &'static A, threads: usize) -> Vec<f64> {
     vec![f64::from(*samples.select_nth_unstable(rank).1)]
 }
 
-/// Milliseconds to write element i of 1,000 buffers of 65,537 floats, for every i.
-fn columns<A: Allocator>(allocator: &'static A) -> Vec<f64> {
-    const LEN: usize = 65_537;
-    let mut buffers: Vec<_> = (0..1000).map(|_| written(allocator, LEN * 4, 4096)).collect();
+/// Milliseconds to write element i of 1,000 buffers of `len` floats, for every i.
+fn columns<A: Allocator>(allocator: &'static A, len: usize) -> Vec<f64> {
+    let mut buffers: Vec<_> = (0..1000).map(|_| written(allocator, len * 4, 4096)).collect();
     let starts: Vec<*mut f32> = buffers.iter_mut().map(A::start).collect();
     let begin = Instant::now();
-    for index in 0..LEN {
+    for index in 0..len {
         // SAFETY: within each buffer.
         starts.iter().for_each(|start| unsafe { start.add(index).write_volatile(1.0) });
     }

@@ -1,10 +1,24 @@
 //! What the two benchmark programs share: running children in turn, and summing up their figures.
 
-use std::{env, fmt, process::Command};
+use std::{env, fmt, path::PathBuf, process::Command};
 
-/// Runs this program again with `args`, and returns the numbers that it prints.
-pub fn child(args: &[&str], configure: impl FnOnce(&mut Command)) -> Result<Vec<f64>, String> {
-    let mut command = Command::new(env::current_exe().map_err(|error| error.to_string())?);
+/// This program, as the Cargo profile `profile` built it.
+pub fn program(profile: &str) -> Result<PathBuf, String> {
+    let own = env::current_exe().map_err(|error| error.to_string())?;
+    let path = own.with_file_name("..").join(profile).join(own.file_name().unwrap_or_default());
+    match path.exists() {
+        true => Ok(path),
+        false => Err(format!("first run `cargo build --profile {profile}`")),
+    }
+}
+
+/// Runs a build of this program with `args`, and returns the numbers that it prints.
+pub fn child(
+    profile: &str,
+    args: &[&str],
+    configure: impl FnOnce(&mut Command),
+) -> Result<Vec<f64>, String> {
+    let mut command = Command::new(program(profile)?);
     configure(command.args(args));
     let output = command.output().map_err(|error| error.to_string())?;
     let numbers =

@@ -9,10 +9,6 @@ use whisper_apr::memory::MemoryPool;
 
 use crate::timing::time;
 
-pub const ZEROED: [&str; 3] = ["tensorpool", "vec!", "whisper-apr"];
-pub const BLOCKS: [&str; 3] = ["tensorpool", "ArrayQueue", "mutex Vec"];
-pub const POOLS: [&str; 2] = ["tensorpool", "zeropool"];
-
 /// A round of `count` calls.
 fn repeat(count: usize, mut operation: impl FnMut()) -> impl FnMut() -> usize {
     move || {

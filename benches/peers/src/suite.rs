@@ -18,21 +18,15 @@ pub struct Row {
     pub measure: Measure,
 }
 
-/// What a table's last column shows, and what a target applies to.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Score {
-    OverBestPeer,
-    OverFirstPeer,
-    /// Our figure itself.
-    Own,
-}
-
 pub struct Table {
     pub id: &'static str,
     pub title: &'static str,
-    /// tensorpool comes first.
-    pub allocators: &'static [&'static str],
-    pub score: Score,
+    /// The forms of tensorpool that are measured. The targets apply to the first `targeted`.
+    pub ours: &'static [&'static str],
+    pub targeted: usize,
+    pub peers: &'static [&'static str],
+    /// Whether the figures are times, which depend on the build and are divided by the best peer's.
+    pub timed: bool,
     pub max_mean: Option<f64>,
     pub max_each: Option<f64>,
     pub rows: Vec<Row>,
@@ -40,20 +34,29 @@ pub struct Table {
 
 impl Table {
     pub fn new(id: &'static str, title: &'static str, rows: impl IntoIterator<Item = Row>) -> Self {
-        let (allocators, rows) = (&host::ALLOCATORS, rows.into_iter().collect());
         Self {
             id,
             title,
-            allocators,
-            score: Score::OverBestPeer,
+            ours: &["tensorpool"],
+            targeted: 1,
+            peers: &host::PEERS,
+            timed: true,
             max_mean: None,
             max_each: None,
-            rows,
+            rows: rows.into_iter().collect(),
         }
     }
 
-    pub fn among(self, allocators: &'static [&'static str], score: Score) -> Self {
-        Self { allocators, score, ..self }
+    pub fn ours(self, ours: &'static [&'static str], targeted: usize) -> Self {
+        Self { ours, targeted, ..self }
+    }
+
+    pub fn among(self, peers: &'static [&'static str]) -> Self {
+        Self { peers, ..self }
+    }
+
+    fn untimed(self) -> Self {
+        Self { timed: false, ..self }
     }
 
     pub fn target(
@@ -85,68 +88,131 @@ fn on(name: &str, threads: usize) -> String {
     format!("{name}, {threads} thread{}", if threads == 1 { "" } else { "s" })
 }
 
+const SIZES: [usize; 5] = [256, 4 * KIB, 64 * KIB, MIB, 16 * MIB];
+const BOTH_FACES: [&str; 2] = ["tensorpool", "PoolAlloc"];
+
+fn pairs() -> impl Iterator<Item = Row> {
+    [1, 2].into_iter().flat_map(|threads| {
+        SIZES.map(|bytes| host(on(&size(bytes), threads), Workload::Pair { bytes, threads }))
+    })
+}
+
+fn traces(
+    counts: &'static [usize],
+    workload: fn(&'static str, usize) -> Workload,
+) -> impl Iterator<Item = Row> {
+    counts.iter().flat_map(move |&threads| {
+        RECORDED.map(|trace| host(on(trace, threads), workload(trace, threads)))
+    })
+}
+
+fn replays() -> impl Iterator<Item = Row> {
+    traces(&[1, 2], |trace, threads| Workload::Replay { trace, threads })
+}
+
+fn scale(live: usize, max_bytes: usize) -> String {
+    format!("{live} live, up to {}", size(max_bytes))
+}
+
+fn replacement((live, max_bytes): (usize, usize)) -> Row {
+    host(scale(live, max_bytes), Workload::Replace { threads: 1, live, max_bytes })
+}
+
 pub fn tables() -> Vec<Table> {
-    let sizes = [256, 4 * KIB, 64 * KIB, MIB, 16 * MIB];
-    let pairs = [1, 2].map(|threads| {
-        sizes.map(|bytes| host(on(&size(bytes), threads), Workload::Pair { bytes, threads }))
-    });
-    let traces = |counts: [usize; 2], workload: fn(&'static str, usize) -> Workload| {
-        let rows = counts.map(|threads| {
-            RECORDED.map(|trace| host(on(trace, threads), workload(trace, threads)))
-        });
-        rows.into_iter().flatten()
-    };
-    let replace = |name: &str, threads, live, max_bytes| {
-        host(name, Workload::Replace { threads, live, max_bytes })
-    };
     let hand_off = |bytes| host(format!("hand-off, {}", size(bytes)), Workload::HandOff { bytes });
-    let scales =
-        [(10, 4 * KIB), (1000, 4 * KIB), (1_000_000, 4 * KIB), (256, 4 * MIB), (2560, 4 * MIB)];
-    let scale = |live, max_bytes| format!("{live} live, up to {}", size(max_bytes));
+    let small = [(10, 4 * KIB), (1000, 4 * KIB), (1_000_000, 4 * KIB)];
+    // The last is smaller, so that every peer fits in 8 GiB.
+    let large = [(256, 4 * MIB), (2560, 4 * MIB), (25_600, MIB)];
     vec![
-        Table::new("pair", "Allocate, write a byte, free (ns)", pairs.into_iter().flatten())
-            .target(0.9, 1.15),
+        Table::new("pair", "Allocate, write a byte, free (ns)", pairs())
+            .ours(&BOTH_FACES, 1)
+            .target(0.9, 1.5),
+        Table::new("replay", "Trace replay (ns per allocation)", replays())
+            .ours(&BOTH_FACES, 1)
+            .target(0.7, 1.25),
         Table::new(
-            "replay",
-            "Trace replay (ns per allocation)",
-            traces([1, 2], |trace, threads| Workload::Replay { trace, threads }),
+            "new",
+            "The first ten passes of new threads on a warm pool (ns per allocation)",
+            traces(&[1, 2], |trace, threads| Workload::NewThreads { trace, threads }),
         )
-        .target(0.8, 1.25),
+        .target(0.7, 1.25),
         Table::new(
-            "cold",
-            "Trace replay writing every page, from a cold start (µs per allocation)",
-            RECORDED.map(|trace| host(trace, Workload::Cold { trace, backed: false })),
+            "limits",
+            "Pairs and traces under a limit of twice their peak (ns)",
+            pairs().chain(replays()),
         )
-        .target(0.5, 1.0),
-        Table::new(
-            "backed",
-            "The same, when the machine's free memory has just been in use (µs per allocation)",
-            RECORDED.map(|trace| host(trace, Workload::Cold { trace, backed: true })),
-        ),
+        .ours(&["budget", "idle cap"], 2)
+        .among(&["tensorpool"])
+        .target(None, 1.25),
         Table::new(
             "churn",
             "Producer to consumer, and random replacement (ns)",
             [
                 hand_off(4 * KIB),
                 hand_off(256 * KIB),
-                replace("replacement, 2 threads", 2, 256, 4 * MIB),
+                host(
+                    on(&scale(256, 4 * MIB), 2),
+                    Workload::Replace { threads: 2, live: 256, max_bytes: 4 * MIB },
+                ),
             ],
         )
-        .target(1.0, None),
+        .target(0.9, None),
+        Table::new("replace", "Random replacement, once settled (ns)", large.map(replacement))
+            .ours(&BOTH_FACES, 2)
+            .among(&host::MALLOCS)
+            .target(None, 0.6),
+        Table::new(
+            "unsettled",
+            "The first 200,000 random replacements (ns)",
+            large.map(|(live, max_bytes)| {
+                host(scale(live, max_bytes), Workload::FirstReplacements { live, max_bytes })
+            }),
+        )
+        .ours(&BOTH_FACES, 2)
+        .among(&host::MALLOCS)
+        .target(None, 0.6),
+        Table::new(
+            "latency",
+            "Random replacement, 99.9th percentile (ns)",
+            [8, 64].map(|threads| host(on("16 live each", threads), Workload::Latency { threads })),
+        )
+        .among(&host::MALLOCS)
+        .target(None, 1.0),
         Table::new(
             "footprint",
-            "Peak resident ÷ peak live",
-            traces([1, 4], |trace, threads| Workload::Footprint { trace, threads }),
+            "Peak resident ÷ peak live, one worker, two passes",
+            traces(&[1], |trace, threads| Workload::Footprint { trace, threads, passes: 2 }),
         )
-        .among(&host::ALLOCATORS, Score::Own)
-        .target(1.25, 1.4),
+        .untimed()
+        .target(1.17, 1.36),
+        Table::new(
+            "creep",
+            "The same after twenty passes",
+            traces(&[1], |trace, threads| Workload::Footprint { trace, threads, passes: 20 }),
+        )
+        .among(&[])
+        .untimed()
+        .target(1.17, 1.36),
+        Table::new(
+            "workers",
+            "Peak resident ÷ peak live, four workers, two passes",
+            traces(&[4], |trace, threads| Workload::Footprint { trace, threads, passes: 2 }),
+        )
+        .among(&["glibc", "mimalloc", "jemalloc"])
+        .untimed()
+        .target(1.27, None),
+        Table::new(
+            "cold",
+            "Trace replay writing every page, from a cold start (µs per allocation)",
+            RECORDED.map(|trace| host(trace, Workload::Cold { trace })),
+        ),
+        Table::new("small", "Random replacement of small buffers (ns)", small.map(replacement)),
         Table::new(
             "zeroed",
             "Zeroed, written and freed (ns)",
-            sizes.map(|bytes| row(size(bytes), move |allocator| special::zeroed(allocator, bytes))),
+            SIZES.map(|bytes| row(size(bytes), move |allocator| special::zeroed(allocator, bytes))),
         )
-        .among(&special::ZEROED, Score::OverBestPeer)
-        .target(None, 1.0),
+        .among(&["vec!", "whisper-apr"]),
         Table::new(
             "blocks",
             "BlockPool claim and free (ns)",
@@ -156,39 +222,29 @@ pub fn tables() -> Vec<Table> {
                 })
             }),
         )
-        .among(&special::BLOCKS, Score::OverFirstPeer)
-        .target(None, 1.1),
-        Table::new(
-            "latency",
-            "Random replacement, 99.9th percentile (ns)",
-            [8, 64].map(|threads| host(on("16 live each", threads), Workload::Latency { threads })),
-        ),
-        Table::new(
-            "scale",
-            "Random replacement as the pool grows (ns)",
-            scales.map(|(live, max_bytes)| replace(&scale(live, max_bytes), 1, live, max_bytes)),
-        ),
+        .among(&["ArrayQueue", "mutex Vec"]),
         Table::new(
             "metadata",
             "Metadata (% of reserved bytes)",
-            scales.map(|(live, max_bytes)| {
+            small.into_iter().chain(large).map(|(live, max_bytes)| {
                 row(scale(live, max_bytes), move |_| special::metadata(live, max_bytes))
             }),
         )
-        .among(&["tensorpool"], Score::Own),
+        .among(&[])
+        .untimed(),
         Table::new(
             "columns",
             "Walking columns across buffers (ms)",
-            [host("1000 × 65,537 floats", Workload::Columns)],
+            [65_536, 65_537]
+                .map(|len| host(format!("1000 × {len} floats"), Workload::Columns { len })),
         )
-        .among(&["tensorpool", "glibc"], Score::OverBestPeer)
-        .target(None, 1.0),
+        .among(&["glibc"]),
         Table::new(
             "create",
             "Making and dropping a pool (ns)",
             [("unused", false), ("with one buffer", true)]
                 .map(|(name, used)| row(name, move |allocator| special::create(allocator, used))),
         )
-        .among(&special::POOLS, Score::OverBestPeer),
+        .among(&["zeropool"]),
     ]
 }

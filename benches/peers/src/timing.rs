@@ -2,13 +2,16 @@
 
 use std::{
     env,
-    sync::Barrier,
+    sync::{
+        Barrier,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
 
-const WARM_UP: Duration = Duration::from_millis(60);
-const MEASURE: Duration = Duration::from_millis(120);
+const WARM_UP: Duration = Duration::from_millis(40);
+const MEASURE: Duration = Duration::from_millis(80);
 /// Sets a number of rounds in place of the two durations, for counting under callgrind.
 pub const ROUNDS: &str = "PEERS_ROUNDS";
 
@@ -37,6 +40,22 @@ pub fn time<Round: FnMut() -> usize>(
     let sum = |part: fn(&(f64, (f64, f64))) -> f64| results.iter().map(part).sum::<f64>();
     let measured = sum(|result| result.1.1);
     vec![sum(|result| result.1.0) / measured, measured + sum(|result| result.0)]
+}
+
+/// Nanoseconds per operation over the first `rounds` rounds of new threads that start together.
+pub fn time_first(threads: usize, rounds: usize, round: impl Fn() -> usize + Sync) -> f64 {
+    // A barrier that sleeps would let one thread finish before the other wakes.
+    let arrived = AtomicUsize::new(0);
+    let times = on_threads(threads, |_| {
+        arrived.fetch_add(1, Relaxed);
+        while arrived.load(Relaxed) < threads {
+            thread::yield_now();
+        }
+        let start = Instant::now();
+        let operations: usize = (0..rounds).map(|_| round()).sum();
+        start.elapsed().as_nanos() as f64 / operations as f64
+    });
+    times.iter().sum::<f64>() / threads as f64
 }
 
 /// Runs `work` on new threads, even if there is one: glibc skips its locks in a process that has

@@ -3,7 +3,16 @@
 use std::{collections::HashMap, fmt, fs, io, path::Path};
 
 /// The names of the traces in `benches/traces`.
-pub const RECORDED: [&str; 5] = ["whisper-tiny", "gpt2", "resnet-50", "minilm", "distilbert-train"];
+pub const RECORDED: [&str; 8] = [
+    "whisper-tiny",
+    "gpt2",
+    "resnet-50",
+    "minilm",
+    "distilbert-train",
+    "t5-small",
+    "resnet-train",
+    "kv-serving",
+];
 
 /// One step of a trace. A slot holds one buffer at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -224,6 +233,6 @@ mod tests {
     #[test]
     fn the_recorded_traces_read() {
         let allocations = RECORDED.map(|name| Trace::recorded(name).allocations());
-        assert_eq!(allocations, [4432, 21474, 3399, 6621, 18572]);
+        assert_eq!(allocations, [4432, 21474, 3399, 6621, 18572, 13242, 5551, 15098]);
     }
 }

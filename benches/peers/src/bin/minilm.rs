@@ -138,7 +138,9 @@ fn compare(folder: &Path, runs: usize) -> Result<(), Failure> {
     for _ in 0..runs {
         for ((name, _), samples) in ALLOCATORS.iter().zip(&mut samples) {
             let variable = CHOICE.to_str()?;
-            samples.push(child(&["child", folder], |command| _ = command.env(variable, name))?);
+            samples.push(child("release", &["child", folder], |command| {
+                _ = command.env(variable, name)
+            })?);
         }
     }
     if samples.iter().flatten().any(|sample| sample[3] != samples[0][0][3]) {

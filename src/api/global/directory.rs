@@ -1,0 +1,69 @@
+//! The pooled allocations by address, which with its size is all that `GlobalAlloc` is told of one.
+//!
+//! No two start in the same window of [`MIN_BYTES`], so an address has one entry to look at. Only an
+//! allocation's owner writes that entry, and whatever hands over the allocation publishes it.
+
+use std::{ptr::NonNull, sync::atomic::Ordering::Relaxed};
+
+use crate::{error::AllocError, meta::OnceBox, sync::AtomicPtr};
+
+/// The smallest pooled allocation.
+pub(super) const MIN_BYTES: usize = 64 << 10;
+/// Three levels of this many cover the 48 bits of address that systems give unasked.
+const FAN_OUT: usize = 1 << 11;
+
+#[derive(Default)]
+pub(super) struct Entry {
+    start: AtomicPtr<u8>,
+    record: AtomicPtr<()>,
+}
+
+impl Entry {
+    #[inline]
+    pub(super) fn set(&self, start: *mut u8, record: NonNull<()>) {
+        self.record.store(record.as_ptr(), Relaxed);
+        self.start.store(start, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn clear(&self) {
+        self.start.store(std::ptr::null_mut(), Relaxed);
+    }
+
+    /// The record of the allocation that starts at `start`, if there is one.
+    #[inline]
+    pub(super) fn record(&self, start: *mut u8) -> Option<NonNull<()>> {
+        (self.start.load(Relaxed) == start).then(|| NonNull::new(self.record.load(Relaxed)))?
+    }
+}
+
+type Level<T> = OnceBox<[T; FAN_OUT]>;
+
+#[derive(Default)]
+pub(super) struct Directory(Level<Level<Level<Entry>>>);
+
+/// The index at each level.
+#[inline]
+fn path(start: *mut u8) -> [usize; 3] {
+    let window = start.addr() / MIN_BYTES;
+    [window / FAN_OUT / FAN_OUT, window / FAN_OUT % FAN_OUT, window % FAN_OUT]
+}
+
+impl Directory {
+    #[inline]
+    pub(super) fn get(&self, start: *mut u8) -> Option<&Entry> {
+        let [high, middle, low] = path(start);
+        Some(&self.0.get()?.get(high)?.get()?[middle].get()?[low])
+    }
+
+    #[cold]
+    pub(super) fn make(&self, start: *mut u8) -> Result<&Entry, AllocError> {
+        #[inline(never)]
+        fn at<T: Default>(level: &Level<T>, index: usize) -> Result<&T, AllocError> {
+            let level = level.get_or_fill(|| Ok(std::array::from_fn(|_| T::default())))?;
+            level.get(index).ok_or(AllocError::Overflow)
+        }
+        let [high, middle, low] = path(start);
+        at(at(at(&self.0, high)?, middle)?, low)
+    }
+}

@@ -1,0 +1,164 @@
+//! Where a pool's memory is, by size class and by segment.
+
+use std::{collections::BTreeMap, fmt, ops::Range};
+
+use super::stats::Size;
+use crate::{
+    pages::{PageState, SegmentView},
+    slab::SlabView,
+};
+
+/// The width of a segment's occupancy map.
+const MAP_CELLS: u64 = 32;
+
+/// Where a pool's memory is. It prints as two tables, with an occupancy map of each segment.
+///
+/// Live bytes here include padding. The figures are exact when no thread is using the pool.
+///
+/// ```
+/// let pool = tensorpool::Pool::new();
+/// let held = (pool.zeroed(1000)?, pool.zeroed(1 << 20)?);
+/// let snapshot = pool.snapshot();
+/// assert_eq!(snapshot.classes[0].live_blocks, 1);
+/// assert_eq!(snapshot.segments[1].live_bytes, 4 << 20);
+/// println!("{snapshot}");
+/// # Ok::<(), tensorpool::AllocError>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The size classes that have slabs, smallest first. Larger buffers are in no class.
+    pub classes: Vec<ClassSnapshot>,
+    /// The segments held from the storage.
+    pub segments: Vec<SegmentSnapshot>,
+}
+
+/// One size class in a [`Snapshot`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ClassSnapshot {
+    /// The size of the class's blocks.
+    pub block_bytes: u64,
+    /// The number of its slabs.
+    pub slabs: u64,
+    /// Blocks in use.
+    pub live_blocks: u64,
+    /// The bytes of its slabs that are not in use.
+    pub idle_bytes: u64,
+}
+
+/// One segment in a [`Snapshot`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SegmentSnapshot {
+    /// The segment's length. On the host, most of it is only address space.
+    pub bytes: u64,
+    /// Bytes in use.
+    pub live_bytes: u64,
+    /// Bytes that are reserved and not in use.
+    pub idle_bytes: u64,
+    /// The largest buffer that the segment's idle pages could serve.
+    pub largest_free_run_bytes: u64,
+    map: String,
+}
+
+impl Snapshot {
+    pub(super) fn new(
+        (segments, slabs): (impl Iterator<Item = SegmentView>, impl Iterator<Item = SlabView>),
+    ) -> Self {
+        let mut classes = BTreeMap::<u64, ClassSnapshot>::new();
+        let mut idle_in_slabs = BTreeMap::<u32, u64>::new();
+        for slab in slabs {
+            let class = classes.entry(slab.block_bytes).or_insert(ClassSnapshot {
+                block_bytes: slab.block_bytes,
+                slabs: 0,
+                live_blocks: 0,
+                idle_bytes: 0,
+            });
+            let idle_bytes = slab.bytes.saturating_sub(slab.live_blocks * slab.block_bytes);
+            class.slabs += 1;
+            class.live_blocks += slab.live_blocks;
+            class.idle_bytes += idle_bytes;
+            *idle_in_slabs.entry(slab.segment).or_default() += idle_bytes;
+        }
+        let segments = segments.map(|view| {
+            SegmentSnapshot::new(&view, idle_in_slabs.get(&view.id).copied().unwrap_or(0))
+        });
+        Self { segments: segments.collect(), classes: classes.into_values().collect() }
+    }
+}
+
+impl SegmentSnapshot {
+    fn new(view: &SegmentView, idle_in_slabs: u64) -> Self {
+        let all = 0..view.bytes;
+        let idle = bytes_in(view, &all, PageState::Idle);
+        let taken = view.bytes.saturating_sub(idle + bytes_in(view, &all, PageState::Unbacked));
+        let idle_runs = view.free.iter().filter(|(_, state)| *state == PageState::Idle);
+        Self {
+            bytes: view.bytes,
+            live_bytes: taken.saturating_sub(idle_in_slabs),
+            idle_bytes: idle + idle_in_slabs,
+            largest_free_run_bytes: idle_runs
+                .map(|(run, _)| run.end - run.start)
+                .max()
+                .unwrap_or(0),
+            map: map(view),
+        }
+    }
+}
+
+fn bytes_in(view: &SegmentView, range: &Range<u64>, state: PageState) -> u64 {
+    let stretches = view.free.iter().filter(|(_, other)| *other == state);
+    stretches
+        .map(|(run, _)| run.end.min(range.end).saturating_sub(run.start.max(range.start)))
+        .sum()
+}
+
+/// Draws the segment up to its last reserved page.
+fn map(view: &SegmentView) -> String {
+    let tail = view
+        .free
+        .iter()
+        .find(|(run, state)| *state == PageState::Unbacked && run.end == view.bytes);
+    let drawn = tail.map_or(view.bytes, |(run, _)| run.start);
+    let cell = |index| {
+        let range = drawn * index / MAP_CELLS..drawn * (index + 1) / MAP_CELLS;
+        let [idle, unbacked] =
+            [PageState::Idle, PageState::Unbacked].map(|state| bytes_in(view, &range, state));
+        match ((range.end - range.start).saturating_sub(idle + unbacked), idle, unbacked) {
+            (0, 0, _) => ' ',
+            (0, _, _) => '.',
+            (_, 0, 0) => '#',
+            _ => '+',
+        }
+    };
+    (0..MAP_CELLS).map(cell).collect()
+}
+
+impl fmt::Display for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{:>10} {:>10} {:>10} {:>10} {:>10}",
+            "class", "slabs", "blocks", "live", "idle"
+        )?;
+        for &ClassSnapshot { block_bytes, slabs, live_blocks, idle_bytes } in &self.classes {
+            let [class, live, idle] =
+                [block_bytes, block_bytes * live_blocks, idle_bytes].map(Size);
+            writeln!(f, "{class:>10} {slabs:>10} {live_blocks:>10} {live:>10} {idle:>10}")?;
+        }
+        write!(f, "\n{:>10} {:>10} {:>10} {:>10}", "segment", "live", "idle", "free run")?;
+        f.write_str("  pages: # in use, + partly, . idle")?;
+        for segment in &self.segments {
+            let [bytes, live, idle, run] = [
+                segment.bytes,
+                segment.live_bytes,
+                segment.idle_bytes,
+                segment.largest_free_run_bytes,
+            ]
+            .map(Size);
+            write!(f, "\n{bytes:>10} {live:>10} {idle:>10} {run:>10}  [{}]", segment.map)?;
+        }
+        Ok(())
+    }
+}

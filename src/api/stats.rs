@@ -1,0 +1,113 @@
+//! A pool's counters.
+
+use std::fmt;
+
+use crate::{engine::Readings, shard::Totals};
+
+/// A pool's counters over all threads, exact when no thread is using the pool.
+///
+/// `reserved_bytes` is `live_bytes + padding_bytes + idle_bytes`, and `allocations` is
+/// `hits + misses`. Requests for zero bytes are not counted.
+///
+/// ```
+/// let pool = tensorpool::Pool::new();
+/// let buffer = pool.zeroed(1000)?;
+/// let stats = pool.stats();
+/// assert_eq!((stats.live_buffers, stats.live_bytes, stats.padding_bytes), (1, 4000, 96));
+/// println!("{stats}");
+/// # Ok::<(), tensorpool::AllocError>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Buffers handed out and not yet returned.
+    pub live_buffers: u64,
+    /// The bytes that they asked for.
+    pub live_bytes: u64,
+    /// What rounding added to them.
+    pub padding_bytes: u64,
+    /// Reserved bytes that belong to no live buffer.
+    pub idle_bytes: u64,
+    /// Memory obtained from the storage and not yet given back, written or not. The budget limits it.
+    pub reserved_bytes: u64,
+    /// The most that `reserved_bytes` has been.
+    pub peak_reserved_bytes: u64,
+    /// The pool's own bookkeeping, on the heap and outside the budget. An estimate.
+    pub metadata_bytes: u64,
+    /// Requests that succeeded.
+    pub allocations: u64,
+    /// Allocations served from memory that was already reserved.
+    pub hits: u64,
+    /// Allocations that needed memory from the storage.
+    pub misses: u64,
+    /// Buffers that came back.
+    pub returns: u64,
+    /// Requests that the budget or the storage could not serve.
+    pub failures: u64,
+}
+
+impl Stats {
+    /// The share of allocations that were hits, from 0 to 1. It is 0 before the first.
+    pub fn hit_rate(&self) -> f64 {
+        self.hits as f64 / self.allocations.max(1) as f64
+    }
+
+    /// Clamps the readings so that the documented sums hold.
+    pub(super) fn new(readings: Readings) -> Self {
+        let Readings { totals, failures, reserved_bytes, peak_reserved_bytes, metadata_bytes } =
+            readings;
+        let Totals { hits, misses, returns, bytes } = totals;
+        let live_bytes = bytes.settled().live.min(reserved_bytes);
+        let lent_bytes = bytes.settled().lent.clamp(live_bytes, reserved_bytes);
+        Self {
+            live_buffers: (hits + misses).saturating_sub(returns),
+            live_bytes,
+            padding_bytes: lent_bytes - live_bytes,
+            idle_bytes: reserved_bytes - lent_bytes,
+            reserved_bytes,
+            peak_reserved_bytes: peak_reserved_bytes.max(reserved_bytes),
+            metadata_bytes,
+            allocations: hits + misses,
+            hits,
+            misses,
+            returns,
+            failures,
+        }
+    }
+}
+
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [live, padding, idle] =
+            [self.live_bytes, self.padding_bytes, self.idle_bytes].map(Size);
+        let [reserved, peak, metadata] =
+            [self.reserved_bytes, self.peak_reserved_bytes, self.metadata_bytes].map(Size);
+        let Self { live_buffers, allocations, hits, misses, returns, failures, .. } = self;
+        writeln!(f, "live      {live} in {live_buffers} buffers, plus {padding} of padding")?;
+        writeln!(
+            f,
+            "reserved  {reserved} (peak {peak}), of which {idle} idle; metadata {metadata}"
+        )?;
+        write!(
+            f,
+            "requests  {allocations} served ({hits} hits, {misses} misses, hit rate {:.1}%), \
+             {returns} returned, {failures} failed",
+            100.0 * self.hit_rate()
+        )
+    }
+}
+
+/// Bytes, printed in the largest unit that fits.
+pub(crate) struct Size(pub(crate) u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&match self.0.max(1).ilog2().min(40) / 10 {
+            0 => format!("{} B", self.0),
+            power => {
+                let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
+                format!("{:.1} {unit}", self.0 as f64 / (1_u64 << (10 * power)) as f64)
+            }
+        })
+    }
+}

@@ -1,0 +1,124 @@
+//! Freeing what the thread's heap had no room for, or what belongs to another's.
+
+#![allow(unsafe_code)]
+
+use super::{
+    hit::{keep_block, keep_run},
+    lease::{Lease, Piece},
+    state::Engine,
+};
+use crate::{
+    heap::Lent,
+    shard::{Notice, Shard},
+    slab::Block,
+    storage::Storage,
+};
+
+/// The shard that a run belongs to, if any.
+fn owner<'a>(run: &Lent) -> Option<&'a Shard> {
+    // SAFETY: a shard lives as long as its pool, which every caller keeps alive while it uses this.
+    unsafe { run.home.shard.0.cast::<Shard>().as_ref() }
+}
+
+impl<S: Storage> Lease<S> {
+    /// The caller forgets the lease afterwards.
+    pub(super) fn free_slowly(&self) {
+        // SAFETY: each step below either frees the piece and returns, or leaves it alone.
+        let piece = || unsafe { self.piece() }.expect("an empty lease is never freed");
+        let (Some(engine), bytes) = (self.engine(), self.bytes()) else { return };
+
+        // 1. A hit after all, for a thread that needs a real fence or has very many pools.
+        if let Some(visit) = engine.shards.visit()
+            && match piece() {
+                Piece::Block { block, class } => keep_block(visit, block, class, bytes.live),
+                Piece::Run(run) => keep_run(visit, run),
+            }
+        {
+            return;
+        }
+        engine.shards.tally().returned(bytes);
+
+        // 2. Another thread's run goes to its inbox, if that takes no accounting.
+        if let Piece::Run(run) = piece()
+            && let (Some(owner), Some(own_id)) = (owner(&run), engine.shards.own_id())
+            && owner.id != own_id
+            && engine.pages.limits.max_idle_bytes.is_none()
+            && owner.inbox.post(run, Notice::None).is_ok()
+        {
+            return;
+        }
+
+        // 3. The rest needs the pool to stay as it is: open, or closed but alive.
+        let Some(handle) = engine.upgrade() else {
+            let _pin = engine.pin();
+            return engine.free_after_closing(piece());
+        };
+        handle.register();
+        match piece() {
+            Piece::Block { block, class } => handle.free_block(block, class),
+            Piece::Run(run) => handle.free_run(run),
+        }
+        handle.release_above_cap();
+    }
+}
+
+impl<S: Storage> Engine<S> {
+    /// Returns blocks to their slabs, and emptied slabs to the page map.
+    pub(super) fn free_blocks(&self, blocks: impl Iterator<Item = Block>) {
+        self.slabs.free(blocks, |run| self.pages.give_back(run));
+    }
+
+    /// Gives a run's pages to the page map, and tells its heap that they are gone.
+    pub(super) fn free_to_map(&self, run: Lent) {
+        let (pages, record) = run.into_pages();
+        // First, so that the heap hears of it before it can take the pages again.
+        record.into_iter().for_each(|record| self.post(record));
+        pages.into_iter().for_each(|pages| self.pages.give_back(pages));
+    }
+
+    fn free_block(&self, block: Block, class: usize) {
+        let block_bytes = self.slabs.sizes.block_bytes(class);
+        self.make_room(|heap| heap.widening_bytes(class, block_bytes).min(block_bytes));
+        let mut block = Some(block);
+        self.with_heap(|_, heap| {
+            if heap.is_full(class) && !self.widen(heap, class) {
+                heap.shed(class, |blocks| self.free_blocks(blocks));
+            }
+            block = block.take().and_then(|block| heap.push(class, block).err());
+        });
+        self.free_blocks(block.into_iter());
+    }
+
+    fn free_run(&self, run: Lent) {
+        let (bytes, Some(owner)) = (run.bytes(), owner(&run)) else { return self.free_to_map(run) };
+        if Some(owner.id) != self.shards.own_id() {
+            return match self.obtain_all_credit(bytes) {
+                true => self.post(run),
+                false => self.free_to_map(run),
+            };
+        }
+        self.make_room(|_| bytes);
+        let mut run = Some(run);
+        self.with_heap(|_, heap| run = run.take().and_then(|run| heap.put(run).err()));
+        run.into_iter().for_each(|run| self.free_to_map(run));
+    }
+
+    fn post(&self, run: Lent) {
+        let owner = owner(&run).expect("only a heap's runs are posted");
+        match owner.inbox.post(run, Notice::Inactive) {
+            Ok(true) => self.shards.activate(owner),
+            Ok(false) => {}
+            Err(_) => unreachable!("the caller has a handle"),
+        }
+    }
+
+    fn free_after_closing(&self, piece: Piece) {
+        match piece {
+            Piece::Block { block, .. } => self.free_blocks([block].into_iter()),
+            Piece::Run(run) => {
+                run.into_pages().0.into_iter().for_each(|run| self.pages.give_back(run))
+            }
+        }
+        self.pages.trim();
+    }
+}

@@ -1,0 +1,91 @@
+//! Getting at heaps: the thread's own, and by revocation those of others.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::state::Engine;
+use crate::{
+    heap::Heap,
+    shard::{Notice, Reach, Shard},
+    storage::Storage,
+    sync::AtomicU64,
+};
+
+/// Counts a thread as in flight until it drops.
+pub(super) struct InFlight<'a>(&'a AtomicU64);
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+impl<S: Storage> Engine<S> {
+    /// Runs `work` on the thread's heap, unless it has none or a revoker has it. The work must not
+    /// call the storage, which may take long and may use the pool.
+    #[inline]
+    pub(super) fn with_heap<R>(&self, work: impl FnOnce(&Shard, &mut Heap) -> R) -> Option<R> {
+        let mut visit = self.shards.visit()?;
+        let shard = visit.shard();
+        Some(visit.with(|heap| {
+            if !std::mem::replace(&mut heap.active, true) {
+                self.shards.activate(shard);
+                heap.add_credit(self.first_credit());
+            }
+            work(shard, heap)
+        }))
+    }
+
+    /// Takes back the runs that other threads have freed.
+    pub(super) fn collect(&self, shard: &Shard, heap: &mut Heap) {
+        let bytes = heap.collect(shard.inbox.take(Notice::None));
+        self.settle_credit(heap, bytes);
+    }
+
+    /// Empties other threads' heaps into the slabs and the page map, and says whether there was any.
+    pub(super) fn revoke(&self, reach: Reach) -> bool {
+        self.shards.revoke(reach, |shard, heap| self.deactivate(shard, heap))
+    }
+
+    pub(super) fn empty_own_heap(&self) {
+        if let Some(mut visit) = self.shards.visit() {
+            let shard = visit.shard();
+            visit.with(|heap| self.deactivate(shard, heap));
+        }
+    }
+
+    /// Empties every heap that is not in use at this moment.
+    pub(super) fn empty_all_heaps(&self) {
+        self.empty_own_heap();
+        self.revoke(Reach::All);
+    }
+
+    /// Passes on all that a heap holds.
+    pub(super) fn drain(&self, heap: &mut Heap) {
+        heap.drain_blocks(|blocks| self.free_blocks(blocks));
+        heap.evict(u64::MAX, |run| self.pages.give_back(run));
+        self.return_credit(heap.take_credit(u64::MAX));
+    }
+
+    pub(super) fn in_flight(&self) -> InFlight<'_> {
+        self.shared.in_flight.fetch_add(1, Relaxed);
+        InFlight(&self.shared.in_flight)
+    }
+
+    /// For a thread in flight that has just emptied all heaps: whether another is at work.
+    pub(super) fn is_contended(&self) -> bool {
+        self.shared.in_flight.load(Relaxed) > 1 || self.shards.others().next().is_some()
+    }
+
+    fn deactivate(&self, shard: &Shard, heap: &mut Heap) {
+        // Before the notice, so that whoever finds the notice makes the shard active again.
+        self.shards.deactivate(shard);
+        let bytes = heap.collect(shard.inbox.take(Notice::Inactive));
+        self.settle_credit(heap, bytes);
+        self.drain(heap);
+        // Only a want of memory for the heap's own records leaves a run in it.
+        heap.active = heap.free_run_bytes() > 0;
+        if heap.active {
+            self.shards.activate(shard);
+        }
+    }
+}

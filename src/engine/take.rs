@@ -1,0 +1,200 @@
+//! One attempt at a request: from the thread's heap, or with pages from one source.
+
+use super::{lease::Lease, state::Engine};
+use crate::{
+    error::AllocError,
+    heap::{Heap, Lent},
+    pages::{Grant, Refusal, Run, Source, Zone},
+    slab::Block,
+    storage::Storage,
+};
+
+#[derive(Clone, Copy)]
+pub(super) struct Request<'a> {
+    pub(super) bytes: u64,
+    pub(super) kind: Kind,
+    /// The segments that it must not lie in.
+    pub(super) avoid: &'a [u32],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Of this size class.
+    Block(usize),
+    Run,
+    /// A run that belongs to no heap.
+    Loose(Zone),
+    Segment,
+}
+
+impl<S: Storage> Engine<S> {
+    /// Serves a request without the page map.
+    pub(super) fn take_cached(&self, request: Request<'_>) -> Option<Lease<S>> {
+        let Request { bytes, kind, avoid } = request;
+        match kind {
+            Kind::Block(class) => {
+                let suits =
+                    |block: &Block| avoid.is_empty() || !avoid.contains(&block.place().segment());
+                let cached = self.with_heap(|_, heap| heap.pop_if(class, suits)).flatten();
+                cached
+                    .or_else(|| self.claim_blocks(class, avoid))
+                    .map(|block| self.lend_block(block, class, bytes))
+            }
+            Kind::Run => {
+                let run = self.with_heap(|shard, heap| {
+                    self.collect(shard, heap);
+                    heap.take_apart(bytes, avoid)
+                });
+                run.flatten().map(|run| self.lend_run(run))
+            }
+            Kind::Loose(_) | Kind::Segment => None,
+        }
+    }
+
+    /// Serves a request with pages from `source`.
+    pub(super) fn take(
+        &self,
+        request: Request<'_>,
+        source: Source,
+    ) -> Result<Grant<Lease<S>>, Refusal> {
+        let Request { bytes, kind, avoid } = request;
+        let whole_pages = self.pages.geometry.whole_pages(bytes);
+        let grant = match kind {
+            Kind::Block(class) => self.take_block(request, class, source),
+            Kind::Run => self.take_run(request, source),
+            Kind::Loose(zone) => {
+                self.lend_loose(self.pages.take(whole_pages, (zone, avoid), source)?, bytes)
+            }
+            Kind::Segment => self.lend_loose(self.pages.take_segment(whole_pages, source)?, bytes),
+        };
+        self.note_idle_bytes();
+        grant
+    }
+
+    /// The zone in which the calling thread's runs lie.
+    pub(super) fn own_zone(&self) -> Zone {
+        Zone::of_thread(self.shards.own_id().unwrap_or(0))
+    }
+
+    fn take_block(
+        &self,
+        request: Request<'_>,
+        class: usize,
+        source: Source,
+    ) -> Result<Grant<Lease<S>>, Refusal> {
+        let lend = |block| self.lend_block(block, class, request.bytes);
+        // Since the last look, another thread may have opened a slab or given up its blocks.
+        if let Some(block) = self.claim_blocks(class, request.avoid) {
+            return Ok(Grant::reused(lend(block)));
+        }
+        let slab_bytes = match source {
+            Source::Any => self.slabs.sizes.least_slab_bytes(class),
+            Source::Idle | Source::New => self.slabs.sizes.slab_bytes(class),
+        };
+        let Grant { memory: run, dirty_bytes, missed } =
+            self.pages.take(slab_bytes, (Zone::SLABS, request.avoid), source)?;
+        let block = self.refill(class, |max, each| {
+            let opened = self.slabs.open((self.address(), class), run, max, each);
+            opened.unwrap_or_else(|run| self.pages.give_back(run));
+        });
+        // The block is the slab's first, so the offset holds for it too.
+        Ok(Grant { memory: lend(block.ok_or(AllocError::NO_METADATA)?), dirty_bytes, missed })
+    }
+
+    fn claim_blocks(&self, class: usize, avoid: &[u32]) -> Option<Block> {
+        let suits = |segment| !avoid.contains(&segment);
+        self.refill(class, |max, each| _ = self.slabs.claim(class, max, suits, each))
+    }
+
+    /// Returns the first of the blocks that `claim` gives, and keeps the others in the thread's heap.
+    fn refill(
+        &self,
+        class: usize,
+        claim: impl FnOnce(usize, &mut dyn FnMut(Block)),
+    ) -> Option<Block> {
+        let (mut claim, mut first) = (Some(claim), None);
+        self.with_heap(|_, heap| {
+            let mut kept = 0;
+            claim.take().expect("called once")(heap.refill_count(class) + 1, &mut |block| {
+                match first {
+                    None => first = Some(block),
+                    Some(_) => kept += usize::from(heap.push(class, block).is_ok()),
+                }
+            });
+            heap.reverse_newest(class, kept);
+            if first.is_some() {
+                self.widen(heap, class);
+            }
+        });
+        if let Some(claim) = claim {
+            claim(1, &mut |block| first = Some(block));
+        }
+        first
+    }
+
+    /// Grows the thread's heap, at its top if that can be, and lets the heap place the request.
+    fn take_run(&self, request: Request<'_>, source: Source) -> Result<Grant<Lease<S>>, Refusal> {
+        let Request { bytes, avoid, .. } = request;
+        let plan = self.with_heap(|_, heap| (heap.run_bytes(bytes), heap.top()));
+        let (run_bytes, top) = plan.unwrap_or((self.shape.run_bytes(bytes, 0), None));
+        let top = top
+            .filter(|&(end, free_bytes)| free_bytes < run_bytes && !avoid.contains(&end.segment()));
+        if let Some((end, free_bytes)) = top {
+            match self
+                .pages
+                .take_at(end, run_bytes - free_bytes, source)
+                .map(|more| self.adopt(more, request))
+            {
+                Ok(Ok(grant)) => return Ok(grant),
+                Ok(Err(unused)) => {
+                    unused.into_iter().for_each(|more| self.pages.give_back(more.memory))
+                }
+                Err(refusal) if refusal.is_shortage() => {}
+                Err(refusal) => return Err(refusal),
+            }
+        }
+        let grant = self.pages.take(run_bytes, (self.own_zone(), avoid), source)?;
+        self.adopt(grant, request)
+            .or_else(|unused| self.lend_loose(unused.ok_or(AllocError::NO_METADATA)?, bytes))
+    }
+
+    /// Adds pages to the thread's heap, and takes the request from it. The error has the pages, if the
+    /// heap did not take them.
+    fn adopt(&self, grant: Grant, request: Request<'_>) -> Result<Grant<Lease<S>>, Option<Grant>> {
+        let Grant { memory: pages, dirty_bytes, missed } = grant;
+        let (start, end) = (pages.place(), pages.end());
+        let mut unused: Option<Run> = Some(pages);
+        let run = self.with_heap(|shard, heap: &mut Heap| {
+            self.collect(shard, heap);
+            unused = heap.add(unused.take()?).err();
+            unused.is_none().then(|| heap.take_apart(request.bytes, request.avoid))?
+        });
+        let Some(run) = run.flatten() else {
+            return Err(unused.map(|memory| Grant { memory, dirty_bytes, missed }));
+        };
+        let dirty_bytes = match start < run.end() && run.end() <= end {
+            true => start.0.saturating_add(dirty_bytes).saturating_sub(run.buffer_place().0),
+            false => u64::MAX,
+        };
+        Ok(Grant { memory: self.lend_run(run), dirty_bytes, missed })
+    }
+
+    fn lend_loose(&self, grant: Grant, bytes: u64) -> Result<Grant<Lease<S>>, Refusal> {
+        let Grant { memory: run, dirty_bytes, missed } = grant;
+        match Lent::loose(self.address(), run, bytes) {
+            Ok(run) => Ok(Grant { memory: self.lend_run(run), dirty_bytes, missed }),
+            Err(run) => {
+                self.pages.give_back(run);
+                Err(AllocError::NO_METADATA.into())
+            }
+        }
+    }
+
+    fn lend_block(&self, block: Block, class: usize, bytes: u64) -> Lease<S> {
+        Lease::of_block(block, class, bytes, self.shards.near_slot())
+    }
+
+    fn lend_run(&self, run: Lent) -> Lease<S> {
+        Lease::of_run(run, self.shards.near_slot())
+    }
+}

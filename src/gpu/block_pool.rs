@@ -1,0 +1,204 @@
+//! The fixed-block core on one wgpu buffer.
+
+use std::{fmt, sync::Arc};
+
+use bytemuck::Pod;
+
+use super::{
+    AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuPoolBuilder, GpuTensor,
+    context::Context,
+    region::{Arena, Owner, Region},
+    storage::{Buffers, Settings},
+};
+use crate::slab::{BlockLayout, Claimed, FreeBlocks};
+
+/// A fixed number of equal blocks in one wgpu buffer, which any thread can claim and free without
+/// entering wgpu.
+///
+/// A claim fails only when no block is free. Blocks start out zero and keep their contents from one
+/// owner to the next. Clones share the blocks. One bind group with a
+/// [dynamic entry](BindGroupBuilder::dynamic) serves them all.
+///
+/// ```
+/// # let (device, queue) = testkit::gpu::noop(32);
+/// let pool = tensorpool::wgpu_31::GpuBlockPool::new(&device, &queue, 16, 100)?;
+/// let block = pool.claim().unwrap();
+/// block.write(&[1.0, 2.0, 3.0, 4.0])?;
+/// assert_eq!(pool.available(), 99);
+/// # Ok::<(), tensorpool::wgpu_31::GpuError>(())
+/// ```
+#[derive(Clone)]
+pub struct GpuBlockPool(Arc<Arena>);
+
+impl GpuBlockPool {
+    /// A pool of `blocks` blocks of `block_bytes` bytes in a storage buffer.
+    ///
+    /// # Errors
+    ///
+    /// As [`GpuBlockPoolBuilder::build`].
+    pub fn new(
+        device: &wgpu::Device,
+        queue: &wgpu::Queue,
+        block_bytes: u64,
+        blocks: usize,
+    ) -> Result<Self, GpuError> {
+        Self::builder(device, queue, block_bytes).build(blocks)
+    }
+
+    /// Starts a pool with another alignment, other usages or a label, or one sized in bytes.
+    pub fn builder(
+        device: &wgpu::Device,
+        queue: &wgpu::Queue,
+        block_bytes: u64,
+    ) -> GpuBlockPoolBuilder {
+        GpuBlockPoolBuilder::new(Context::new(device, queue), block_bytes)
+    }
+
+    /// See [`GpuPool::sibling`](super::GpuPool::sibling).
+    pub fn sibling(&self) -> GpuPoolBuilder {
+        GpuPoolBuilder::new(Arc::clone(&self.0.storage.context))
+    }
+
+    /// See [`GpuPool::sibling_blocks`](super::GpuPool::sibling_blocks).
+    pub fn sibling_blocks(&self, block_bytes: u64) -> GpuBlockPoolBuilder {
+        GpuBlockPoolBuilder::new(Arc::clone(&self.0.storage.context), block_bytes)
+    }
+
+    /// Takes a block, as the floats that fit in it, or returns `None` at once if none is free.
+    #[must_use = "the block is freed when it is dropped"]
+    pub fn claim(&self) -> Option<GpuTensor> {
+        self.claim_of()
+    }
+
+    /// Like [`claim`](Self::claim), for any plain element type.
+    #[must_use = "the block is freed when it is dropped"]
+    pub fn claim_of<T: Pod>(&self) -> Option<GpuTensor<T>> {
+        self.0.free.claim().map(|claimed| self.tensor(claimed))
+    }
+
+    /// Takes up to `max` blocks, adds them to `blocks` and returns how many there were.
+    pub fn claim_batch<T: Pod>(&self, max: usize, blocks: &mut Vec<GpuTensor<T>>) -> usize {
+        self.0.free.claim_batch(max, |claimed| blocks.push(self.tensor(claimed)))
+    }
+
+    /// The number of the block that `tensor` lies in, if that is one of this pool's.
+    pub fn index_of(&self, tensor: &dyn AnyTensor) -> Option<usize> {
+        match tensor.region().owner.as_deref()? {
+            Owner::Block(arena, claimed) if Arc::ptr_eq(arena, &self.0) => {
+                Some(claimed.index() as usize)
+            }
+            _ => None,
+        }
+    }
+
+    /// Starts a bind group that retains its blocks.
+    pub fn bind_group<'a>(&'a self, layout: &'a wgpu::BindGroupLayout) -> BindGroupBuilder<'a> {
+        BindGroupBuilder::new(&self.0.storage, layout)
+    }
+
+    /// Starts an encoder that retains the blocks it names.
+    pub fn encoder(&self) -> Encoder {
+        Encoder::new(&self.0.storage)
+    }
+
+    /// The length of each block.
+    pub fn block_bytes(&self) -> u64 {
+        self.0.layout.block_bytes
+    }
+
+    /// What each block's offset is a multiple of.
+    pub fn alignment(&self) -> u64 {
+        self.0.layout.alignment
+    }
+
+    /// The number of blocks, free or not.
+    pub fn capacity(&self) -> usize {
+        self.0.free.capacity() as usize
+    }
+
+    /// The number of free blocks, exact when no other thread is claiming or freeing.
+    pub fn available(&self) -> usize {
+        self.0.free.available()
+    }
+
+    fn tensor<T: Pod>(&self, claimed: Claimed) -> GpuTensor<T> {
+        let element_bytes = size_of::<T>() as u64;
+        let len = self.block_bytes().checked_div(element_bytes).unwrap_or(0).min(usize::MAX as u64);
+        let owner = Owner::Block(Arc::clone(&self.0), claimed);
+        GpuTensor::new(Region::new(owner, len * element_bytes), len as usize)
+    }
+}
+
+impl fmt::Debug for GpuBlockPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GpuBlockPool")
+            .field("block_bytes", &self.block_bytes())
+            .field("capacity", &self.capacity())
+            .field("available", &self.available())
+            .finish()
+    }
+}
+
+/// Settings for a [`GpuBlockPool`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct GpuBlockPoolBuilder {
+    settings: Settings,
+    block_bytes: u64,
+}
+
+impl GpuBlockPoolBuilder {
+    pub(super) fn new(context: Arc<Context>, block_bytes: u64) -> Self {
+        Self { settings: Settings::new(context), block_bytes }
+    }
+
+    /// See [`GpuPoolBuilder::usages`](super::GpuPoolBuilder::usages).
+    pub fn usages(mut self, usages: wgpu::BufferUsages) -> Self {
+        self.settings.usages = usages;
+        self
+    }
+
+    /// See [`GpuPoolBuilder::label`](super::GpuPoolBuilder::label).
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.settings.label = label.into();
+        self
+    }
+
+    /// See [`GpuPoolBuilder::alignment`](super::GpuPoolBuilder::alignment).
+    pub fn alignment(mut self, bytes: u64) -> Self {
+        self.settings.alignment = bytes;
+        self
+    }
+
+    /// Builds a pool of `blocks` blocks, and creates its buffer.
+    ///
+    /// # Errors
+    ///
+    /// [`GpuError::Alloc`] for the causes in [`BlockPoolBuilder::build`](crate::BlockPoolBuilder::build),
+    /// for a usage that is for mapping, and for a block or a buffer past the device's limits; or
+    /// [`GpuError::DeviceLost`].
+    pub fn build(self, blocks: usize) -> Result<GpuBlockPool, GpuError> {
+        self.build_counting(|_| blocks as u64)
+    }
+
+    /// Builds a pool of as many aligned blocks as fit in `capacity_bytes`.
+    ///
+    /// # Errors
+    ///
+    /// As [`build`](Self::build).
+    pub fn build_within(self, capacity_bytes: u64) -> Result<GpuBlockPool, GpuError> {
+        self.build_counting(|layout| capacity_bytes / layout.stride_bytes)
+    }
+
+    fn build_counting(
+        self,
+        blocks: impl FnOnce(&BlockLayout) -> u64,
+    ) -> Result<GpuBlockPool, GpuError> {
+        let storage = Buffers::new(self.settings)?;
+        let layout = BlockLayout::new(storage.check_tensor(self.block_bytes)?, storage.alignment)?;
+        let (capacity, bytes) = layout.arena(blocks(&layout))?;
+        let buffer = storage.create(bytes)?;
+        let free = FreeBlocks::new(capacity)?;
+        Ok(GpuBlockPool(Arc::new(Arena { storage, buffer, layout, free })))
+    }
+}

@@ -1,0 +1,298 @@
+//! The index of free runs, and the placement rule: best fit, with the run at the top used last.
+//!
+//! The *top* is where the heap last grew. The free run there can grow in place, so it is the one
+//! worth keeping whole. No two free runs are neighbours.
+
+#![allow(unsafe_code)]
+
+use super::{
+    edges::Edges,
+    node::{NodeRef, Nodes, state},
+    sized::BySize,
+};
+use crate::{
+    error::AllocError,
+    pages::{Place, Run},
+};
+
+pub(super) struct Index {
+    /// The edge at the top.
+    top: Option<NodeRef>,
+    pub(super) nodes: Nodes,
+    edges: Edges,
+    page_bytes: u64,
+    by_size: BySize,
+}
+
+#[inline(always)]
+fn link(left: NodeRef, right: NodeRef) {
+    left.right.set(right);
+    right.left.set(left);
+}
+
+impl Index {
+    pub(super) fn new(page_bytes: u64) -> Self {
+        let (nodes, by_size) = (Nodes::new(), BySize::new(page_bytes));
+        Self { top: None, nodes, edges: Edges::default(), page_bytes, by_size }
+    }
+
+    /// The free run that `bytes` should be cut from.
+    #[inline(always)]
+    pub(super) fn find(&self, bytes: u64) -> Option<NodeRef> {
+        self.by_size.best_fit(bytes).or_else(|| self.top_run().filter(|run| run.bytes() >= bytes))
+    }
+
+    /// Like [`find`](Self::find), outside the segments in `avoid`, and overlooking no run.
+    pub(super) fn find_apart(&self, bytes: u64, avoid: &[u32]) -> Option<NodeRef> {
+        let suits = |run: &NodeRef| run.bytes() >= bytes && !avoid.contains(&run.end().segment());
+        let best = self.by_size.best_fit(bytes).into_iter();
+        best.chain(self.by_size.from(bytes)).chain(self.top_run()).find(suits)
+    }
+
+    /// Lends the first `bytes` of a free run. It fails only for want of a spare node.
+    #[inline(always)]
+    pub(super) fn cut(&mut self, free: NodeRef, bytes: u64) -> Option<NodeRef> {
+        let node = if free.bytes() == bytes {
+            self.unlist(free);
+            free
+        } else {
+            let node = self.nodes.take()?;
+            node.place.set(free.place.get());
+            node.address.set(free.address.get());
+            node.bytes.set(bytes);
+            link(free.left.get(), node);
+            link(node, free);
+            free.place.set(free.place.get().plus(bytes));
+            free.address.set(free.address.get().plus(bytes));
+            free.unused_bytes.set(free.unused_bytes.get().min(free.bytes() - bytes));
+            self.set_bytes(free, free.bytes() - bytes);
+            node
+        };
+        node.state.set(state::LENT);
+        Some(node)
+    }
+
+    /// Makes a lent run free, as one with its free neighbours.
+    #[inline(always)]
+    pub(super) fn coalesce(&mut self, node: NodeRef) {
+        let (left, right) = (node.left.get(), node.right.get());
+        if left.is_free() {
+            self.unlist(left);
+            node.place.set(left.place.get());
+            node.address.set(left.address.get());
+            node.bytes.set(left.bytes() + node.bytes());
+            link(left.left.get(), node);
+            self.nodes.put(left);
+        }
+        if right.is_free() {
+            right.place.set(node.place.get());
+            right.address.set(node.address.get());
+            link(node.left.get(), right);
+            self.set_bytes(right, node.bytes() + right.bytes());
+            self.nodes.put(node);
+        } else {
+            node.unused_bytes.set(0);
+            self.list(node);
+        }
+    }
+
+    /// Moves the end of a lent run, into or out of the free run after it. It needs a spare node.
+    pub(super) fn resize(&mut self, node: NodeRef, bytes: u64) {
+        if let Some(more @ 1..) = bytes.checked_sub(node.bytes()) {
+            let gained = self.cut(node.right.get(), more).expect(RESERVED);
+            link(node, gained.right.get());
+            self.nodes.put(gained);
+            node.bytes.set(bytes);
+        } else if bytes < node.bytes() {
+            let tail = self.split(node, bytes);
+            self.coalesce(tail);
+        }
+    }
+
+    /// Where the free pages after a lent run end, how many bytes they have, and whether the heap
+    /// ends there.
+    pub(super) fn room_after(&self, node: NodeRef) -> (Place, u64, bool) {
+        let last = Some(node.right.get()).filter(|right| right.is_free()).unwrap_or(node);
+        (last.end(), last.end().0 - node.end().0, last.right.get().state.get() == state::END)
+    }
+
+    /// Where the top is, and the free bytes just below it.
+    pub(super) fn top(&self) -> Option<(Place, u64)> {
+        Some((self.top?.place.get(), self.top_run().map_or(0, |run| run.bytes())))
+    }
+
+    /// Makes sure that the next call of another method has the memory it needs.
+    pub(super) fn reserve(&mut self) -> Result<(), AllocError> {
+        self.edges.reserve()?;
+        self.nodes.reserve(4)
+    }
+
+    /// Adds free pages. Their end becomes the top, unless the heap goes on there.
+    pub(super) fn add(&mut self, run: Run) {
+        let (start, end) = (run.place(), run.end());
+        let node = self.nodes.take().expect(RESERVED);
+        node.set_run(run);
+        node.state.set(state::LENT);
+        let before = self.edges.find(start, state::END);
+        let after = self.edges.find(end, state::START);
+        let right = match after {
+            Some(edge) => self.end_edge(edge).right.get(),
+            None => self.new_edge(end, state::END),
+        };
+        if after.is_none() || before == self.top {
+            self.move_top(after.is_none().then_some(right));
+        }
+        let left = match before {
+            Some(edge) => self.end_edge(edge).left.get(),
+            None => self.new_edge(start, state::START),
+        };
+        link(left, node);
+        link(node, right);
+        self.coalesce(node);
+    }
+
+    /// Takes out the least useful free run, or its last `max_bytes`. That is the smallest, since a
+    /// larger one can serve all that it can.
+    pub(super) fn evict(&mut self, max_bytes: u64) -> Option<Run> {
+        let node = self.by_size.from(self.page_bytes).next().or(self.top_run())?;
+        self.take_tail(node, max_bytes)
+    }
+
+    /// Takes out the free pages that no request has used since the last call.
+    ///
+    /// Requests are cut from the front of a free run, so those pages are at its end.
+    pub(super) fn evict_unused(&mut self, mut each: impl FnMut(Run)) {
+        let mut evict = |index: &mut Self, node: NodeRef| {
+            let unused_bytes = node.unused_bytes.get();
+            node.unused_bytes.set(node.bytes() - unused_bytes);
+            (unused_bytes > 0).then(|| index.take_tail(node, unused_bytes).map(&mut each));
+        };
+        let (top, mut next) = (self.top_run(), self.by_size.from(self.page_bytes).next());
+        while let Some(node) = next {
+            // What is left of it goes to the head of this bin or of an earlier one.
+            next = self.by_size.after(node);
+            evict(self, node);
+        }
+        top.into_iter().for_each(|node| evict(self, node));
+    }
+
+    /// Takes out a free run, or its last `max_bytes`.
+    fn take_tail(&mut self, mut node: NodeRef, max_bytes: u64) -> Option<Run> {
+        self.reserve().ok()?;
+        self.unlist(node);
+        node.state.set(state::LENT);
+        if node.bytes() > max_bytes {
+            let kept = node;
+            node = self.split(kept, kept.bytes() - max_bytes);
+            kept.unused_bytes.set(kept.unused_bytes.get().min(kept.bytes()));
+            self.list(kept);
+        }
+        // SAFETY: the index held these pages, and forgets them.
+        let run = unsafe { Run::from_held(node.place.get(), node.address.get(), node.bytes()) };
+        self.remove(node);
+        Some(run)
+    }
+
+    /// Forgets a run that is not free, which ends its span or cuts it in two.
+    pub(super) fn remove(&mut self, node: NodeRef) {
+        let (left, right) = (node.left.get(), node.right.get());
+        let new_end = (left.state.get() != state::START).then(|| {
+            let edge = self.new_edge(node.place.get(), state::END);
+            link(left, edge);
+            edge
+        });
+        if Some(right) == self.top {
+            self.move_top(new_end);
+        }
+        if right.state.get() == state::END {
+            self.end_edge(right);
+        } else {
+            link(self.new_edge(node.end(), state::START), right);
+        }
+        if new_end.is_none() {
+            self.end_edge(left);
+        }
+        self.nodes.put(node);
+    }
+
+    pub(super) fn metadata_bytes(&self) -> u64 {
+        self.nodes.metadata_bytes() + self.edges.metadata_bytes()
+    }
+
+    #[inline(always)]
+    fn top_run(&self) -> Option<NodeRef> {
+        Some(self.top?.left.get()).filter(|run| run.is_free())
+    }
+
+    /// The new top's run, if it has one yet, is in a bin or not free.
+    fn move_top(&mut self, top: Option<NodeRef>) {
+        let old = self.top.map(|edge| edge.left.get()).filter(|run| run.state.get() == state::TOP);
+        self.top = top;
+        if let Some(old) = old {
+            self.by_size.insert(old, self.by_size.bin(old.bytes()));
+        }
+        if let Some(new) = self.top_run() {
+            self.unlist(new);
+            self.list(new);
+        }
+    }
+
+    #[inline(always)]
+    fn list(&mut self, node: NodeRef) {
+        match Some(node.right.get()) == self.top {
+            true => node.state.set(state::TOP),
+            false => self.by_size.insert(node, self.by_size.bin(node.bytes())),
+        }
+    }
+
+    #[inline(always)]
+    fn unlist(&mut self, node: NodeRef) {
+        if node.state.get() != state::TOP {
+            self.by_size.remove(node);
+        }
+    }
+
+    /// Changes the size of a free run, which may move it to another bin.
+    #[inline(always)]
+    fn set_bytes(&mut self, free: NodeRef, bytes: u64) {
+        free.bytes.set(bytes);
+        if free.state.get() != state::TOP {
+            let bin = self.by_size.bin(bytes);
+            if bin != usize::from(free.state.get()) {
+                self.by_size.remove(free);
+                self.by_size.insert(free, bin);
+            }
+        }
+    }
+
+    /// Leaves `bytes` to a run that is in no bin, and returns the rest as a lent run.
+    fn split(&mut self, node: NodeRef, bytes: u64) -> NodeRef {
+        let tail = self.nodes.take().expect(RESERVED);
+        tail.state.set(state::LENT);
+        tail.place.set(node.place.get().plus(bytes));
+        tail.address.set(node.address.get().plus(bytes));
+        tail.bytes.set(node.bytes.replace(bytes) - bytes);
+        link(tail, node.right.get());
+        link(node, tail);
+        tail
+    }
+
+    /// An edge that is its own neighbour until it is linked.
+    fn new_edge(&mut self, place: Place, state: u16) -> NodeRef {
+        let edge = self.nodes.take().expect(RESERVED);
+        edge.place.set(place);
+        edge.state.set(state);
+        link(edge, edge);
+        self.edges.insert(edge);
+        edge
+    }
+
+    /// Makes an edge spare. Its links stay readable until the next node is taken.
+    fn end_edge(&mut self, edge: NodeRef) -> NodeRef {
+        self.edges.remove(edge);
+        self.nodes.put(edge);
+        edge
+    }
+}
+
+const RESERVED: &str = "the caller reserved nodes";

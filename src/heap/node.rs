@@ -1,0 +1,269 @@
+//! The record of one run. It lies outside the run, which may be in a device's memory.
+//!
+//! The runs of a heap that lie side by side form a *span*: a chain through `left` and `right`, with
+//! an *edge* node at each end, so that every run has two neighbours.
+//!
+//! | field | while the run is lent | otherwise |
+//! | --- | --- | --- |
+//! | `left`, `right`, `previous`, `state` | the heap's | the heap's |
+//! | the others | the holder's to write, until it frees the run | the heap's |
+
+#![allow(unsafe_code)]
+
+use std::{ops::Deref, ptr::NonNull};
+
+use crate::{
+    error::AllocError,
+    meta::{Array, boxed, unbox},
+    pages::{Address, Place, Run},
+    sync::Cell,
+};
+
+/// What a node is. A lower number is that of the bin in which a free run is listed.
+pub(super) mod state {
+    /// Free, at the top of the heap, and in no bin.
+    pub(in super::super) const TOP: u16 = 0xFFFC;
+    /// Lent, or freed and not yet coalesced.
+    pub(in super::super) const LENT: u16 = 0xFFFD;
+    /// The edge before a span.
+    pub(in super::super) const START: u16 = 0xFFFE;
+    /// The edge after a span.
+    pub(in super::super) const END: u16 = 0xFFFF;
+}
+
+/// Where a run returns to. The layers above give the two addresses their meaning.
+#[derive(Clone, Copy)]
+pub(crate) struct Home {
+    pub(crate) pool: Address,
+    /// [`Address::NONE`] for a run that belongs to no heap.
+    pub(crate) shard: Address,
+}
+
+#[repr(C)]
+pub(crate) struct Node {
+    pub(super) state: Cell<u16>,
+    /// How far into the run its buffer starts.
+    pub(super) skip_bytes: Cell<u32>,
+    pub(super) bytes: Cell<u64>,
+    pub(super) left: Cell<NodeRef>,
+    pub(super) right: Cell<NodeRef>,
+    /// The next node in whichever list this one is on.
+    pub(crate) next: Cell<Option<NodeRef>>,
+    pub(super) previous: Cell<Option<NodeRef>>,
+    pub(super) place: Cell<Place>,
+    pub(super) address: Cell<Address>,
+    /// Zero once the holder has taken the pages for itself.
+    pub(super) requested_bytes: Cell<u64>,
+    pub(crate) home: Home,
+    /// The bytes at the end of a free run that no request has used since the last decay.
+    pub(super) unused_bytes: Cell<u64>,
+}
+
+impl Node {
+    fn new(home: Home) -> Self {
+        let unlinked = || Cell::new(NodeRef(NonNull::dangling()));
+        Self {
+            state: Cell::new(state::LENT),
+            skip_bytes: Cell::new(0),
+            bytes: Cell::new(0),
+            left: unlinked(),
+            right: unlinked(),
+            next: Cell::new(None),
+            previous: Cell::new(None),
+            place: Cell::new(Place(0)),
+            address: Cell::new(Address::NONE),
+            requested_bytes: Cell::new(0),
+            home,
+            unused_bytes: Cell::new(0),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn requested_bytes(&self) -> u64 {
+        self.requested_bytes.get()
+    }
+
+    /// The size of the whole run.
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes.get()
+    }
+
+    /// The bytes from the buffer's start to the run's end.
+    pub(crate) fn capacity(&self) -> u64 {
+        self.bytes() - u64::from(self.skip_bytes.get())
+    }
+
+    #[inline(always)]
+    pub(crate) fn buffer_address(&self) -> Address {
+        self.address.get().plus(self.skip_bytes.get().into())
+    }
+
+    pub(crate) fn buffer_place(&self) -> Place {
+        self.place.get().plus(self.skip_bytes.get().into())
+    }
+
+    pub(crate) fn end(&self) -> Place {
+        self.place.get().plus(self.bytes())
+    }
+
+    #[inline(always)]
+    pub(super) fn is_free(&self) -> bool {
+        self.state.get() <= state::TOP
+    }
+
+    pub(super) fn set_run(&self, run: Run) {
+        self.place.set(run.place());
+        self.address.set(run.address());
+        self.bytes.set(run.bytes());
+    }
+}
+
+/// A pointer to a node. It is followed only while the heap that made the node lives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct NodeRef(NonNull<Node>);
+
+impl NodeRef {
+    #[inline(always)]
+    pub(crate) fn as_ptr(self) -> NonNull<Node> {
+        self.0
+    }
+
+    /// # Safety
+    ///
+    /// The pointer came from [`as_ptr`](Self::as_ptr).
+    #[inline(always)]
+    pub(crate) unsafe fn from_ptr(node: NonNull<Node>) -> Self {
+        Self(node)
+    }
+}
+
+impl Deref for NodeRef {
+    type Target = Node;
+
+    #[inline(always)]
+    fn deref(&self) -> &Node {
+        // SAFETY: a heap keeps its nodes to its end, and lives while any of its runs is lent. A
+        // span's links are set before a node joins it, and those past its edges are never read.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+/// A lent run, owned by whoever holds this value.
+#[must_use]
+pub(crate) struct Lent(pub(super) NodeRef);
+
+impl Lent {
+    /// Lends a run that belongs to no heap.
+    pub(crate) fn loose(pool: Address, run: Run, requested_bytes: u64) -> Result<Self, Run> {
+        let Ok(node) = boxed(Node::new(Home { pool, shard: Address::NONE })) else {
+            return Err(run);
+        };
+        let node = NodeRef(node);
+        node.set_run(run);
+        node.requested_bytes.set(requested_bytes);
+        Ok(Self(node))
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_raw(self) -> NodeRef {
+        self.0
+    }
+
+    /// # Safety
+    ///
+    /// The node came from [`into_raw`](Self::into_raw), and only one value made of it is freed.
+    #[inline(always)]
+    pub(crate) unsafe fn from_raw(node: NodeRef) -> Self {
+        Self(node)
+    }
+
+    /// Starts the buffer at the start of the run, which is aligned to a page.
+    pub(crate) fn unstagger(&mut self) {
+        self.skip_bytes.set(0);
+    }
+
+    /// Takes the pages, if they are still there. What is left must go back to its heap, if it has one.
+    pub(crate) fn into_pages(self) -> (Option<Run>, Option<Self>) {
+        let has_pages = self.requested_bytes.replace(0) > 0;
+        // SAFETY: this value held the pages, and its heap will see that they are gone.
+        let run = has_pages
+            .then(|| unsafe { Run::from_held(self.place.get(), self.address.get(), self.bytes()) });
+        if !self.home.shard.0.is_null() {
+            return (run, Some(self));
+        }
+        // SAFETY: `loose` boxed it, and nothing links to it.
+        unsafe { unbox(self.0.0) };
+        (run, None)
+    }
+}
+
+impl Deref for Lent {
+    type Target = Node;
+
+    #[inline(always)]
+    fn deref(&self) -> &Node {
+        &self.0
+    }
+}
+
+/// The nodes of one heap, which never move.
+pub(super) struct Nodes {
+    pub(super) home: Home,
+    spare: Option<NodeRef>,
+    count: usize,
+    chunks: Option<NonNull<Chunk>>,
+}
+
+struct Chunk {
+    _nodes: Array<Node>,
+    older: Option<NonNull<Chunk>>,
+}
+
+impl Nodes {
+    pub(super) fn new() -> Self {
+        let home = Home { pool: Address::NONE, shard: Address::NONE };
+        Self { home, spare: None, count: 0, chunks: None }
+    }
+
+    /// Makes sure of `count` spare nodes, which is at most four.
+    pub(super) fn reserve(&mut self, count: usize) -> Result<(), AllocError> {
+        if std::iter::successors(self.spare, |node| node.next.get()).nth(count - 1).is_some() {
+            return Ok(());
+        }
+        let len = (self.count / 2).max(8);
+        let nodes = Array::new(len, |_| Node::new(self.home))?;
+        let first = nodes.start();
+        self.chunks = Some(boxed(Chunk { _nodes: nodes, older: self.chunks })?);
+        self.count += len;
+        // SAFETY: within the array.
+        (0..len).rev().for_each(|index| self.put(NodeRef(unsafe { first.add(index) })));
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn take(&mut self) -> Option<NodeRef> {
+        self.spare.inspect(|node| self.spare = node.next.get())
+    }
+
+    #[inline(always)]
+    pub(super) fn put(&mut self, node: NodeRef) {
+        node.next.set(self.spare.replace(node));
+    }
+
+    pub(super) fn metadata_bytes(&self) -> u64 {
+        (self.count * size_of::<Node>()) as u64
+    }
+}
+
+impl Drop for Nodes {
+    fn drop(&mut self) {
+        while let Some(chunk) = self.chunks {
+            // SAFETY: the chunks are this value's own, and their heap is ending.
+            unsafe {
+                self.chunks = chunk.as_ref().older;
+                unbox(chunk);
+            }
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Claiming pages and giving them back. None of this calls the storage.
+
+use std::{
+    mem::ManuallyDrop,
+    ops::Range,
+    sync::atomic::Ordering::{AcqRel, Relaxed},
+};
+
+use crossbeam_utils::CachePadded;
+
+use super::{
+    budget::Budget,
+    geometry::Geometry,
+    run::{Address, Place, Run},
+    segment::{Segment, Zone},
+    summary::Want,
+};
+use crate::{
+    error::AllocError,
+    meta::{IdSet, Table},
+    storage::{HostStorage, Storage},
+    sync::AtomicU64,
+};
+
+/// One pin, above any number of pages: their bitmaps would take 256 GiB.
+const PIN: u64 = 1 << 40;
+
+/// What a pool's builder can set.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Limits {
+    pub(crate) max_bytes: Option<u64>,
+    pub(crate) max_idle_bytes: Option<u64>,
+}
+
+pub(crate) struct Pages<S: Storage> {
+    pub(crate) geometry: Geometry,
+    pub(crate) limits: Limits,
+    pub(crate) storage: S,
+    /// `None` if the CPU cannot reach the memory.
+    pub(super) base_of: Option<fn(&S, &S::Segment) -> Address>,
+    pub(super) commits_zeroed: bool,
+    pub(super) segments: Table<Segment<S::Segment>>,
+    /// The segments worth searching: all but the dedicated ones in use. Only a thread that holds
+    /// every page of a segment adds or removes it.
+    pub(super) shared: IdSet,
+    /// The records with no segment.
+    pub(super) vacant: IdSet,
+    pub(crate) budget: Budget,
+    /// The pages of all runs that are held, and the pins.
+    held: CachePadded<AtomicU64>,
+}
+
+/// Pages that this thread has set in a bitmap. They are freed on drop, even in a panic.
+pub(super) struct Claim<'a, T> {
+    pub(super) segment: &'a Segment<T>,
+    pub(super) pages: Range<u32>,
+}
+
+impl<T> Claim<'_, T> {
+    #[allow(unsafe_code)]
+    pub(super) fn resource(&self) -> &T {
+        // SAFETY: a claim holds at least one page, and the reference borrows it.
+        unsafe { self.segment.resource() }
+    }
+
+    pub(super) fn is_backed(&self) -> bool {
+        self.segment.bitmap.stretches(self.pages.clone(), false).next().is_none()
+    }
+}
+
+impl<T> Drop for Claim<'_, T> {
+    fn drop(&mut self) {
+        self.segment.bitmap.free(self.pages.clone());
+    }
+}
+
+impl<S: HostStorage> Pages<S> {
+    /// Pages whose runs have real addresses.
+    pub(crate) fn on_host(storage: S, limits: Limits) -> Result<Self, AllocError> {
+        let mut pages = Self::new(storage, limits)?;
+        pages.base_of = Some(|storage, segment| Address(storage.base(segment).as_ptr()));
+        pages.commits_zeroed = pages.geometry.lazy && pages.storage.commits_zeroed();
+        Ok(pages)
+    }
+}
+
+impl<S: Storage> Pages<S> {
+    /// A map with no segment and one pin.
+    pub(crate) fn new(storage: S, limits: Limits) -> Result<Self, AllocError> {
+        let max_bytes = limits.max_bytes.unwrap_or(u64::MAX);
+        Ok(Self {
+            geometry: Geometry::new(&storage, max_bytes)?,
+            limits,
+            storage,
+            base_of: None,
+            commits_zeroed: false,
+            segments: Table::new(),
+            shared: IdSet::new(),
+            vacant: IdSet::new(),
+            budget: Budget::new(max_bytes),
+            held: CachePadded::new(AtomicU64::new(PIN)),
+        })
+    }
+
+    pub(crate) fn is_on_host(&self) -> bool {
+        self.base_of.is_some()
+    }
+
+    /// Makes a run idle.
+    pub(crate) fn give_back(&self, run: Run) {
+        let (first, len) =
+            (self.geometry.pages(run.place().offset()), self.geometry.pages(run.bytes()));
+        let segment = &self.segments[run.place().segment()];
+        if len == segment.pages() {
+            self.shared.insert(segment.id);
+        }
+        // Before the pages are free, so that the count stays within the reserved bytes.
+        self.held.fetch_sub(len.into(), Relaxed);
+        segment.bitmap.free(first..first + len);
+    }
+
+    pub(crate) fn taken_bytes(&self) -> u64 {
+        self.held.load(Relaxed) % PIN * self.geometry.page_bytes
+    }
+
+    pub(crate) fn idle_bytes(&self) -> u64 {
+        self.budget.reserved().saturating_sub(self.taken_bytes())
+    }
+
+    /// Counts as holding a page, for a caller that holds one or has a pin already.
+    pub(crate) fn pin(&self) {
+        self.held.fetch_add(PIN, Relaxed);
+    }
+
+    /// The count from which [`Pages::unpin`] takes a pin.
+    pub(crate) fn pins(&self) -> &AtomicU64 {
+        &self.held
+    }
+
+    /// Ends a pin, and says whether no pin and no taken page is left. It is given the count alone,
+    /// since another thread may free the map before this call returns.
+    pub(crate) fn unpin(pins: &AtomicU64) -> bool {
+        // Every use of the map comes before its end. No fence, which ThreadSanitizer cannot see.
+        pins.fetch_sub(PIN, AcqRel) == PIN
+    }
+
+    /// The storage's segment that `place` lies in.
+    ///
+    /// # Safety
+    ///
+    /// The page at `place` stays taken for as long as the reference is used.
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn segment(&self, place: Place) -> &S::Segment {
+        // SAFETY: the caller's promise.
+        unsafe { self.segments[place.segment()].resource() }
+    }
+
+    pub(super) fn shared_segments(&self) -> impl Iterator<Item = &Segment<S::Segment>> {
+        self.shared.iter().map(|id| &self.segments[id])
+    }
+
+    /// Claims the lowest wanted pages in `zone`, or in any, outside the segments in `avoid`.
+    pub(super) fn claim(
+        &self,
+        (want, pages): (Want, u32),
+        zone: Option<Zone>,
+        avoid: &[u32],
+    ) -> Option<Claim<'_, S::Segment>> {
+        let suits = |segment: &&Segment<_>| {
+            zone.is_none_or(|zone| segment.zone() == zone) && !avoid.contains(&segment.id)
+        };
+        self.shared_segments().filter(suits).find_map(|segment| {
+            let claim = || Some(Claim { segment, pages: segment.bitmap.claim_first(want, pages)? });
+            // Between the search and the claim, another thread may have released the pages.
+            std::iter::from_fn(claim).find(|claim| want == Want::Free || claim.is_backed())
+        })
+    }
+
+    /// Turns a claim on backed pages into a run.
+    #[allow(unsafe_code)]
+    pub(super) fn issue(&self, claim: Claim<'_, S::Segment>) -> Run {
+        let claim = ManuallyDrop::new(claim);
+        let Range { start, end } = self.byte_range(&claim.pages);
+        self.held.fetch_add(claim.pages.len() as u64, Relaxed);
+        let address = claim.segment.base().plus(start);
+        // SAFETY: the claim held these pages, and ends here.
+        unsafe { Run::from_held(Place::new(claim.segment.id, start), address, end - start) }
+    }
+
+    pub(super) fn byte_range(&self, pages: &Range<u32>) -> Range<u64> {
+        self.geometry.bytes(pages.start)..self.geometry.bytes(pages.end)
+    }
+}

@@ -1,0 +1,220 @@
+//! A record for each thread that uses a pool, with its heap and its counters, and the means by which
+//! one thread empties another's heap.
+
+#![allow(unsafe_code)]
+
+mod counters;
+mod inbox;
+mod local;
+mod record;
+
+use std::{
+    ptr::{self, NonNull},
+    sync::atomic::Ordering::{Relaxed, SeqCst},
+};
+
+use self::{counters::Counters, local::Slot, record::Needs};
+pub(crate) use self::{
+    counters::{Bytes, Tally, Totals},
+    inbox::Notice,
+    local::NearSlot,
+    record::{Shard, Template, Visit},
+};
+use crate::{
+    error::AllocError,
+    heap::Heap,
+    meta::{IdSet, Table},
+    policy::REVOCATION_PAUSE,
+    sync::{Clock, fence, membarrier},
+};
+
+/// How many shards a revoker flags for each fence.
+const REVOKE_BATCH: usize = if cfg!(loom) { 4 } else { 64 };
+
+/// Whose heaps to revoke, among the other threads' that are active.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// Those that have not been revoked lately, and those of threads that have exited.
+    Undisturbed,
+    All,
+}
+
+pub(crate) struct Shards {
+    records: Table<Record>,
+    /// The shards whose heap or inbox may hold something.
+    active: IdSet,
+    /// For threads that have no shard.
+    strays: Counters,
+    clock: Clock,
+    /// Last, so that no other pool has the slot before every record is orphaned.
+    slot: Slot,
+}
+
+/// The pool's share in a shard.
+struct Record(NonNull<Shard>);
+
+impl Record {
+    fn shard(&self) -> &Shard {
+        // SAFETY: a shard lives until it is orphaned.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        // SAFETY: a pool closes before it ends.
+        unsafe { Shard::orphan(self.0) }
+    }
+}
+
+impl Shards {
+    pub(crate) fn new() -> Result<Self, AllocError> {
+        membarrier::prepare();
+        let (records, active) = (Table::new(), IdSet::new());
+        Ok(Self {
+            records,
+            active,
+            strays: Counters::new(),
+            clock: Clock::new(),
+            slot: Slot::new()?,
+        })
+    }
+
+    pub(crate) fn near_slot(&self) -> NearSlot {
+        self.slot.near()
+    }
+
+    /// The calling thread's shard, if it has one and the pool is open.
+    #[inline]
+    fn own(&self) -> Option<&Shard> {
+        // SAFETY: the entry keeps a closed shard alive for this check, and the pool an open one.
+        self.slot.get().map(|shard| unsafe { shard.as_ref() }).filter(|shard| !shard.is_closed())
+    }
+
+    /// Starts a visit to the calling thread's heap, if it has one that is open and that no revoker holds.
+    #[inline]
+    pub(crate) fn visit(&self) -> Option<Visit<'_>> {
+        // SAFETY: the shard is this thread's, and nothing in a visit starts another.
+        unsafe { Shard::enter(self.slot.get()?) }
+    }
+
+    /// Gives the calling thread a shard, if it has none and can have one. The pool is open.
+    pub(crate) fn register(&self, template: impl FnOnce() -> Template) {
+        if self.own().is_none() {
+            self.slot.fill(|| {
+                let vacant = self.records.iter().find(|(_, record)| record.shard().adopt());
+                let new = |id| self.active.reserve(id).and_then(|()| Shard::new(id, template()));
+                let record = vacant.map(|(_, record)| record);
+                Some(record.or_else(|| self.records.push(|id| new(id).map(Record)).ok())?.0)
+            });
+        }
+    }
+
+    /// The calling thread's number in this pool.
+    pub(crate) fn own_id(&self) -> Option<u32> {
+        self.own().map(|shard| shard.id)
+    }
+
+    /// The counters that the calling thread writes.
+    pub(crate) fn tally(&self) -> Tally<'_> {
+        self.own().map_or(self.strays.tally(true), |shard| shard.counters.tally(false))
+    }
+
+    pub(crate) fn totals(&self) -> Totals {
+        let strays = self.strays.add_to(Totals::default());
+        self.iter().fold(strays, |sum, shard| shard.counters.add_to(sum))
+    }
+
+    pub(crate) fn metadata_bytes(&self) -> u64 {
+        let shards: u64 = self.iter().map(Shard::metadata_bytes).sum();
+        self.records.metadata_bytes() + self.active.metadata_bytes() + shards
+    }
+
+    /// Lets revokers know of a shard that is about to hold something.
+    pub(crate) fn activate(&self, shard: &Shard) {
+        self.active.insert(shard.id);
+    }
+
+    /// For a caller that has the shard's heap, and goes on to empty it and its inbox.
+    pub(crate) fn deactivate(&self, shard: &Shard) {
+        self.active.remove(shard.id);
+    }
+
+    /// The other threads' shards that may hold something.
+    pub(crate) fn others(&self) -> impl Iterator<Item = &Shard> {
+        let own = self.own_id();
+        self.active.iter().filter(move |&id| Some(id) != own).map(|id| self.records[id].shard())
+    }
+
+    /// Calls `work` on each heap within `reach`, except those whose owner is in the middle of an
+    /// operation, and says whether there was any.
+    pub(crate) fn revoke(&self, reach: Reach, mut work: impl FnMut(&Shard, &mut Heap)) -> bool {
+        let mut time = None;
+        let within_reach = |shard: &&Shard| {
+            if reach == Reach::All || shard.is_vacant() {
+                return true;
+            }
+            let now = *time.get_or_insert_with(|| self.clock.nanoseconds());
+            let undisturbed = now >= shard.kept_until.load(Relaxed);
+            if undisturbed {
+                shard.kept_until.store(now + REVOCATION_PAUSE.as_nanos() as u64, Relaxed);
+            }
+            undisturbed
+        };
+        let locks = (self.others().filter(within_reach))
+            .filter_map(|shard| shard.lock().map(|(lock, needs)| (shard, needs, lock)));
+        let mut any = false;
+        for_quiet(locks, |shard, lock| {
+            any = true;
+            // SAFETY: `for_quiet` passes on only shards whose owner is out and will see the lock.
+            unsafe { lock.with(|heap| work(shard, heap)) }
+        });
+        any
+    }
+
+    /// Ends all caching, and calls `work` on each active heap, except those that their owner will
+    /// empty. No other thread is in a slow path, since those hold a handle.
+    pub(crate) fn close(&self, mut work: impl FnMut(&Shard, &mut Heap)) {
+        let own = self.own().map_or(ptr::null(), ptr::from_ref);
+        // An inactive heap has no room, so its owner cannot be adding to it.
+        self.iter().for_each(|shard| _ = shard.close());
+        let flagged = self.active.iter().map(|id| self.records[id].shard()).map(|shard| {
+            (shard, if ptr::eq(shard, own) { Needs::Fence } else { shard.close() }, ())
+        });
+        // SAFETY: the owner is out, and will see that the shard is closed.
+        for_quiet(flagged, |shard, ()| {
+            _ = unsafe { shard.with_closed_heap(|heap| work(shard, heap)) }
+        });
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Shard> {
+        self.records.iter().map(|(_, record)| record.shard())
+    }
+}
+
+impl Drop for Shards {
+    fn drop(&mut self) {
+        // Other threads give theirs up when they exit, or use the slot's next pool.
+        self.slot.clear();
+    }
+}
+
+/// Fences after `flagged` has set a flag in each shard, and calls `each` for the quiet ones.
+fn for_quiet<'a, T>(
+    flagged: impl Iterator<Item = (&'a Shard, Needs, T)>,
+    mut each: impl FnMut(&'a Shard, T),
+) {
+    let mut flagged = flagged.fuse().peekable();
+    while flagged.peek().is_some() {
+        let batch: [_; REVOKE_BATCH] = std::array::from_fn(|_| flagged.next());
+        fence(SeqCst);
+        let remote = |needs: &Needs| *needs == Needs::Membarrier;
+        let fenced =
+            batch.iter().flatten().any(|(_, needs, _)| remote(needs)) && membarrier::heavy();
+        for (shard, needs, item) in batch.into_iter().flatten() {
+            if (fenced || !remote(&needs)) && shard.is_quiet() {
+                each(shard, item);
+            }
+        }
+    }
+}

@@ -1,0 +1,357 @@
+//! One thread's heap in one pool, and the protocol by which another thread may empty it.
+//!
+//! The heap belongs to one of two parties at a time, and neither ever waits for the other:
+//!
+//! - The **owner** sets `busy`, fences, and goes on only if `state` has neither `LOCKED` nor
+//!   `CLOSED`. Otherwise it does without its heap.
+//! - A **revoker** sets one of those flags, fences, and goes on only if `busy` is clear and it is the
+//!   one who set `LOCKED`. Otherwise it leaves the heap alone.
+//!
+//! The fences make at least one of them see the other. The owner's half is free when the revoker's
+//! is a `membarrier`; a `FENCED` shard pays for a real one instead.
+//!
+//! A closed pool has no revoker to come back later, so after a free an owner looks at `state` again,
+//! and empties the heap itself. The pool may be gone by then, so the record lives until both the
+//! thread and the pool are done with it.
+
+#![allow(unsafe_code)]
+
+use std::{
+    marker::PhantomData,
+    ptr::NonNull,
+    sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst},
+};
+
+use crossbeam_utils::CachePadded;
+
+use super::{
+    counters::{Counters, Tally},
+    inbox::Inbox,
+};
+use crate::{
+    error::AllocError,
+    heap::{Heap, Home, RunShape},
+    meta::{boxed, unbox},
+    pages::Address,
+    sync::{AtomicBool, AtomicU32, AtomicU64, UnsafeCell, fence, membarrier},
+};
+
+/// Somebody other than a busy owner has the right to the heap.
+const LOCKED: u32 = 1;
+/// The pool's last handle is gone. Never cleared.
+const CLOSED: u32 = 2;
+/// The owner uses a real fence. Never cleared.
+const FENCED: u32 = 4;
+/// No thread owns the record, and the next new one may.
+const VACANT: u32 = 8;
+/// The pool is gone. Never cleared.
+const ORPHANED: u32 = 16;
+
+/// What every shard of a pool is made from.
+#[derive(Clone, Copy)]
+pub(crate) struct Template {
+    pub(crate) pool: Address,
+    pub(crate) shape: RunShape,
+    /// Empties the heap of a closed pool, for the thread that owns the shard. It may free the shard.
+    pub(crate) take_back: unsafe fn(NonNull<Shard>),
+}
+
+#[repr(C)]
+pub(crate) struct Shard {
+    busy: AtomicBool,
+    state: AtomicU32,
+    pub(super) counters: Counters,
+    heap: UnsafeCell<Heap>,
+    pub(crate) id: u32,
+    pub(crate) pool: Address,
+    take_back: unsafe fn(NonNull<Shard>),
+    /// The time before which the heap is taken only at a limit. It only steers.
+    pub(super) kept_until: AtomicU64,
+    metadata_bytes: AtomicU64,
+    /// The padding also keeps two threads' records off one cache line.
+    pub(crate) inbox: CachePadded<Inbox>,
+}
+
+/// What a revoker must do between setting a flag and trusting `busy`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Needs {
+    Fence,
+    Membarrier,
+}
+
+impl Needs {
+    fn of(state: u32) -> Self {
+        if state & (FENCED | VACANT) == 0 { Self::Membarrier } else { Self::Fence }
+    }
+}
+
+/// The record's life.
+impl Shard {
+    /// A record that the calling thread owns.
+    pub(super) fn new(id: u32, template: Template) -> Result<NonNull<Self>, AllocError> {
+        let Template { pool, shape, take_back } = template;
+        let shard = boxed(Self {
+            busy: AtomicBool::new(false),
+            state: AtomicU32::new(if membarrier::is_available() { 0 } else { FENCED }),
+            counters: Counters::new(),
+            heap: UnsafeCell::new(Heap::new(shape)),
+            id,
+            pool,
+            take_back,
+            kept_until: AtomicU64::new(0),
+            metadata_bytes: AtomicU64::new(0),
+            inbox: CachePadded::new(Inbox::new()),
+        })?;
+        let home = Home { pool, shard: Address(shard.as_ptr().cast()) };
+        // SAFETY: nobody else has the record yet.
+        unsafe { shard.as_ref().with_heap(|heap| heap.set_home(home)) };
+        Ok(shard)
+    }
+
+    /// Makes the calling thread the owner of a vacant record.
+    pub(super) fn adopt(&self) -> bool {
+        // Acquire: pairs with `disown`, for the last owner's counters and heap.
+        self.is_vacant() && self.state.fetch_and(!VACANT, Acquire) & VACANT != 0
+    }
+
+    pub(super) fn is_vacant(&self) -> bool {
+        self.state.load(Relaxed) & VACANT != 0
+    }
+
+    /// Leaves the record vacant. In an open pool the heap stays in it, where a revoker or the next
+    /// new thread finds it: on its way to the pool it would escape a trim, and `thread::scope` returns
+    /// before its threads have got this far.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the record, and can no longer find it. It is not visiting it.
+    pub(super) unsafe fn disown(this: NonNull<Self>) {
+        /// Gives up a closed record, even if the storage panics.
+        struct Vacate(NonNull<Shard>);
+        impl Drop for Vacate {
+            fn drop(&mut self) {
+                // SAFETY: the thread is done with the record.
+                unsafe { Shard::let_go(self.0, VACANT) }
+            }
+        }
+        // SAFETY: the thread keeps the record alive until it is vacant.
+        let (state, take_back) = unsafe { (&this.as_ref().state, this.as_ref().take_back) };
+        let vacate = |state| (state & CLOSED == 0).then_some(state | VACANT);
+        // Release: pairs with `adopt`, `lock` and `close`, for the heap and the counters.
+        if state.fetch_update(Release, Relaxed, vacate).is_err() {
+            let _vacate = Vacate(this);
+            // SAFETY: the pool has closed, and the record is this thread's.
+            unsafe { take_back(this) };
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The pool has closed, and is done with the record.
+    pub(super) unsafe fn orphan(this: NonNull<Self>) {
+        // SAFETY: the caller's promise.
+        unsafe { Self::let_go(this, ORPHANED) }
+    }
+
+    /// # Safety
+    ///
+    /// The party that `flag` stands for is done with the record.
+    unsafe fn let_go(this: NonNull<Self>, flag: u32) {
+        // SAFETY: that party keeps the record alive up to the change.
+        let state = unsafe { &this.as_ref().state };
+        // Every use of the record comes before its end.
+        if state.fetch_or(flag, AcqRel) & (VACANT | ORPHANED) != 0 {
+            // SAFETY: the other party was done already.
+            unsafe { unbox(this) };
+        }
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.state.load(Relaxed) & CLOSED != 0
+    }
+
+    pub(super) fn metadata_bytes(&self) -> u64 {
+        size_of::<Self>() as u64 + self.metadata_bytes.load(Relaxed)
+    }
+
+    /// # Safety
+    ///
+    /// The caller has the sole right to the heap.
+    unsafe fn with_heap<R>(&self, work: impl FnOnce(&mut Heap) -> R) -> R {
+        self.heap.with_mut(|heap| {
+            // SAFETY: the caller's promise.
+            let heap = unsafe { &mut *heap };
+            let result = work(heap);
+            self.metadata_bytes.store(heap.metadata_bytes(), Relaxed);
+            result
+        })
+    }
+}
+
+/// The owner's side.
+impl Shard {
+    /// Starts a visit to the heap, unless a revoker has it or the shard needs a real fence.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the record, and is not visiting it.
+    #[inline(always)]
+    pub(super) unsafe fn enter_quickly<'a>(this: NonNull<Self>) -> Option<Visit<'a>> {
+        let visit = Visit(this, PhantomData);
+        visit.shard().busy.store(true, Relaxed);
+        membarrier::light();
+        // Acquire: pairs with `Lock::drop`, for what the revoker did to the heap.
+        (visit.shard().state.load(Acquire) == 0).then_some(visit)
+    }
+
+    /// Starts a visit to the heap, unless a revoker has it.
+    ///
+    /// # Safety
+    ///
+    /// As for `enter_quickly`.
+    #[inline]
+    pub(super) unsafe fn enter<'a>(this: NonNull<Self>) -> Option<Visit<'a>> {
+        // SAFETY: the thread keeps its record alive.
+        let shard = unsafe { this.as_ref() };
+        if shard.state.load(Relaxed) & FENCED == 0 {
+            if membarrier::is_available() {
+                // SAFETY: the caller's promise.
+                return unsafe { Self::enter_quickly(this) };
+            }
+            // Release: pairs with `lock`, which then skips the `membarrier` that would have shown it
+            // the visits so far.
+            shard.state.fetch_or(FENCED, Release);
+        }
+        let visit = Visit(this, PhantomData);
+        shard.busy.store(true, Relaxed);
+        fence(SeqCst);
+        // Acquire: as in `enter_quickly`.
+        (shard.state.load(Acquire) & (LOCKED | CLOSED) == 0).then_some(visit)
+    }
+
+    /// Empties the heap if the pool closed during a visit. That may free the pool and the record.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the record, and is not visiting it.
+    #[inline(always)]
+    pub(crate) unsafe fn after_free(this: NonNull<Self>) {
+        #[cold]
+        #[inline(never)]
+        unsafe fn check(this: NonNull<Shard>) {
+            fence(SeqCst);
+            // SAFETY: the caller's promise.
+            unsafe {
+                if this.as_ref().is_closed() {
+                    (this.as_ref().take_back)(this);
+                }
+            }
+        }
+        membarrier::light();
+        // SAFETY: the caller's promise.
+        unsafe {
+            if this.as_ref().state.load(Relaxed) != 0 {
+                check(this);
+            }
+        }
+    }
+}
+
+/// The revoker's side.
+impl Shard {
+    /// Keeps the owner from starting new visits, unless another revoker already does.
+    pub(super) fn lock(&self) -> Option<(Lock<'_>, Needs)> {
+        // Acquire: pairs with `Lock::drop`, for what the last revoker did to the heap.
+        let state = self.state.fetch_or(LOCKED, Acquire);
+        (state & LOCKED == 0).then(|| (Lock(self), Needs::of(state)))
+    }
+
+    /// Keeps the owner from starting new visits for good. The caller's fence afterwards is the
+    /// acquire that pairs with `disown` and `enter`.
+    pub(super) fn close(&self) -> Needs {
+        Needs::of(self.state.fetch_or(CLOSED, Relaxed))
+    }
+
+    /// For a revoker that has set a flag and fenced: whether the owner is out and will stay out.
+    pub(super) fn is_quiet(&self) -> bool {
+        // Acquire: pairs with `Visit::drop`, for what the owner did to the heap.
+        !self.busy.load(Acquire)
+    }
+
+    /// Runs `work` on the heap of a closed pool, unless another thread is doing so.
+    ///
+    /// # Safety
+    ///
+    /// The owner is not visiting, and has seen or will see that the pool has closed.
+    pub(crate) unsafe fn with_closed_heap<R>(
+        &self,
+        work: impl FnOnce(&mut Heap) -> R,
+    ) -> Option<R> {
+        // SAFETY: the caller's promise.
+        self.lock().map(|(lock, _)| unsafe { lock.with(work) })
+    }
+}
+
+/// The owner's stay in its heap. Nothing that it runs may call a storage or the global allocator,
+/// which could come back to the pool.
+pub(crate) struct Visit<'a>(NonNull<Shard>, PhantomData<&'a Shard>);
+
+impl<'a> Visit<'a> {
+    #[inline(always)]
+    pub(crate) fn shard(&self) -> &'a Shard {
+        // SAFETY: the thread keeps its shard alive during a visit.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// Ends the visit, and returns a pointer with the right to free the shard.
+    #[inline(always)]
+    pub(crate) fn leave(self) -> NonNull<Shard> {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(crate) fn tally(&self) -> Tally<'a> {
+        self.shard().counters.tally(false)
+    }
+
+    pub(crate) fn with<R>(&mut self, work: impl FnOnce(&mut Heap) -> R) -> R {
+        // SAFETY: a visit is handed out only when it has won the heap.
+        unsafe { self.shard().with_heap(work) }
+    }
+
+    /// Like `with`, for work that leaves the heap's metadata the size it was.
+    #[inline(always)]
+    pub(crate) fn with_quickly<R>(&mut self, work: impl FnOnce(&mut Heap) -> R) -> R {
+        // SAFETY: as in `with`.
+        self.shard().heap.with_mut(
+            #[inline(always)]
+            |heap| work(unsafe { &mut *heap }),
+        )
+    }
+}
+
+impl Drop for Visit<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.shard().busy.store(false, Release);
+    }
+}
+
+/// The `LOCKED` flag, held.
+pub(super) struct Lock<'a>(&'a Shard);
+
+impl Lock<'_> {
+    /// # Safety
+    ///
+    /// The owner is not visiting, and will see a flag before it does.
+    pub(super) unsafe fn with<R>(self, work: impl FnOnce(&mut Heap) -> R) -> R {
+        // SAFETY: the flag keeps other revokers out, and the caller vouches for the owner.
+        unsafe { self.0.with_heap(work) }
+    }
+}
+
+impl Drop for Lock<'_> {
+    fn drop(&mut self) {
+        self.0.state.fetch_and(!LOCKED, Release);
+    }
+}

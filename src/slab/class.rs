@@ -1,0 +1,122 @@
+//! Size classes: one for each of the first eight alignment units, then four to a doubling.
+
+use crate::{
+    pages::Geometry,
+    policy::{BLOCK_BYTES, SLAB_BLOCKS, SLAB_PAGES},
+};
+
+/// More classes than any geometry has, so the last is never used.
+pub(crate) const CLASSES: usize = 128;
+/// The finest unit of any class.
+const TABLE_STEP: u64 = 32;
+/// So that a size or an offset within a slab fits 32 bits.
+const MAX_SLAB_BYTES: u64 = 1 << 31;
+
+pub(crate) struct SizeClasses {
+    unit_shift: u32,
+    /// [`BLOCK_BYTES`], unless pages are so large that four hold more: only above four does a run's
+    /// rounding stay within a quarter.
+    pub(crate) max_block_bytes: u64,
+    page_bytes: u64,
+    max_slab_bytes: u64,
+    /// The class for each step of size.
+    table: [u8; (BLOCK_BYTES / TABLE_STEP) as usize],
+}
+
+impl SizeClasses {
+    pub(crate) fn new(geometry: &Geometry) -> Self {
+        let Geometry { alignment, page_bytes, max_segment_bytes, .. } = *geometry;
+        let max_slab_bytes = max_segment_bytes.min(MAX_SLAB_BYTES);
+        let pages = (BLOCK_BYTES / page_bytes).clamp(4, 16).min(max_slab_bytes / page_bytes);
+        let mut sizes = Self {
+            unit_shift: alignment.ilog2(),
+            max_block_bytes: page_bytes << pages.ilog2(),
+            page_bytes,
+            max_slab_bytes,
+            table: [CLASSES as u8 - 1; (BLOCK_BYTES / TABLE_STEP) as usize],
+        };
+        let mut start = 0;
+        for class in 0..sizes.count() {
+            let end = (sizes.block_bytes(class).min(BLOCK_BYTES) / TABLE_STEP) as usize;
+            sizes.table[start..end].fill(class as u8);
+            start = end;
+        }
+        sizes
+    }
+
+    /// `class_of` by lookup, for 1 to [`BLOCK_BYTES`] bytes. Past the largest class it gives the
+    /// unused one.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub(crate) fn small_class(&self, bytes: u64) -> usize {
+        let class = self.table[((bytes - 1) / TABLE_STEP) as usize].into();
+        // SAFETY: a class has at most 2^26 units, so there are at most 100.
+        unsafe { std::hint::assert_unchecked(class < CLASSES) };
+        class
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.class_of(self.max_block_bytes) + 1
+    }
+
+    /// The smallest class that holds `bytes`, which is not zero.
+    pub(crate) fn class_of(&self, bytes: u64) -> usize {
+        let units = (bytes - 1) >> self.unit_shift;
+        let doublings = (units | 4).ilog2() - 2;
+        (4 * u64::from(doublings) + (units >> doublings)) as usize
+    }
+
+    #[inline]
+    pub(crate) fn block_bytes(&self, class: usize) -> u64 {
+        let doublings = (class / 4).saturating_sub(1);
+        ((class - 4 * doublings + 1) as u64) << doublings << self.unit_shift
+    }
+
+    /// The fewest pages that hold a block, for when memory is short.
+    pub(crate) fn least_slab_bytes(&self, class: usize) -> u64 {
+        self.block_bytes(class).next_multiple_of(self.page_bytes)
+    }
+
+    pub(crate) fn slab_bytes(&self, class: usize) -> u64 {
+        let block = self.block_bytes(class);
+        let mut slab = (block * SLAB_BLOCKS)
+            .min(SLAB_PAGES * self.page_bytes)
+            .next_multiple_of(self.page_bytes);
+        // Not with much left over.
+        while slab % block > slab / 8 {
+            slab += self.page_bytes;
+        }
+        slab.min(self.max_slab_bytes)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_size_gets_the_smallest_class_that_holds_it() {
+        for (alignment, page_bytes) in [32, 64, 256, 4096]
+            .into_iter()
+            .flat_map(|alignment| [4096, 16384, 65536].map(|page| (alignment, page)))
+        {
+            let geometry =
+                Geometry { alignment, page_bytes, max_segment_bytes: 1 << 30, lazy: true };
+            let sizes = SizeClasses::new(&geometry);
+            for bytes in 1..=sizes.max_block_bytes {
+                let class = sizes.class_of(bytes);
+                let block = sizes.block_bytes(class);
+                assert!(class < sizes.count() && block >= bytes && block.is_multiple_of(alignment));
+                assert!(bytes > BLOCK_BYTES || sizes.small_class(bytes) == class);
+                assert!(class == 0 || sizes.block_bytes(class - 1) < bytes);
+                assert!(block - bytes <= (bytes / 4).max(alignment), "{bytes} in {block}");
+            }
+            for class in 0..sizes.count() {
+                let block = sizes.block_bytes(class);
+                let (roomy, tight) = (sizes.slab_bytes(class), sizes.least_slab_bytes(class));
+                assert!(block <= tight && tight <= roomy && roomy <= 16 * page_bytes);
+                assert!(roomy % block <= roomy / 8 && tight - block < page_bytes);
+            }
+        }
+    }
+}
