@@ -15,7 +15,7 @@ use std::{
 use bytemuck::Pod;
 
 use crate::{
-    engine::{Handle, Lease},
+    engine::{Handle, Lease, Placement},
     error::AllocError,
     pages::Address,
     sanitizer,
@@ -88,22 +88,35 @@ impl<T: Pod> Buffer<T> {
         Ok(buffer)
     }
 
+    /// A buffer, and the offset from which it is known to be zero.
     #[inline(always)]
     fn allocate(engine: &Handle<AnyHost>, len: usize) -> Result<(Self, u64), AllocError> {
-        let bytes = bytes_of::<T>(len)?;
-        if bytes == 0 {
-            return Ok((Self::without_memory(len), 0));
+        let is_aligned = align_of::<T>() <= AnyHost::ALIGNMENT;
+        let hit = if is_aligned { engine.hit(len as u64, size_of::<T>() as u64) } else { None };
+        let (lease, dirty_bytes) = match hit {
+            Some(lease) => (lease, (len * size_of::<T>()) as u64),
+            None => {
+                let (lease, dirty_bytes) = Self::miss(engine, len)?;
+                (lease.rebuilt(), dirty_bytes)
+            }
+        };
+        if cfg!(tensorpool_asan) {
+            sanitizer::unpoison(lease.address(), lease.capacity() as usize);
         }
-        let (lease, dirty_bytes) = engine.allocate(bytes)?;
-        sanitizer::unpoison(lease.address(), lease.capacity() as usize);
         Ok((Self { lease, len, element: PhantomData }, dirty_bytes))
     }
 
-    /// `len` elements take no bytes.
-    #[inline]
-    fn without_memory(len: usize) -> Self {
-        let address = std::ptr::without_provenance_mut(align_of::<T>().max(AnyHost::ALIGNMENT));
-        Self { lease: Lease::empty(Address(address)), len, element: PhantomData }
+    #[cold]
+    #[inline(never)]
+    fn miss(engine: &Handle<AnyHost>, len: usize) -> Result<(Lease<AnyHost>, u64), AllocError> {
+        match bytes_of::<T>(len)? {
+            0 => Ok((Self::empty_lease(), 0)),
+            bytes => engine.miss(bytes, Placement::Apart(&[])),
+        }
+    }
+
+    fn empty_lease() -> Lease<AnyHost> {
+        Lease::empty(Address(std::ptr::without_provenance_mut(align_of::<T>().max(AnyHost::ALIGNMENT))))
     }
 
     /// The most elements that the buffer can hold: at least as many as were asked for.
@@ -199,7 +212,7 @@ impl<T: Pod> DerefMut for Buffer<T> {
 /// An empty buffer that belongs to no pool.
 impl<T: Pod> Default for Buffer<T> {
     fn default() -> Self {
-        Self::without_memory(0)
+        Self { lease: Self::empty_lease(), len: 0, element: PhantomData }
     }
 }
 

@@ -35,10 +35,10 @@ impl<S: Storage> OffsetPool<S> {
     /// or [`AllocError::Storage`].
     #[inline]
     pub fn allocate(&self, bytes: u64) -> Result<Allocation<S>, AllocError> {
-        if bytes == 0 {
-            return Ok(Allocation::EMPTY);
+        match self.0.hit(bytes, 1) {
+            Some(lease) => Ok(Allocation(lease)),
+            None => Ok(Allocation(self.place(bytes, Placement::Apart(&[]))?.0.rebuilt())),
         }
-        Ok(Allocation(self.0.allocate(bytes)?.0))
     }
 
     /// Takes a range in a segment that none of `others` lies in, for devices that track hazards by

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{engine::Readings, shard::Totals};
+use crate::engine::Readings;
 
 /// A pool's counters over all threads, exact when no thread is using the pool.
 ///
@@ -54,21 +54,20 @@ impl Stats {
 
     /// Clamps the readings so that the documented sums hold.
     pub(super) fn new(readings: Readings) -> Self {
-        let Readings { totals, failures, reserved_bytes, peak_reserved_bytes, metadata_bytes } =
-            readings;
-        let Totals { hits, misses, returns, bytes } = totals;
-        let live_bytes = bytes.settled().live.min(reserved_bytes);
-        let lent_bytes = bytes.settled().lent.clamp(live_bytes, reserved_bytes);
+        let Readings { misses, returns, failures, reserved_bytes, metadata_bytes, .. } = readings;
+        let live_bytes = readings.live_bytes.min(reserved_bytes);
+        let lent_bytes = readings.lent_bytes.clamp(live_bytes, reserved_bytes);
+        let allocations = readings.allocations.max(returns).max(misses);
         Self {
-            live_buffers: (hits + misses).saturating_sub(returns),
+            live_buffers: allocations - returns,
             live_bytes,
             padding_bytes: lent_bytes - live_bytes,
             idle_bytes: reserved_bytes - lent_bytes,
             reserved_bytes,
-            peak_reserved_bytes: peak_reserved_bytes.max(reserved_bytes),
+            peak_reserved_bytes: readings.peak_reserved_bytes.max(reserved_bytes),
             metadata_bytes,
-            allocations: hits + misses,
-            hits,
+            allocations,
+            hits: allocations - misses,
             misses,
             returns,
             failures,

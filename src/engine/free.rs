@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use super::{
-    hit::{keep_block, keep_run},
     lease::{Lease, Piece},
     state::Engine,
 };
@@ -25,18 +24,13 @@ impl<S: Storage> Lease<S> {
     pub(super) fn free_slowly(&self) {
         // SAFETY: each step below either frees the piece and returns, or leaves it alone.
         let piece = || unsafe { self.piece() }.expect("an empty lease is never freed");
-        let (Some(engine), bytes) = (self.engine(), self.bytes()) else { return };
+        let Some(engine) = self.engine() else { return };
 
         // 1. A hit after all, for a thread that needs a real fence or has very many pools.
-        if let Some(visit) = engine.shards.visit()
-            && match piece() {
-                Piece::Block { block, class } => keep_block(visit, block, class, bytes.live),
-                Piece::Run(run) => keep_run(visit, run),
-            }
-        {
+        if engine.shards.visit().is_some_and(|visit| self.keep(visit)) {
             return;
         }
-        engine.shards.tally().returned(bytes);
+        self.count(engine.shards.tally(), false);
 
         // 2. Another thread's run goes to its inbox, if that takes no accounting.
         if let Piece::Run(run) = piece()
@@ -78,13 +72,13 @@ impl<S: Storage> Engine<S> {
 
     fn free_block(&self, block: Block, class: usize) {
         let block_bytes = self.slabs.sizes.block_bytes(class);
-        self.make_room(|heap| heap.widening_bytes(class, block_bytes).min(block_bytes));
+        self.make_room(|heap| heap.bins.widening_bytes(class, block_bytes).min(block_bytes));
         let mut block = Some(block);
         self.with_heap(|_, heap| {
-            if heap.is_full(class) && !self.widen(heap, class) {
-                heap.shed(class, |blocks| self.free_blocks(blocks));
+            if heap.bins.is_full(class) && !self.widen(heap, class) {
+                heap.bins.shed(class, |blocks| self.free_blocks(blocks));
             }
-            block = block.take().and_then(|block| heap.push(class, block).err());
+            block = block.take().and_then(|block| heap.bins.push(class, block).err());
         });
         self.free_blocks(block.into_iter());
     }
@@ -99,7 +93,7 @@ impl<S: Storage> Engine<S> {
         }
         self.make_room(|_| bytes);
         let mut run = Some(run);
-        self.with_heap(|_, heap| run = run.take().and_then(|run| heap.put(run).err()));
+        self.with_heap(|_, heap| run.take_if(|_| heap.has_room(bytes)).map(|run| heap.put(run, bytes)));
         run.into_iter().for_each(|run| self.free_to_map(run));
     }
 

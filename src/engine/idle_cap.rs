@@ -48,7 +48,7 @@ impl<S: Storage> Engine<S> {
     /// Raises the limit of a bin, with such credit as nobody is using.
     pub(super) fn widen(&self, heap: &mut Heap, class: usize) -> bool {
         let block_bytes = self.slabs.sizes.block_bytes(class);
-        if let bytes @ 1.. = heap.shortfall(heap.widening_bytes(class, block_bytes)) {
+        if let bytes @ 1.. = heap.shortfall(heap.bins.widening_bytes(class, block_bytes)) {
             heap.add_credit(self.unused_credit(bytes));
         }
         heap.widen(class, block_bytes)

@@ -8,7 +8,7 @@ use super::state::Engine;
 use crate::{
     heap::{Lent, NodeRef},
     pages::{Address, Place},
-    shard::{Bytes, NearSlot},
+    shard::{NearSlot, Tally},
     slab::{Block, CLASSES},
     storage::Storage,
 };
@@ -24,10 +24,12 @@ pub(super) enum Piece {
 }
 
 /// A block or a run, lent out until this value drops. Three words, so that it moves in registers.
+#[repr(C)]
 pub(crate) struct Lease<S: Storage> {
-    address: Address,
-    /// The block's slab, or the run's node.
+    /// The block's slab, or the run's node. A `Block` has these two the other way round, so that a free
+    /// copies them one by one: a wide load after narrow stores stalls for longer than a whole hit.
     record: NonNull<()>,
+    address: Address,
     /// For a block. A run's node has its own.
     requested_bytes: u32,
     /// The record knows these two as well, but a free that had to wait for it to load could not
@@ -77,10 +79,10 @@ impl<S: Storage> Lease<S> {
         Self { address, record, requested_bytes, class, slot, engine: PhantomData }
     }
 
-    /// The same lease, moved field by field. A wide load of a result that was stored in narrow pieces
-    /// stalls for longer than a whole hit, so the hit must not share a slow call's result slot.
+    /// The same lease, moved field by field, so that a hit need not pass through a slow call's
+    /// result in memory.
     #[inline(always)]
-    pub(super) fn rebuilt(self) -> Self {
+    pub(crate) fn rebuilt(self) -> Self {
         let this = ManuallyDrop::new(self);
         Self::new((this.address, this.record), this.requested_bytes, this.class, this.slot)
     }
@@ -166,20 +168,21 @@ impl<S: Storage> Lease<S> {
     #[inline]
     pub(crate) fn capacity(&self) -> u64 {
         self.inspect(|piece| match piece {
-            Piece::Block { .. } => self.bytes().lent,
+            &Piece::Block { class, .. } => self.engine().map_or(0, |engine| engine.slabs.sizes.block_bytes(class)),
             Piece::Run(run) => run.capacity(),
         })
         .unwrap_or(0)
     }
 
-    /// What the lease counts for in the statistics.
-    #[inline]
-    pub(super) fn bytes(&self) -> Bytes {
-        let lent = self.inspect(|piece| match piece {
-            Piece::Block { class, .. } => Some(self.engine()?.slabs.sizes.block_bytes(*class)),
-            Piece::Run(run) => Some(run.bytes()),
+    /// Counts the lease as lent or, with `false`, as returned.
+    pub(super) fn count(&self, tally: Tally<'_>, is_lent: bool) {
+        let bytes = self.requested_bytes();
+        self.inspect(|piece| match (piece, is_lent) {
+            (&Piece::Block { class, .. }, true) => tally.lent_block(class, bytes),
+            (&Piece::Block { class, .. }, false) => tally.returned_block(class, bytes),
+            (Piece::Run(run), true) => tally.lent_run(run.bytes(), bytes),
+            (Piece::Run(run), false) => tally.returned_run(run.bytes(), bytes),
         });
-        Bytes { live: self.requested_bytes(), lent: lent.flatten().unwrap_or(0) }
     }
 
     #[inline]

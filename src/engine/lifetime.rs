@@ -35,7 +35,7 @@ impl<S: Storage> Handle<S> {
             page_bytes,
             max_block_bytes: if serves == Serves::Runs { 0 } else { sizes.max_block_bytes },
             max_bytes: max_segment_bytes,
-            stagger_shift: pages.is_on_host().then_some(alignment.ilog2()),
+            stagger_bytes: if pages.is_on_host() { alignment } else { 0 },
             pads: pages.is_on_host() && pages.limits.max_bytes.is_none(),
         };
         let [in_flight, credit, peak_need, least_idle, failures] = [0; 5].map(AtomicU64::new);

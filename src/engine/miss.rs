@@ -43,7 +43,10 @@ impl<S: Storage> Engine<S> {
         let Grant { memory: lease, dirty_bytes, missed } = self
             .serve(Request { bytes, kind, avoid })
             .map_err(|refusal| self.refuse(bytes, refusal))?;
-        self.shards.tally().allocated(lease.bytes(), missed);
+        lease.count(self.shards.tally(), true);
+        if missed {
+            self.shards.tally().missed();
+        }
         Ok((lease, dirty_bytes.min(bytes)))
     }
 
@@ -133,13 +136,13 @@ impl<S: Storage> Engine<S> {
             Refusal::Failed(error) => error,
             Refusal::Budget | Refusal::NotFound => AllocError::BudgetExhausted {
                 requested_bytes,
-                live_bytes: self.shards.totals().bytes.settled().live,
+                live_bytes: self.readings().live_bytes,
                 max_bytes: self.pages.budget.max_bytes(),
             },
         }
     }
 
     fn lent_bytes(&self) -> u64 {
-        self.shards.totals().bytes.settled().lent
+        self.readings().lent_bytes
     }
 }

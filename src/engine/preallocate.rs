@@ -43,7 +43,7 @@ impl<S: Storage> Engine<S> {
         let mut spare_blocks = vec![0; sizes.count()];
         for &bytes in requests.iter().filter(|&&bytes| bytes > 0) {
             if bytes > self.shape.max_block_bytes {
-                runs.push(bytes);
+                runs.push(if bytes > self.shape.max_bytes { bytes } else { self.shape.most_run_bytes(bytes) });
                 continue;
             }
             let class = sizes.class_of(bytes);
@@ -52,10 +52,6 @@ impl<S: Storage> Engine<S> {
                 spare_blocks[class] = sizes.slab_bytes(class) / sizes.block_bytes(class);
             }
             spare_blocks[class] -= 1;
-        }
-        let others = runs.len().saturating_sub(1).try_into().unwrap_or(u32::MAX);
-        for bytes in runs.iter_mut().filter(|bytes| **bytes <= self.shape.max_bytes) {
-            *bytes = self.shape.run_bytes(*bytes, others);
         }
         let mut held = Held { engine: self, leases: Vec::new() };
         held.reserve(&runs, self.own_zone())?;

@@ -7,8 +7,13 @@ use crate::{pages::SegmentView, shard::Totals, slab::SlabView, storage::Storage}
 
 /// Counters read one after another, which need not agree while threads are at work.
 pub(crate) struct Readings {
-    pub(crate) totals: Totals,
+    pub(crate) allocations: u64,
+    pub(crate) misses: u64,
+    pub(crate) returns: u64,
     pub(crate) failures: u64,
+    pub(crate) live_bytes: u64,
+    /// With the padding.
+    pub(crate) lent_bytes: u64,
     pub(crate) reserved_bytes: u64,
     pub(crate) peak_reserved_bytes: u64,
     pub(crate) metadata_bytes: u64,
@@ -16,8 +21,13 @@ pub(crate) struct Readings {
 
 impl<S: Storage> Engine<S> {
     pub(crate) fn readings(&self) -> Readings {
+        let Totals { allocations, misses, returns, live_bytes, lent_bytes } = self.shards.totals(self.slabs.sizes.all());
         Readings {
-            totals: self.shards.totals(),
+            allocations,
+            misses,
+            returns,
+            live_bytes: live_bytes.max(0) as u64,
+            lent_bytes: lent_bytes.max(0) as u64,
             failures: self.shared.failures.load(Relaxed),
             reserved_bytes: self.pages.budget.reserved(),
             peak_reserved_bytes: self.pages.budget.peak(),

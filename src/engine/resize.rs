@@ -20,7 +20,7 @@ impl<S: Storage> Engine<S> {
         if bytes <= self.shape.max_block_bytes || bytes > self.shape.max_bytes {
             return false;
         }
-        let before = lease.bytes();
+        let (run_bytes, requested_bytes) = (run.bytes(), run.requested_bytes());
         let mut resize = |mut more: Option<Run>| {
             let result = self.with_heap(|shard, heap| {
                 if !std::ptr::addr_eq(run.home.shard.0, shard) {
@@ -41,7 +41,7 @@ impl<S: Storage> Engine<S> {
             result => result.is_ok(),
         };
         self.note_idle_bytes();
-        self.shards.tally().resized(before, lease.bytes());
+        self.shards.tally().resized_run(run.bytes().wrapping_sub(run_bytes), run.requested_bytes().wrapping_sub(requested_bytes));
         resized
     }
 }

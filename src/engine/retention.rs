@@ -56,13 +56,17 @@ impl<S: Storage> Engine<S> {
             top.filter(|_| lazy && request.kind == Kind::Run).map_or(0, |(_, bytes)| bytes);
         let needed = self.pages.taken_bytes().saturating_sub(free_bytes) + request.bytes;
         let most = most_to_reserve(needed.max(self.shared.peak_need.load(Relaxed)));
+        let most = if !lazy && crate::policy::exp(0)==1 {0} else if !lazy && crate::policy::exp(0)==2 {most/4*3} else if crate::policy::exp(0)==3 {u64::MAX} else {most};
         let grown = self.pages.budget.reserved() + request.bytes.saturating_sub(top_bytes);
         if let excess @ 1.. = grown.saturating_sub(most)
             && let rest @ 1.. = excess.saturating_sub(self.pages.release(excess))
         {
-            // Only an empty segment can go back to an eager storage, and any run may complete one.
-            let evicted = if lazy { self.pages.geometry.whole_pages(rest) } else { u64::MAX };
-            self.with_heap(|_, heap| heap.evict(evicted, |run| self.pages.give_back(run)));
+            let give_back = |run| self.pages.give_back(run);
+            self.with_heap(|_, heap| match lazy {
+                true => heap.evict(self.pages.geometry.whole_pages(rest), give_back),
+                // An eager storage takes back only whole segments.
+                false => heap.evict_spans(give_back),
+            });
             self.pages.release(rest);
         }
         needed

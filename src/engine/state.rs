@@ -51,7 +51,7 @@ pub(crate) enum Serves {
 /// A counted handle to an engine, which keeps its heaps open.
 pub(crate) struct Handle<S: Storage> {
     pub(super) engine: NonNull<Engine<S>>,
-    pub(super) slot: NearSlot,
+    pub(crate) slot: NearSlot,
 }
 
 // SAFETY: an engine is shared through atomics and the protocols of its layers, and a storage and its

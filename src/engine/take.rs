@@ -35,7 +35,7 @@ impl<S: Storage> Engine<S> {
             Kind::Block(class) => {
                 let suits =
                     |block: &Block| avoid.is_empty() || !avoid.contains(&block.place().segment());
-                let cached = self.with_heap(|_, heap| heap.pop_if(class, suits)).flatten();
+                let cached = self.with_heap(|_, heap| heap.bins.pop_if(class, suits)).flatten();
                 cached
                     .or_else(|| self.claim_blocks(class, avoid))
                     .map(|block| self.lend_block(block, class, bytes))
@@ -115,13 +115,13 @@ impl<S: Storage> Engine<S> {
         let (mut claim, mut first) = (Some(claim), None);
         self.with_heap(|_, heap| {
             let mut kept = 0;
-            claim.take().expect("called once")(heap.refill_count(class) + 1, &mut |block| {
+            claim.take().expect("called once")(heap.bins.refill_count(class) + 1, &mut |block| {
                 match first {
                     None => first = Some(block),
-                    Some(_) => kept += usize::from(heap.push(class, block).is_ok()),
+                    Some(_) => kept += usize::from(heap.bins.push(class, block).is_ok()),
                 }
             });
-            heap.reverse_newest(class, kept);
+            heap.bins.reverse_newest(class, kept);
             if first.is_some() {
                 self.widen(heap, class);
             }
@@ -136,7 +136,7 @@ impl<S: Storage> Engine<S> {
     fn take_run(&self, request: Request<'_>, source: Source) -> Result<Grant<Lease<S>>, Refusal> {
         let Request { bytes, avoid, .. } = request;
         let plan = self.with_heap(|_, heap| (heap.run_bytes(bytes), heap.top()));
-        let (run_bytes, top) = plan.unwrap_or((self.shape.run_bytes(bytes, 0), None));
+        let (run_bytes, top) = plan.unwrap_or((self.pages.geometry.whole_pages(bytes), None));
         let top = top
             .filter(|&(end, free_bytes)| free_bytes < run_bytes && !avoid.contains(&end.segment()));
         if let Some((end, free_bytes)) = top {

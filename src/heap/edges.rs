@@ -29,7 +29,7 @@ impl Edges {
     }
 
     pub(super) fn insert(&mut self, edge: NodeRef) {
-        let bucket = self.bucket(edge.place.get());
+        let bucket = self.bucket(edge.start());
         edge.next.set(self.buckets[bucket].replace(edge));
         self.len += 1;
     }
@@ -37,11 +37,11 @@ impl Edges {
     /// The edge at `place` that is in `state`.
     pub(super) fn find(&self, place: Place, state: u16) -> Option<NodeRef> {
         self.chain(self.bucket(place))
-            .find(|edge| edge.place.get() == place && edge.state.get() == state)
+            .find(|edge| edge.start() == place && edge.state.get() == state)
     }
 
     pub(super) fn remove(&mut self, edge: NodeRef) {
-        let bucket = self.bucket(edge.place.get());
+        let bucket = self.bucket(edge.start());
         match self.chain(bucket).find(|before| before.next.get() == Some(edge)) {
             Some(before) => before.next.set(edge.next.get()),
             None => self.buckets[bucket] = edge.next.get(),
@@ -57,13 +57,8 @@ impl Edges {
         iter::successors(self.buckets[bucket], |edge| edge.next.get())
     }
 
+    /// Fibonacci hashing: the high bits of the product depend on all of the place.
     fn bucket(&self, place: Place) -> usize {
-        (scatter(place.0) >> (64 - self.buckets.len().ilog2())) as usize
+        (place.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - self.buckets.len().ilog2())) as usize
     }
-}
-
-/// Fibonacci hashing: the high bits of the result depend on all of `number`.
-#[inline(always)]
-pub(super) fn scatter(number: u64) -> u64 {
-    number.wrapping_mul(0x9E37_79B9_7F4A_7C15)
 }

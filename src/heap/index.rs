@@ -15,6 +15,7 @@ use crate::{
     pages::{Place, Run},
 };
 
+#[repr(C)]
 pub(super) struct Index {
     /// The edge at the top.
     top: Option<NodeRef>,
@@ -52,20 +53,19 @@ impl Index {
     /// Lends the first `bytes` of a free run. It fails only for want of a spare node.
     #[inline(always)]
     pub(super) fn cut(&mut self, free: NodeRef, bytes: u64) -> Option<NodeRef> {
-        let node = if free.bytes() == bytes {
+        let (start, end) = (free.start(), free.start().plus(bytes));
+        let node = if end == free.end() {
             self.unlist(free);
             free
         } else {
             let node = self.nodes.take()?;
-            node.place.set(free.place.get());
-            node.address.set(free.address.get());
-            node.bytes.set(bytes);
+            node.origin.set(free.origin.get());
+            node.start.set(start);
+            node.end.set(end);
             link(free.left.get(), node);
             link(node, free);
-            free.place.set(free.place.get().plus(bytes));
-            free.address.set(free.address.get().plus(bytes));
-            free.unused_bytes.set(free.unused_bytes.get().min(free.bytes() - bytes));
-            self.set_bytes(free, free.bytes() - bytes);
+            free.unused_from.set(free.unused_from.get().max(end));
+            self.move_start(free, end);
             node
         };
         node.state.set(state::LENT);
@@ -75,23 +75,20 @@ impl Index {
     /// Makes a lent run free, as one with its free neighbours.
     #[inline(always)]
     pub(super) fn coalesce(&mut self, node: NodeRef) {
-        let (left, right) = (node.left.get(), node.right.get());
+        let (mut left, right, mut start) = (node.left.get(), node.right.get(), node.start());
         if left.is_free() {
             self.unlist(left);
-            node.place.set(left.place.get());
-            node.address.set(left.address.get());
-            node.bytes.set(left.bytes() + node.bytes());
-            link(left.left.get(), node);
             self.nodes.put(left);
+            (start, left) = (left.start(), left.left.get());
         }
         if right.is_free() {
-            right.place.set(node.place.get());
-            right.address.set(node.address.get());
-            link(node.left.get(), right);
-            self.set_bytes(right, node.bytes() + right.bytes());
             self.nodes.put(node);
+            link(left, right);
+            self.move_start(right, start);
         } else {
-            node.unused_bytes.set(0);
+            link(left, node);
+            node.start.set(start);
+            node.unused_from.set(node.end());
             self.list(node);
         }
     }
@@ -102,7 +99,7 @@ impl Index {
             let gained = self.cut(node.right.get(), more).expect(RESERVED);
             link(node, gained.right.get());
             self.nodes.put(gained);
-            node.bytes.set(bytes);
+            node.end.set(gained.end());
         } else if bytes < node.bytes() {
             let tail = self.split(node, bytes);
             self.coalesce(tail);
@@ -118,7 +115,7 @@ impl Index {
 
     /// Where the top is, and the free bytes just below it.
     pub(super) fn top(&self) -> Option<(Place, u64)> {
-        Some((self.top?.place.get(), self.top_run().map_or(0, |run| run.bytes())))
+        Some((self.top?.start(), self.top_run().map_or(0, |run| run.bytes())))
     }
 
     /// Makes sure that the next call of another method has the memory it needs.
@@ -158,15 +155,29 @@ impl Index {
         self.take_tail(node, max_bytes)
     }
 
+    /// Takes out the free runs that are spans by themselves, and so may be whole segments.
+    pub(super) fn evict_spans(&mut self, mut each: impl FnMut(Run)) {
+        self.for_each_free(|index, node| {
+            if node.left.get().state.get() == state::START && node.right.get().state.get() == state::END {
+                index.take_tail(node, u64::MAX).map(&mut each);
+            }
+        });
+    }
+
     /// Takes out the free pages that no request has used since the last call.
     ///
     /// Requests are cut from the front of a free run, so those pages are at its end.
     pub(super) fn evict_unused(&mut self, mut each: impl FnMut(Run)) {
-        let mut evict = |index: &mut Self, node: NodeRef| {
-            let unused_bytes = node.unused_bytes.get();
-            node.unused_bytes.set(node.bytes() - unused_bytes);
-            (unused_bytes > 0).then(|| index.take_tail(node, unused_bytes).map(&mut each));
-        };
+        self.for_each_free(|index, node| {
+            let unused_bytes = node.end().0.saturating_sub(node.unused_from.replace(node.start()).0);
+            if unused_bytes > 0 {
+                index.take_tail(node, unused_bytes).map(&mut each);
+            }
+        });
+    }
+
+    /// Calls `evict` on each free run, of which it may take a part or all.
+    fn for_each_free(&mut self, mut evict: impl FnMut(&mut Self, NodeRef)) {
         let (top, mut next) = (self.top_run(), self.by_size.from(self.page_bytes).next());
         while let Some(node) = next {
             // What is left of it goes to the head of this bin or of an earlier one.
@@ -184,11 +195,10 @@ impl Index {
         if node.bytes() > max_bytes {
             let kept = node;
             node = self.split(kept, kept.bytes() - max_bytes);
-            kept.unused_bytes.set(kept.unused_bytes.get().min(kept.bytes()));
             self.list(kept);
         }
         // SAFETY: the index held these pages, and forgets them.
-        let run = unsafe { Run::from_held(node.place.get(), node.address.get(), node.bytes()) };
+        let run = unsafe { node.to_run() };
         self.remove(node);
         Some(run)
     }
@@ -197,7 +207,7 @@ impl Index {
     pub(super) fn remove(&mut self, node: NodeRef) {
         let (left, right) = (node.left.get(), node.right.get());
         let new_end = (left.state.get() != state::START).then(|| {
-            let edge = self.new_edge(node.place.get(), state::END);
+            let edge = self.new_edge(node.start(), state::END);
             link(left, edge);
             edge
         });
@@ -254,10 +264,10 @@ impl Index {
 
     /// Changes the size of a free run, which may move it to another bin.
     #[inline(always)]
-    fn set_bytes(&mut self, free: NodeRef, bytes: u64) {
-        free.bytes.set(bytes);
+    fn move_start(&mut self, free: NodeRef, start: Place) {
+        free.start.set(start);
         if free.state.get() != state::TOP {
-            let bin = self.by_size.bin(bytes);
+            let bin = self.by_size.bin(free.end().0 - start.0);
             if bin != usize::from(free.state.get()) {
                 self.by_size.remove(free);
                 self.by_size.insert(free, bin);
@@ -269,9 +279,9 @@ impl Index {
     fn split(&mut self, node: NodeRef, bytes: u64) -> NodeRef {
         let tail = self.nodes.take().expect(RESERVED);
         tail.state.set(state::LENT);
-        tail.place.set(node.place.get().plus(bytes));
-        tail.address.set(node.address.get().plus(bytes));
-        tail.bytes.set(node.bytes.replace(bytes) - bytes);
+        tail.origin.set(node.origin.get());
+        tail.start.set(node.start().plus(bytes));
+        tail.end.set(node.end.replace(tail.start()));
         link(tail, node.right.get());
         link(node, tail);
         tail
@@ -280,7 +290,7 @@ impl Index {
     /// An edge that is its own neighbour until it is linked.
     fn new_edge(&mut self, place: Place, state: u16) -> NodeRef {
         let edge = self.nodes.take().expect(RESERVED);
-        edge.place.set(place);
+        edge.start.set(place);
         edge.state.set(state);
         link(edge, edge);
         self.edges.insert(edge);

@@ -3,7 +3,7 @@
 //! What a heap may keep is its *credit*: `credit = room + free runs + the bins at their limits`.
 //! Charging a bin for its limit spares the quickest path from counting bytes.
 
-mod bin;
+mod bins;
 mod edges;
 mod index;
 mod node;
@@ -11,164 +11,76 @@ mod runs;
 mod sized;
 
 use self::{
-    bin::{Bin, Slots},
+    bins::{Bins, Blocks},
     runs::Runs,
 };
 pub(crate) use self::{
     node::{Home, Lent, Node, NodeRef},
     runs::RunShape,
 };
-use crate::{
-    meta::Array,
-    pages::{Place, Run},
-    policy::{BIN_BLOCKS, BIN_BYTES},
-    slab::{Block, CLASSES},
-};
+use crate::pages::{Place, Run};
 
 #[repr(C)]
 pub(crate) struct Heap {
     /// Below zero while the heap holds more than its credit.
     room: i64,
     credit: u64,
-    /// What the bins would hold at their limits.
-    bin_bytes: u64,
     /// Whether the pool knows that the heap may hold something.
     pub(crate) active: bool,
-    bins: [Bin; CLASSES],
+    pub(crate) bins: Bins,
     runs: Runs,
-    slots: Array<Slots>,
-    slot_count: usize,
 }
 
-/// Blocks, by size class.
+/// Blocks, where they bear on the room.
 impl Heap {
-    /// The most recently freed block of `class`, and its size.
-    #[inline(always)]
-    pub(crate) fn pop(&mut self, class: usize) -> Option<(Block, u64)> {
-        let bin = &mut self.bins[class];
-        Some((bin.pop()?, bin.block_bytes))
-    }
-
-    /// Keeps a block of `class` and returns its size, or hands it back if the bin is full.
-    #[inline(always)]
-    pub(crate) fn push(&mut self, class: usize, block: Block) -> Result<u64, Block> {
-        let bin = &mut self.bins[class];
-        bin.push(block).map(|()| bin.block_bytes)
-    }
-
-    /// The most recently freed block of `class` that `suits`.
-    pub(crate) fn pop_if(&mut self, class: usize, suits: impl Fn(&Block) -> bool) -> Option<Block> {
-        let blocks = self.bins[class].blocks();
-        let index = blocks.iter().rposition(suits)?;
-        blocks[index..].rotate_left(1);
-        self.bins[class].pop()
-    }
-
-    /// The room that [`widen`](Self::widen) would use. A bin's limit doubles whenever it runs full
-    /// or dry, so that a class that is seldom used keeps little.
-    pub(crate) fn widening_bytes(&self, class: usize, block_bytes: u64) -> u64 {
-        let limit = self.bins[class].limit() as u64;
-        ((2 * limit).clamp(1, (BIN_BYTES / block_bytes).clamp(1, BIN_BLOCKS)) - limit) * block_bytes
-    }
-
-    /// Raises a bin's limit, as far as there is room, and says whether it rose.
-    #[allow(unsafe_code)]
+    /// Doubles a bin's limit, as far as there is room, and says whether it rose.
     pub(crate) fn widen(&mut self, class: usize, block_bytes: u64) -> bool {
-        let more =
-            self.widening_bytes(class, block_bytes).min(self.room.max(0) as u64) / block_bytes;
-        if more == 0 {
-            return false;
-        }
-        if self.slots.is_empty() {
-            let Ok(slots) = Array::new(CLASSES, |_| Slots::default()) else { return false };
-            self.slots = slots;
-        }
-        let (bin, slots) = (&mut self.bins[class], &mut self.slots[class]);
-        let before = slots.len();
-        // SAFETY: the slots of a class are its bin's, and the heap has both.
-        if unsafe { bin.set_limit(slots, bin.limit() + more as usize) }.is_err() {
-            return false;
-        }
-        bin.block_bytes = block_bytes;
-        self.slot_count += slots.len() - before;
-        self.bin_bytes += more * block_bytes;
-        self.room -= (more * block_bytes) as i64;
-        true
-    }
-
-    pub(crate) fn is_full(&self, class: usize) -> bool {
-        self.bins[class].len() == self.bins[class].limit()
-    }
-
-    /// How many blocks a refill should put in the bin of `class`.
-    pub(crate) fn refill_count(&self, class: usize) -> usize {
-        (self.bins[class].limit() - self.bins[class].len()) / 2
-    }
-
-    /// Makes the last `count` blocks of `class` come out in the order they went in, so that
-    /// consecutive requests get consecutive blocks.
-    pub(crate) fn reverse_newest(&mut self, class: usize, count: usize) {
-        let blocks = self.bins[class].blocks();
-        let older = blocks.len() - count;
-        blocks[older..].reverse();
-    }
-
-    /// Passes on the older half of a bin.
-    pub(crate) fn shed(
-        &mut self,
-        class: usize,
-        mut flush: impl FnMut(&mut dyn Iterator<Item = Block>),
-    ) {
-        let bin = &mut self.bins[class];
-        bin.shed(bin.limit() / 2, &mut flush);
+        let bytes = self.bins.widening_bytes(class, block_bytes).min(self.room.max(0) as u64);
+        self.bins.widen(class, block_bytes, bytes).map(|bytes| self.room -= bytes as i64).is_some()
     }
 
     /// Passes on every block, and lowers every limit to zero.
-    #[allow(unsafe_code)]
-    pub(crate) fn drain_blocks(&mut self, mut flush: impl FnMut(&mut dyn Iterator<Item = Block>)) {
-        for (bin, slots) in self.bins.iter_mut().zip(self.slots.iter_mut()) {
-            if bin.limit() > 0 {
-                bin.shed(0, &mut flush);
-                // SAFETY: as in `widen`.
-                let _ = unsafe { bin.set_limit(slots, 0) };
-            }
-        }
-        self.room += std::mem::take(&mut self.bin_bytes) as i64;
+    pub(crate) fn drain_blocks(&mut self, flush: impl FnMut(Blocks<'_>)) {
+        self.room += self.bins.drain(flush) as i64;
     }
 }
 
 /// Runs.
 impl Heap {
-    /// A run that was freed at this very size.
+    /// The run that was freed last, if it was lent at this very size, and its bytes.
     #[inline(always)]
-    pub(crate) fn take_quick(&mut self, requested_bytes: u64) -> Option<Lent> {
-        let run = self.runs.take_quick(requested_bytes, |_| true)?;
-        self.room += run.bytes() as i64;
-        Some(run)
+    pub(crate) fn take_last(&mut self, requested_bytes: u64) -> Option<(Lent, u64)> {
+        self.runs.take_last(requested_bytes).map(|run| self.lend(run))
     }
 
-    /// A run by the placement rule, if that takes no system call.
+    /// A run by the placement rule and its bytes, if that needs no memory for the heap's own records.
     #[inline(always)]
-    pub(crate) fn take_fitting(&mut self, requested_bytes: u64) -> Option<Lent> {
-        self.runs.take_fitting(requested_bytes).inspect(|run| self.room += run.bytes() as i64)
+    pub(crate) fn take_fitting(&mut self, requested_bytes: u64) -> Option<(Lent, u64)> {
+        self.runs.take_fitting(requested_bytes).map(|run| self.lend(run))
     }
 
     /// Any run that will do, outside the segments in `avoid`.
     pub(crate) fn take_apart(&mut self, requested_bytes: u64, avoid: &[u32]) -> Option<Lent> {
-        self.runs.take_apart(requested_bytes, avoid).inspect(|run| self.room += run.bytes() as i64)
+        self.runs.take_apart(requested_bytes, avoid).map(|run| self.lend(run).0)
     }
 
-    /// Keeps one of this heap's runs, or hands it back if there is no room.
     #[inline(always)]
-    pub(crate) fn put(&mut self, run: Lent) -> Result<(), Lent> {
-        match self.room - run.bytes() as i64 {
-            ..0 => Err(run),
-            room => {
-                self.room = room;
-                self.runs.put(run);
-                Ok(())
-            }
-        }
+    fn lend(&mut self, run: Lent) -> (Lent, u64) {
+        let bytes = run.bytes();
+        self.room += bytes as i64;
+        (run, bytes)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_room(&self, bytes: u64) -> bool {
+        self.room >= bytes as i64
+    }
+
+    /// Keeps one of this heap's runs, which has `bytes`, room or not.
+    #[inline(always)]
+    pub(crate) fn put(&mut self, run: Lent, bytes: u64) {
+        self.room -= bytes as i64;
+        self.runs.put(run);
     }
 
     /// Takes back runs that were freed elsewhere, room or not, and returns their bytes.
@@ -187,13 +99,13 @@ impl Heap {
     }
 
     /// The size of the run that a request would get.
-    pub(crate) fn run_bytes(&mut self, requested_bytes: u64) -> u64 {
+    pub(crate) fn run_bytes(&self, requested_bytes: u64) -> u64 {
         self.runs.run_bytes(requested_bytes)
     }
 
     /// Where the heap last grew, and the free bytes just below that.
-    pub(crate) fn top(&self) -> Option<(Place, u64)> {
-        self.runs.top()
+    pub(crate) fn top(&mut self) -> Option<(Place, u64)> {
+        self.runs.index().top()
     }
 
     /// Adds free pages, room or not, or hands them back if there is no memory for their record.
@@ -204,7 +116,7 @@ impl Heap {
 
     /// Passes on up to `bytes` of free runs, a whole number of pages, the least useful first.
     pub(crate) fn evict(&mut self, mut bytes: u64, mut each: impl FnMut(Run)) {
-        while let Some(run) = (bytes > 0).then(|| self.runs.evict(bytes)).flatten() {
+        while let Some(run) = (bytes > 0).then(|| self.runs.index().evict(bytes)).flatten() {
             bytes -= run.bytes();
             self.room += run.bytes() as i64;
             each(run);
@@ -227,12 +139,20 @@ impl Heap {
     /// The bytes of free runs.
     #[inline(always)]
     pub(crate) fn free_run_bytes(&self) -> u64 {
-        (self.credit - self.bin_bytes).wrapping_sub(self.room as u64)
+        (self.credit - self.bins.bytes_at_limits()).wrapping_sub(self.room as u64)
+    }
+
+    /// Passes on the free runs that have no neighbour in the heap.
+    pub(crate) fn evict_spans(&mut self, mut each: impl FnMut(Run)) {
+        self.runs.index().evict_spans(|run| {
+            self.room += run.bytes() as i64;
+            each(run);
+        });
     }
 
     /// Passes on the free pages that no request has used since the last call.
     pub(crate) fn evict_unused(&mut self, mut each: impl FnMut(Run)) {
-        self.runs.evict_unused(|run| {
+        self.runs.index().evict_unused(|run| {
             self.room += run.bytes() as i64;
             each(run);
         });
@@ -243,16 +163,7 @@ impl Heap {
 impl Heap {
     /// A heap with no credit, which keeps nothing.
     pub(crate) fn new(shape: RunShape) -> Self {
-        Self {
-            room: 0,
-            credit: 0,
-            bin_bytes: 0,
-            active: false,
-            bins: [Bin::EMPTY; CLASSES],
-            runs: Runs::new(shape),
-            slots: Array::default(),
-            slot_count: 0,
-        }
+        Self { room: 0, credit: 0, active: false, bins: Bins::new(), runs: Runs::new(shape) }
     }
 
     /// Says where the heap's runs return to, before it has any.
@@ -261,7 +172,7 @@ impl Heap {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.free_run_bytes() == 0 && self.bins.iter().all(|bin| bin.len() == 0)
+        self.free_run_bytes() == 0 && self.bins.is_empty()
     }
 
     /// How much more room the heap needs to keep another `bytes`.
@@ -283,7 +194,6 @@ impl Heap {
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        (size_of_val(&*self.slots) + self.slot_count * size_of::<Block>()) as u64
-            + self.runs.metadata_bytes()
+        self.bins.metadata_bytes() + self.runs.index.metadata_bytes()
     }
 }

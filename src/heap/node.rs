@@ -44,19 +44,20 @@ pub(crate) struct Node {
     pub(super) state: Cell<u16>,
     /// How far into the run its buffer starts.
     pub(super) skip_bytes: Cell<u32>,
-    pub(super) bytes: Cell<u64>,
+    pub(super) start: Cell<Place>,
+    pub(super) end: Cell<Place>,
     pub(super) left: Cell<NodeRef>,
     pub(super) right: Cell<NodeRef>,
     /// The next node in whichever list this one is on.
     pub(crate) next: Cell<Option<NodeRef>>,
     pub(super) previous: Cell<Option<NodeRef>>,
-    pub(super) place: Cell<Place>,
-    pub(super) address: Cell<Address>,
+    /// The pages of a free run from here on have not been used since the last decay.
+    pub(super) unused_from: Cell<Place>,
+    /// The address that a place in this segment is added to.
+    pub(super) origin: Cell<Address>,
     /// Zero once the holder has taken the pages for itself.
     pub(super) requested_bytes: Cell<u64>,
     pub(crate) home: Home,
-    /// The bytes at the end of a free run that no request has used since the last decay.
-    pub(super) unused_bytes: Cell<u64>,
 }
 
 impl Node {
@@ -65,16 +66,16 @@ impl Node {
         Self {
             state: Cell::new(state::LENT),
             skip_bytes: Cell::new(0),
-            bytes: Cell::new(0),
+            start: Cell::new(Place(0)),
+            end: Cell::new(Place(0)),
             left: unlinked(),
             right: unlinked(),
             next: Cell::new(None),
             previous: Cell::new(None),
-            place: Cell::new(Place(0)),
-            address: Cell::new(Address::NONE),
+            unused_from: Cell::new(Place(0)),
+            origin: Cell::new(Address::NONE),
             requested_bytes: Cell::new(0),
             home,
-            unused_bytes: Cell::new(0),
         }
     }
 
@@ -86,7 +87,7 @@ impl Node {
     /// The size of the whole run.
     #[inline(always)]
     pub(crate) fn bytes(&self) -> u64 {
-        self.bytes.get()
+        self.end().0 - self.start().0
     }
 
     /// The bytes from the buffer's start to the run's end.
@@ -96,15 +97,22 @@ impl Node {
 
     #[inline(always)]
     pub(crate) fn buffer_address(&self) -> Address {
-        self.address.get().plus(self.skip_bytes.get().into())
+        self.origin.get().plus(self.buffer_place().0)
     }
 
+    #[inline(always)]
     pub(crate) fn buffer_place(&self) -> Place {
-        self.place.get().plus(self.skip_bytes.get().into())
+        self.start().plus(self.skip_bytes.get().into())
     }
 
+    #[inline(always)]
+    pub(crate) fn start(&self) -> Place {
+        self.start.get()
+    }
+
+    #[inline(always)]
     pub(crate) fn end(&self) -> Place {
-        self.place.get().plus(self.bytes())
+        self.end.get()
     }
 
     #[inline(always)]
@@ -113,9 +121,17 @@ impl Node {
     }
 
     pub(super) fn set_run(&self, run: Run) {
-        self.place.set(run.place());
-        self.address.set(run.address());
-        self.bytes.set(run.bytes());
+        self.start.set(run.place());
+        self.end.set(run.end());
+        self.origin.set(run.address().plus(run.place().0.wrapping_neg()));
+    }
+
+    /// # Safety
+    ///
+    /// The node stands for pages that the caller holds, and no longer will.
+    pub(super) unsafe fn to_run(&self) -> Run {
+        // SAFETY: the caller's promise.
+        unsafe { Run::from_held(self.start(), self.origin.get().plus(self.start().0), self.bytes()) }
     }
 }
 
@@ -188,7 +204,7 @@ impl Lent {
         let has_pages = self.requested_bytes.replace(0) > 0;
         // SAFETY: this value held the pages, and its heap will see that they are gone.
         let run = has_pages
-            .then(|| unsafe { Run::from_held(self.place.get(), self.address.get(), self.bytes()) });
+            .then(|| unsafe { self.to_run() });
         if !self.home.shard.0.is_null() {
             return (run, Some(self));
         }
@@ -249,6 +265,11 @@ impl Nodes {
     #[inline(always)]
     pub(super) fn put(&mut self, node: NodeRef) {
         node.next.set(self.spare.replace(node));
+    }
+
+    /// The most nodes that there have been at once, roughly.
+    pub(super) fn len(&self) -> usize {
+        self.count
     }
 
     pub(super) fn metadata_bytes(&self) -> u64 {

@@ -2,42 +2,32 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::sync::AtomicU64;
+use crate::{slab::CLASSES, sync::AtomicU64};
 
 /// The byte counts wrap: a thread that frees what others allocate runs them below zero.
 #[repr(C)]
 pub(crate) struct Counters {
-    hits: AtomicU64,
-    live_bytes: AtomicU64,
-    returns: AtomicU64,
-    lent_bytes: AtomicU64,
-    misses: AtomicU64,
-}
-
-/// The size of an allocation, or of some together.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Bytes {
     /// As requested.
-    pub(crate) live: u64,
-    /// With the padding.
-    pub(crate) lent: u64,
-}
-
-impl Bytes {
-    /// For a sum over all threads, which racing readings can leave below zero.
-    pub(crate) fn settled(self) -> Self {
-        let [live, lent] = [self.live, self.lent].map(|sum| (sum as i64).max(0) as u64);
-        Self { live, lent }
-    }
+    live_bytes: AtomicU64,
+    runs_lent: AtomicU64,
+    runs_returned: AtomicU64,
+    /// Of the live runs, with their padding.
+    run_bytes: AtomicU64,
+    misses: AtomicU64,
+    /// By size class, which also tells their padding.
+    blocks_lent: [AtomicU64; CLASSES],
+    blocks_returned: [AtomicU64; CLASSES],
 }
 
 /// The sum of some counters.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Totals {
-    pub(crate) hits: u64,
+    pub(crate) allocations: u64,
     pub(crate) misses: u64,
     pub(crate) returns: u64,
-    pub(crate) bytes: Bytes,
+    pub(crate) live_bytes: i64,
+    /// With the padding.
+    pub(crate) lent_bytes: i64,
 }
 
 /// Counters, and the right way for the calling thread to write them.
@@ -50,8 +40,9 @@ pub(crate) struct Tally<'a> {
 
 impl Counters {
     pub(super) fn new() -> Self {
-        let [hits, live_bytes, returns, lent_bytes, misses] = [0; 5].map(AtomicU64::new);
-        Self { hits, live_bytes, returns, lent_bytes, misses }
+        let [live_bytes, runs_lent, runs_returned, run_bytes, misses] = [0; 5].map(AtomicU64::new);
+        let [blocks_lent, blocks_returned] = [(); 2].map(|()| [0; CLASSES].map(AtomicU64::new));
+        Self { live_bytes, runs_lent, runs_returned, run_bytes, misses, blocks_lent, blocks_returned }
     }
 
     #[inline(always)]
@@ -59,37 +50,59 @@ impl Counters {
         Tally { counters: self, shared }
     }
 
-    pub(super) fn add_to(&self, totals: Totals) -> Totals {
-        let add = |sum: u64, counter: &AtomicU64| sum.wrapping_add(counter.load(Relaxed));
-        Totals {
-            returns: add(totals.returns, &self.returns),
-            hits: add(totals.hits, &self.hits),
-            misses: add(totals.misses, &self.misses),
-            bytes: Bytes {
-                live: add(totals.bytes.live, &self.live_bytes),
-                lent: add(totals.bytes.lent, &self.lent_bytes),
-            },
+    /// `block_bytes` has the size of each class in use.
+    pub(super) fn add_to(&self, totals: &mut Totals, block_bytes: impl Iterator<Item = u64>) {
+        let mut lent_bytes = self.run_bytes.load(Relaxed);
+        totals.misses += self.misses.load(Relaxed);
+        totals.returns += self.runs_returned.load(Relaxed);
+        totals.allocations += self.runs_lent.load(Relaxed);
+        for (class, block_bytes) in block_bytes.enumerate() {
+            let returned = self.blocks_returned[class].load(Relaxed);
+            let lent = self.blocks_lent[class].load(Relaxed);
+            totals.returns += returned;
+            totals.allocations += lent;
+            lent_bytes = lent_bytes.wrapping_add(lent.wrapping_sub(returned).wrapping_mul(block_bytes));
         }
+        totals.live_bytes = totals.live_bytes.wrapping_add(self.live_bytes.load(Relaxed) as i64);
+        totals.lent_bytes = totals.lent_bytes.wrapping_add(lent_bytes as i64);
     }
 }
 
 impl Tally<'_> {
     #[inline(always)]
-    pub(crate) fn allocated(self, bytes: Bytes, missed: bool) {
-        self.add(if missed { &self.counters.misses } else { &self.counters.hits }, 1);
-        self.resized(Bytes::default(), bytes);
+    pub(crate) fn lent_block(self, class: usize, requested_bytes: u64) {
+        self.add(&self.counters.blocks_lent[class], 1);
+        self.add(&self.counters.live_bytes, requested_bytes);
     }
 
     #[inline(always)]
-    pub(crate) fn returned(self, bytes: Bytes) {
-        self.add(&self.counters.returns, 1);
-        self.resized(bytes, Bytes::default());
+    pub(crate) fn returned_block(self, class: usize, requested_bytes: u64) {
+        self.add(&self.counters.blocks_returned[class], 1);
+        self.add(&self.counters.live_bytes, requested_bytes.wrapping_neg());
     }
 
     #[inline(always)]
-    pub(crate) fn resized(self, old: Bytes, new: Bytes) {
-        self.add(&self.counters.live_bytes, new.live.wrapping_sub(old.live));
-        self.add(&self.counters.lent_bytes, new.lent.wrapping_sub(old.lent));
+    pub(crate) fn lent_run(self, run_bytes: u64, requested_bytes: u64) {
+        self.add(&self.counters.runs_lent, 1);
+        self.resized_run(run_bytes, requested_bytes);
+    }
+
+    #[inline(always)]
+    pub(crate) fn returned_run(self, run_bytes: u64, requested_bytes: u64) {
+        self.add(&self.counters.runs_returned, 1);
+        self.resized_run(run_bytes.wrapping_neg(), requested_bytes.wrapping_neg());
+    }
+
+    /// Both changes wrap.
+    #[inline(always)]
+    pub(crate) fn resized_run(self, more_run_bytes: u64, more_requested_bytes: u64) {
+        self.add(&self.counters.run_bytes, more_run_bytes);
+        self.add(&self.counters.live_bytes, more_requested_bytes);
+    }
+
+    /// The last allocation needed memory from the storage.
+    pub(crate) fn missed(self) {
+        self.add(&self.counters.misses, 1);
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ use std::{
 
 use self::{counters::Counters, local::Slot, record::Needs};
 pub(crate) use self::{
-    counters::{Bytes, Tally, Totals},
+    counters::{Tally, Totals},
     inbox::Notice,
     local::NearSlot,
     record::{Shard, Template, Visit},
@@ -120,9 +120,13 @@ impl Shards {
         self.own().map_or(self.strays.tally(true), |shard| shard.counters.tally(false))
     }
 
-    pub(crate) fn totals(&self) -> Totals {
-        let strays = self.strays.add_to(Totals::default());
-        self.iter().fold(strays, |sum, shard| shard.counters.add_to(sum))
+    /// `block_bytes` has the size of each class in use.
+    pub(crate) fn totals(&self, block_bytes: impl Iterator<Item = u64> + Clone) -> Totals {
+        let mut totals = Totals::default();
+        for counters in self.iter().map(|shard| &shard.counters).chain([&self.strays]) {
+            counters.add_to(&mut totals, block_bytes.clone());
+        }
+        totals
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {

@@ -18,6 +18,7 @@
 
 use std::{
     marker::PhantomData,
+    mem::ManuallyDrop,
     ptr::NonNull,
     sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst},
 };
@@ -301,6 +302,12 @@ impl<'a> Visit<'a> {
     pub(crate) fn shard(&self) -> &'a Shard {
         // SAFETY: the thread keeps its shard alive during a visit.
         unsafe { self.0.as_ref() }
+    }
+
+    /// The same visit for a call to take in a register, and not to end.
+    #[inline(always)]
+    pub(crate) fn reborrow(&mut self) -> ManuallyDrop<Visit<'_>> {
+        ManuallyDrop::new(Visit(self.0, PhantomData))
     }
 
     /// Ends the visit, and returns a pointer with the right to free the shard.

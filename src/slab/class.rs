@@ -6,7 +6,7 @@ use crate::{
 };
 
 /// More classes than any geometry has, so the last is never used.
-pub(crate) const CLASSES: usize = 128;
+pub(crate) const CLASSES: usize = if cfg!(loom) { 10 } else { 128 };
 /// The finest unit of any class.
 const TABLE_STEP: u64 = 32;
 /// So that a size or an offset within a slab fits 32 bits.
@@ -44,15 +44,20 @@ impl SizeClasses {
         sizes
     }
 
-    /// `class_of` by lookup, for 1 to [`BLOCK_BYTES`] bytes. Past the largest class it gives the
-    /// unused one.
+    /// `class_of` by lookup, for a request whose last byte is at an offset below [`BLOCK_BYTES`].
+    /// Past the largest class it gives the unused one.
     #[inline(always)]
     #[allow(unsafe_code)]
-    pub(crate) fn small_class(&self, bytes: u64) -> usize {
-        let class = self.table[((bytes - 1) / TABLE_STEP) as usize].into();
+    pub(crate) fn small_class(&self, last_byte: u64) -> usize {
+        let class = self.table[(last_byte / TABLE_STEP) as usize].into();
         // SAFETY: a class has at most 2^26 units, so there are at most 100.
         unsafe { std::hint::assert_unchecked(class < CLASSES) };
         class
+    }
+
+    /// The size of each class, in order.
+    pub(crate) fn all(&self) -> impl Iterator<Item = u64> + Clone {
+        (0..self.count()).map(|class| self.block_bytes(class))
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -107,7 +112,7 @@ mod tests {
                 let class = sizes.class_of(bytes);
                 let block = sizes.block_bytes(class);
                 assert!(class < sizes.count() && block >= bytes && block.is_multiple_of(alignment));
-                assert!(bytes > BLOCK_BYTES || sizes.small_class(bytes) == class);
+                assert!(bytes > BLOCK_BYTES || sizes.small_class(bytes - 1) == class);
                 assert!(class == 0 || sizes.block_bytes(class - 1) < bytes);
                 assert!(block - bytes <= (bytes / 4).max(alignment), "{bytes} in {block}");
             }

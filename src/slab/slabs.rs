@@ -33,6 +33,7 @@ const RING_SIZES: usize = 24;
 
 /// A block that is out of its slab's ring, owned by whoever holds this value.
 #[must_use]
+#[repr(C)]
 pub(crate) struct Block {
     address: Address,
     slab: NonNull<Slab>,

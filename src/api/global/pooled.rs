@@ -71,7 +71,7 @@ impl Pooled {
         let entry = self.directory.get(start)?;
         // SAFETY: the caller holds all or a part of the run, so it is lent. Only `free` drops a lease.
         let lease = ManuallyDrop::new(unsafe {
-            Lease::from_record(entry.record(start)?, self.engine.slot())
+            Lease::from_record(entry.record(start)?, self.engine.slot)
         });
         let is_pooled = lease.requested_bytes() == layout.size() as u64
             && layout.align() as u64 <= self.engine.page_bytes();

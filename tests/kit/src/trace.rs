@@ -152,7 +152,7 @@ impl Reader {
     fn allocate(&mut self, id: u64, bytes: u64) -> Result<(), String> {
         self.live_bytes =
             (self.live_bytes.checked_add(bytes).filter(|&sum| sum <= isize::MAX as u64))
-                .ok_or(format!("{bytes} more bytes do not fit the address space"))?;
+                .ok_or_else(|| format!("{bytes} more bytes do not fit the address space"))?;
         let slot = self.vacant.pop().unwrap_or(self.trace.slots as u32);
         if self.live.insert(id, (slot, bytes)).is_some() {
             return Err(format!("id {id} is allocated while it is still live"));
@@ -165,7 +165,7 @@ impl Reader {
 
     fn free(&mut self, id: u64) -> Result<(), String> {
         let (slot, bytes) =
-            self.live.remove(&id).ok_or(format!("id {id} is freed while it is not live"))?;
+            self.live.remove(&id).ok_or_else(|| format!("id {id} is freed while it is not live"))?;
         self.live_bytes -= bytes;
         self.vacant.push(slot);
         self.trace.events.push(Event::Free { slot });

@@ -20,7 +20,9 @@ const PAIRS: u64 = 100_000;
 fn pairs(pool: &Pool, bytes: usize, count: u64) {
     for _ in 0..count {
         let mut buffer = pool.scratch(black_box(bytes).div_ceil(4)).unwrap();
-        buffer[0] = 1.0;
+        if let Some(first) = buffer.first_mut() {
+            *first = 1.0;
+        }
         black_box(buffer.as_mut_ptr());
     }
 }
