@@ -57,11 +57,11 @@ pub(crate) fn most_to_reserve(needed_bytes: u64) -> u64 {
 /// Slabs start small, since many programs have few. Address space is cheap, and runs coalesce only
 /// within a segment, so lazy segments are large. All of an eager one counts, so it adds a fraction.
 pub(crate) fn segment_bytes(zone_bytes: u64, lazy: bool, for_slabs: bool) -> u64 {
-    let lazy_bytes = if usize::BITS < 64 { 16 * MIB } else { (256 * MIB) << exp(1) };
+    let lazy_bytes = if usize::BITS < 64 { 16 * MIB } else { 256 * MIB };
     match (lazy, for_slabs) {
-        (true, false) => zone_bytes.saturating_mul(4).clamp(lazy_bytes, 16 * lazy_bytes),
+        (true, false) => zone_bytes.saturating_mul(16).clamp(lazy_bytes, 16 * lazy_bytes),
         (true, true) => zone_bytes.saturating_mul(4).clamp(4 * MIB, lazy_bytes),
-        (false, false) => (zone_bytes / (4<<exp(2))).clamp(4 * MIB, 256 * MIB),
+        (false, false) => (zone_bytes / 4).clamp(4 * MIB, 256 * MIB),
         (false, true) => (zone_bytes / 4).clamp(2 * MIB, 256 * MIB),
     }
 }
@@ -76,6 +76,3 @@ pub(crate) const DECAY_PERIOD: Duration = Duration::from_secs(1);
 /// `PoolAlloc` looks at the clock once in this many calls. A look costs as much as two small
 /// allocations, and with more a quiet program would keep its peak for long.
 pub(crate) const CALLS_TO_A_LOOK: u32 = 128;
-
-//EXP
-pub(crate) fn exp(n: usize) -> u64 { static X: std::sync::LazyLock<Vec<u64>> = std::sync::LazyLock::new(|| std::env::var("X").unwrap_or_default().split(',').map(|x| x.parse().unwrap_or(0)).collect()); X.get(n).copied().unwrap_or(0) }

@@ -116,7 +116,9 @@ impl<T: Pod> Buffer<T> {
     }
 
     fn empty_lease() -> Lease<AnyHost> {
-        Lease::empty(Address(std::ptr::without_provenance_mut(align_of::<T>().max(AnyHost::ALIGNMENT))))
+        Lease::empty(Address(std::ptr::without_provenance_mut(
+            align_of::<T>().max(AnyHost::ALIGNMENT),
+        )))
     }
 
     /// The most elements that the buffer can hold: at least as many as were asked for.

@@ -2,12 +2,15 @@
 
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
+
 use super::{
-    lease::{Lease, Piece},
+    lease::{Lease, Parts, Piece},
     state::Engine,
 };
 use crate::{
     heap::Lent,
+    pages::Address,
     shard::{Notice, Shard},
     slab::Block,
     storage::Storage,
@@ -20,17 +23,38 @@ fn owner<'a>(run: &Lent) -> Option<&'a Shard> {
 }
 
 impl<S: Storage> Lease<S> {
-    /// The caller forgets the lease afterwards.
-    pub(super) fn free_slowly(&self) {
+    /// Frees the lease made of these [`Parts`].
+    ///
+    /// # Safety
+    ///
+    /// The lease ends here.
+    #[cold]
+    #[inline(never)]
+    pub(super) unsafe fn free_slowly(
+        record: NonNull<()>,
+        address: Address,
+        requested_bytes: u32,
+        class: u8,
+    ) {
+        // SAFETY: the caller's promise.
+        let lease = unsafe { Self::from_parts(Parts { record, address, requested_bytes, class }) };
         // SAFETY: each step below either frees the piece and returns, or leaves it alone.
-        let piece = || unsafe { self.piece() }.expect("an empty lease is never freed");
-        let Some(engine) = self.engine() else { return };
+        let piece = || unsafe { lease.piece() }.expect("it has an engine");
+        let Some(engine) = lease.engine() else { return };
 
         // 1. A hit after all, for a thread that needs a real fence or has very many pools.
-        if engine.shards.visit().is_some_and(|visit| self.keep(visit)) {
-            return;
+        if let Some(mut visit) = engine.shards.visit() {
+            let kept = match piece() {
+                Piece::Block { .. } => {
+                    lease.keep_block(&mut visit).then(|| visit.end_free()).is_some()
+                }
+                Piece::Run(run) => Self::keep_run(visit, run),
+            };
+            if kept {
+                return;
+            }
         }
-        self.count(engine.shards.tally(), false);
+        lease.count(engine.shards.tally(), false);
 
         // 2. Another thread's run goes to its inbox, if that takes no accounting.
         if let Piece::Run(run) = piece()
@@ -93,7 +117,7 @@ impl<S: Storage> Engine<S> {
         }
         self.make_room(|_| bytes);
         let mut run = Some(run);
-        self.with_heap(|_, heap| run.take_if(|_| heap.has_room(bytes)).map(|run| heap.put(run, bytes)));
+        self.with_heap(|_, heap| run.take_if(|_| heap.has_room(bytes)).map(|run| heap.put(run)));
         run.into_iter().for_each(|run| self.free_to_map(run));
     }
 

@@ -5,14 +5,18 @@
 
 #![allow(unsafe_code)]
 
-use std::{mem::ManuallyDrop, ptr};
+use std::{
+    mem::ManuallyDrop,
+    ptr::{self, NonNull},
+};
 
 use super::{
-    lease::{Lease, Piece},
+    lease::{Lease, Parts, Piece},
     state::Handle,
 };
 use crate::{
-    heap::Lent,
+    heap::{Lent, NodeRef},
+    pages::Address,
     policy::BLOCK_BYTES,
     shard::{Shard, Visit},
     storage::Storage,
@@ -26,7 +30,8 @@ impl<S: Storage> Handle<S> {
         if len.wrapping_sub(1) < BLOCK_BYTES.checked_div(element_bytes)? {
             let bytes = len * element_bytes;
             let mut visit = self.slot.visit()?;
-            let class = self.slabs.sizes.small_class((len - 1) * element_bytes + (element_bytes - 1));
+            let class =
+                self.slabs.sizes.small_class((len - 1) * element_bytes + (element_bytes - 1));
             let block = visit.with_quickly(|heap| heap.bins.pop(class))?;
             visit.tally().lent_block(class, bytes);
             Some(Lease::of_block(block, class, bytes, self.slot))
@@ -60,45 +65,87 @@ fn take_run(mut visit: ManuallyDrop<Visit<'_>>, bytes: u64) -> Option<Lent> {
 }
 
 impl<S: Storage> Drop for Lease<S> {
+    /// It makes one call at most, or the compiler would not inline it into the code that drops a buffer.
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.slot().visit().is_some_and(#[inline(always)] |visit| self.keep(visit)) {
-            self.out_of_line(Self::free_slowly);
+        let (mut parts, mut shard) = (self.parts(), None);
+        if let Some(mut visit) = self.slot().visit() {
+            if !self.keep_block(&mut visit) {
+                shard = Some(ManuallyDrop::new(visit).as_ptr());
+            } else if let Some(flagged) = visit.leave_after_free() {
+                (parts.class, shard) = (Parts::EMPTY, Some(flagged));
+            } else {
+                return;
+            }
         }
+        let Parts { record, address, requested_bytes, class } = parts;
+        // SAFETY: the lease ends here, and `shard` is what that function asks for.
+        unsafe { Self::finish_free(shard, record, address, requested_bytes, class) };
     }
 }
 
 impl<S: Storage> Lease<S> {
-    /// Frees a lease that is not empty into the heap, if that has room. The engine may then be gone.
-    #[inline(always)]
-    pub(super) fn keep(&self, mut visit: Visit<'_>) -> bool {
-        // SAFETY: an empty lease has no slot, and the caller forgets the lease if the piece is kept.
-        let kept = match unsafe { self.piece().unwrap_unchecked() } {
-            Piece::Block { block, class } => (visit.with_quickly(|heap| heap.bins.push(class, block)))
-                .map(|()| visit.tally().returned_block(class, self.requested_bytes()))
-                .is_ok(),
-            Piece::Run(run) => keep_run(visit.reborrow(), run),
-        };
-        if kept {
-            // SAFETY: the thread owns the shard that it leaves.
-            unsafe { Shard::after_free(visit.leave()) };
+    /// Frees the lease made of these [`Parts`], which come one by one so as to stay in registers.
+    ///
+    /// # Safety
+    ///
+    /// The lease ends here. `shard` is the thread's: with a visit under way or, if the lease is empty,
+    /// as [`Visit::leave_after_free`] gave it.
+    #[inline(never)]
+    unsafe fn finish_free(
+        shard: Option<NonNull<Shard>>,
+        record: NonNull<()>,
+        address: Address,
+        requested_bytes: u32,
+        class: u8,
+    ) {
+        // SAFETY: the caller's promises.
+        unsafe {
+            match shard {
+                Some(shard) if class == Parts::RUN => {
+                    if Self::keep_run(
+                        Visit::from_ptr(shard),
+                        Lent::from_raw(NodeRef::from_ptr(record.cast())),
+                    ) {
+                        return;
+                    }
+                }
+                Some(shard) if class == Parts::EMPTY => return Shard::empty_if_closed(shard),
+                Some(shard) => drop(Visit::from_ptr(shard)),
+                None => {}
+            }
+            Self::free_slowly(record, address, requested_bytes, class);
         }
-        kept
+    }
+
+    /// Frees a block into the heap, if the lease is one and its bin has room.
+    #[inline(always)]
+    pub(super) fn keep_block(&self, visit: &mut Visit<'_>) -> bool {
+        // SAFETY: the caller forgets the lease if the piece is kept.
+        let Some(Piece::Block { block, class }) = (unsafe { self.piece() }) else { return false };
+        let kept = visit.with_quickly(|heap| heap.bins.push(class, block));
+        kept.map(|()| visit.tally().returned_block(class, self.requested_bytes())).is_ok()
+    }
+
+    /// Frees a run into the heap, if it is that heap's and there is room. The engine may then be gone.
+    #[inline(always)]
+    pub(super) fn keep_run(mut visit: Visit<'_>, run: Lent) -> bool {
+        let (run_bytes, is_own) = (run.bytes(), ptr::addr_eq(run.home.shard.0, visit.shard()));
+        if !is_own || !visit.with_quickly(|heap| heap.has_room(run_bytes)) {
+            return false;
+        }
+        visit.tally().returned_run(run_bytes, run.requested_bytes());
+        match visit.with_quickly(|heap| heap.put_last(run, run_bytes)) {
+            Some(older) => coalesce(visit, older),
+            None => visit.end_free(),
+        }
+        true
     }
 }
 
+/// Apart, so that the quicker path does not pay for its registers.
 #[inline(never)]
-fn keep_run(mut visit: ManuallyDrop<Visit<'_>>, run: Lent) -> bool {
-    if !ptr::addr_eq(run.home.shard.0, visit.shard()) {
-        return false;
-    }
-    let (tally, run_bytes, bytes) = (visit.tally(), run.bytes(), run.requested_bytes());
-    visit.with_quickly(|heap| {
-        let has_room = heap.has_room(run_bytes);
-        if has_room {
-            tally.returned_run(run_bytes, bytes);
-            heap.put(run, run_bytes);
-        }
-        has_room
-    })
+fn coalesce(mut visit: Visit<'_>, run: Lent) {
+    visit.with_quickly(|heap| heap.coalesce(run));
+    visit.end_free();
 }

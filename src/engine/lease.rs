@@ -13,9 +13,19 @@ use crate::{
     storage::Storage,
 };
 
-/// In place of a size class.
-const RUN: u8 = u8::MAX;
-const EMPTY: u8 = u8::MAX - 1;
+/// A lease without its slot or its destructor.
+pub(super) struct Parts {
+    pub(super) record: NonNull<()>,
+    pub(super) address: Address,
+    pub(super) requested_bytes: u32,
+    pub(super) class: u8,
+}
+
+impl Parts {
+    /// In place of a size class.
+    pub(super) const RUN: u8 = u8::MAX;
+    pub(super) const EMPTY: u8 = u8::MAX - 1;
+}
 
 /// What a lease is made of.
 pub(super) enum Piece {
@@ -24,10 +34,8 @@ pub(super) enum Piece {
 }
 
 /// A block or a run, lent out until this value drops. Three words, so that it moves in registers.
-#[repr(C)]
 pub(crate) struct Lease<S: Storage> {
-    /// The block's slab, or the run's node. A `Block` has these two the other way round, so that a free
-    /// copies them one by one: a wide load after narrow stores stalls for longer than a whole hit.
+    /// The block's slab, or the run's node.
     record: NonNull<()>,
     address: Address,
     /// For a block. A run's node has its own.
@@ -44,13 +52,9 @@ unsafe impl<S: Storage> Send for Lease<S> {}
 // SAFETY: a shared lease only reads what stands still while it is lent, and the engine.
 unsafe impl<S: Storage> Sync for Lease<S> {}
 
-/// A lease without its destructor, as two values that a call takes in registers. A call that took
-/// the lease's address would keep every buffer in memory, on the quick paths too.
-pub(super) type Words = (Address, NonNull<()>);
-
 impl<S: Storage> Lease<S> {
     pub(crate) const fn empty(address: Address) -> Self {
-        Self::new((address, NonNull::dangling()), 0, EMPTY, NearSlot::NONE)
+        Self::new((address, NonNull::dangling()), 0, Parts::EMPTY, NearSlot::NONE)
     }
 
     #[inline(always)]
@@ -66,12 +70,12 @@ impl<S: Storage> Lease<S> {
 
     #[inline(always)]
     pub(super) fn of_run(run: Lent, slot: NearSlot) -> Self {
-        Self::new((run.buffer_address(), run.into_raw().as_ptr().cast()), 0, RUN, slot)
+        Self::new((run.buffer_address(), run.into_raw().as_ptr().cast()), 0, Parts::RUN, slot)
     }
 
     #[inline(always)]
     const fn new(
-        (address, record): Words,
+        (address, record): (Address, NonNull<()>),
         requested_bytes: u32,
         class: u8,
         slot: NearSlot,
@@ -87,15 +91,19 @@ impl<S: Storage> Lease<S> {
         Self::new((this.address, this.record), this.requested_bytes, this.class, this.slot)
     }
 
-    /// Calls `path` on a copy that is passed in registers.
     #[inline(always)]
-    pub(super) fn out_of_line(&self, path: impl FnOnce(&Self)) {
-        #[cold]
-        #[inline(never)]
-        fn call<S: Storage>(words: Words, bytes: u32, class: u8, path: impl FnOnce(&Lease<S>)) {
-            path(&ManuallyDrop::new(Lease::new(words, bytes, class, NearSlot::NONE)));
-        }
-        call((self.address, self.record), self.requested_bytes, self.class, path);
+    pub(super) fn parts(&self) -> Parts {
+        let Self { record, address, requested_bytes, class, .. } = *self;
+        Parts { record, address, requested_bytes, class }
+    }
+
+    /// # Safety
+    ///
+    /// The parts are those of a lease that is forgotten.
+    #[inline(always)]
+    pub(super) unsafe fn from_parts(parts: Parts) -> ManuallyDrop<Self> {
+        let Parts { record, address, requested_bytes, class } = parts;
+        ManuallyDrop::new(Self::new((address, record), requested_bytes, class, NearSlot::NONE))
     }
 
     /// # Safety
@@ -110,7 +118,7 @@ impl<S: Storage> Lease<S> {
                     block: Block::from_raw(self.address, self.record.cast()),
                     class,
                 }),
-                _ if self.class == EMPTY => None,
+                _ if self.class == Parts::EMPTY => None,
                 _ => Some(Piece::Run(Lent::from_raw(NodeRef::from_ptr(self.record.cast())))),
             }
         }
@@ -168,7 +176,9 @@ impl<S: Storage> Lease<S> {
     #[inline]
     pub(crate) fn capacity(&self) -> u64 {
         self.inspect(|piece| match piece {
-            &Piece::Block { class, .. } => self.engine().map_or(0, |engine| engine.slabs.sizes.block_bytes(class)),
+            &Piece::Block { class, .. } => {
+                self.engine().map_or(0, |engine| engine.slabs.sizes.block_bytes(class))
+            }
             Piece::Run(run) => run.capacity(),
         })
         .unwrap_or(0)

@@ -43,7 +43,11 @@ impl<S: Storage> Engine<S> {
         let mut spare_blocks = vec![0; sizes.count()];
         for &bytes in requests.iter().filter(|&&bytes| bytes > 0) {
             if bytes > self.shape.max_block_bytes {
-                runs.push(if bytes > self.shape.max_bytes { bytes } else { self.shape.most_run_bytes(bytes) });
+                runs.push(if bytes > self.shape.max_bytes {
+                    bytes
+                } else {
+                    self.shape.most_run_bytes(bytes)
+                });
                 continue;
             }
             let class = sizes.class_of(bytes);

@@ -21,7 +21,8 @@ pub(crate) struct Readings {
 
 impl<S: Storage> Engine<S> {
     pub(crate) fn readings(&self) -> Readings {
-        let Totals { allocations, misses, returns, live_bytes, lent_bytes } = self.shards.totals(self.slabs.sizes.all());
+        let Totals { allocations, misses, returns, live_bytes, lent_bytes } =
+            self.shards.totals(self.slabs.sizes.all());
         Readings {
             allocations,
             misses,

@@ -41,7 +41,10 @@ impl<S: Storage> Engine<S> {
             result => result.is_ok(),
         };
         self.note_idle_bytes();
-        self.shards.tally().resized_run(run.bytes().wrapping_sub(run_bytes), run.requested_bytes().wrapping_sub(requested_bytes));
+        self.shards.tally().resized_run(
+            run.bytes().wrapping_sub(run_bytes),
+            run.requested_bytes().wrapping_sub(requested_bytes),
+        );
         resized
     }
 }

@@ -56,7 +56,6 @@ impl<S: Storage> Engine<S> {
             top.filter(|_| lazy && request.kind == Kind::Run).map_or(0, |(_, bytes)| bytes);
         let needed = self.pages.taken_bytes().saturating_sub(free_bytes) + request.bytes;
         let most = most_to_reserve(needed.max(self.shared.peak_need.load(Relaxed)));
-        let most = if !lazy && crate::policy::exp(0)==1 {0} else if !lazy && crate::policy::exp(0)==2 {most/4*3} else if crate::policy::exp(0)==3 {u64::MAX} else {most};
         let grown = self.pages.budget.reserved() + request.bytes.saturating_sub(top_bytes);
         if let excess @ 1.. = grown.saturating_sub(most)
             && let rest @ 1.. = excess.saturating_sub(self.pages.release(excess))

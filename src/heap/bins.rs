@@ -55,7 +55,7 @@ impl Bins {
         }
         // SAFETY: `top` is below `limit`, so its slot exists.
         unsafe {
-            top.write(block);
+            block.write_to(top);
             self.top[class] = top.add(1);
         }
         Ok(())

@@ -158,7 +158,9 @@ impl Index {
     /// Takes out the free runs that are spans by themselves, and so may be whole segments.
     pub(super) fn evict_spans(&mut self, mut each: impl FnMut(Run)) {
         self.for_each_free(|index, node| {
-            if node.left.get().state.get() == state::START && node.right.get().state.get() == state::END {
+            if node.left.get().state.get() == state::START
+                && node.right.get().state.get() == state::END
+            {
                 index.take_tail(node, u64::MAX).map(&mut each);
             }
         });
@@ -169,7 +171,8 @@ impl Index {
     /// Requests are cut from the front of a free run, so those pages are at its end.
     pub(super) fn evict_unused(&mut self, mut each: impl FnMut(Run)) {
         self.for_each_free(|index, node| {
-            let unused_bytes = node.end().0.saturating_sub(node.unused_from.replace(node.start()).0);
+            let unused_bytes =
+                node.end().0.saturating_sub(node.unused_from.replace(node.start()).0);
             if unused_bytes > 0 {
                 index.take_tail(node, unused_bytes).map(&mut each);
             }

@@ -76,11 +76,23 @@ impl Heap {
         self.room >= bytes as i64
     }
 
-    /// Keeps one of this heap's runs, which has `bytes`, room or not.
+    /// Keeps one of this heap's runs, room or not.
+    pub(crate) fn put(&mut self, run: Lent) {
+        let bytes = run.bytes();
+        self.put_last(run, bytes).into_iter().for_each(|older| self.coalesce(older));
+    }
+
+    /// The first half of [`put`](Self::put), for a run of `bytes`. The result is for `coalesce`.
     #[inline(always)]
-    pub(crate) fn put(&mut self, run: Lent, bytes: u64) {
+    #[must_use]
+    pub(crate) fn put_last(&mut self, run: Lent, bytes: u64) -> Option<Lent> {
         self.room -= bytes as i64;
-        self.runs.put(run);
+        self.runs.put_last(run)
+    }
+
+    #[inline(always)]
+    pub(crate) fn coalesce(&mut self, older: Lent) {
+        self.runs.index.coalesce(older.into_raw());
     }
 
     /// Takes back runs that were freed elsewhere, room or not, and returns their bytes.
@@ -91,10 +103,9 @@ impl Heap {
                 self.runs.forget(run);
             } else {
                 bytes += run.bytes();
-                self.runs.put(run);
+                self.put(run);
             }
         }
-        self.room -= bytes as i64;
         bytes
     }
 

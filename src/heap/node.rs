@@ -131,7 +131,9 @@ impl Node {
     /// The node stands for pages that the caller holds, and no longer will.
     pub(super) unsafe fn to_run(&self) -> Run {
         // SAFETY: the caller's promise.
-        unsafe { Run::from_held(self.start(), self.origin.get().plus(self.start().0), self.bytes()) }
+        unsafe {
+            Run::from_held(self.start(), self.origin.get().plus(self.start().0), self.bytes())
+        }
     }
 }
 
@@ -203,8 +205,7 @@ impl Lent {
     pub(crate) fn into_pages(self) -> (Option<Run>, Option<Self>) {
         let has_pages = self.requested_bytes.replace(0) > 0;
         // SAFETY: this value held the pages, and its heap will see that they are gone.
-        let run = has_pages
-            .then(|| unsafe { self.to_run() });
+        let run = has_pages.then(|| unsafe { self.to_run() });
         if !self.home.shard.0.is_null() {
             return (run, Some(self));
         }

@@ -52,7 +52,13 @@ pub(super) struct Runs {
 
 impl Runs {
     pub(super) fn new(shape: RunShape) -> Self {
-        Self { last_freed: None, wanted_slack: 0, stagger: 0, shape, index: Index::new(shape.page_bytes) }
+        Self {
+            last_freed: None,
+            wanted_slack: 0,
+            stagger: 0,
+            shape,
+            index: Index::new(shape.page_bytes),
+        }
     }
 
     /// The run that was freed last, if it was lent at this very size.
@@ -84,10 +90,8 @@ impl Runs {
     }
 
     #[inline(always)]
-    pub(super) fn put(&mut self, Lent(node): Lent) {
-        if let Some(older) = self.last_freed.replace(node) {
-            self.index.coalesce(older);
-        }
+    pub(super) fn put_last(&mut self, Lent(node): Lent) -> Option<Lent> {
+        self.last_freed.replace(node).map(Lent)
     }
 
     /// Forgets a run whose pages its holder took.
@@ -114,7 +118,11 @@ impl Runs {
 
     /// Changes the size of a lent run without moving it. If that takes pages from beyond the heap's
     /// edge, the error says where and how many bytes.
-    pub(super) fn resize(&mut self, Lent(node): &mut Lent, requested_bytes: u64) -> Result<(), Option<(Place, u64)>> {
+    pub(super) fn resize(
+        &mut self,
+        Lent(node): &mut Lent,
+        requested_bytes: u64,
+    ) -> Result<(), Option<(Place, u64)>> {
         let bytes = self.whole_pages(u64::from(node.skip_bytes.get()) + requested_bytes);
         let (end, free_bytes, at_edge) = self.index().room_after(*node);
         if let Some(missing @ 1..) = bytes.checked_sub(node.bytes() + free_bytes) {

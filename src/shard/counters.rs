@@ -42,7 +42,15 @@ impl Counters {
     pub(super) fn new() -> Self {
         let [live_bytes, runs_lent, runs_returned, run_bytes, misses] = [0; 5].map(AtomicU64::new);
         let [blocks_lent, blocks_returned] = [(); 2].map(|()| [0; CLASSES].map(AtomicU64::new));
-        Self { live_bytes, runs_lent, runs_returned, run_bytes, misses, blocks_lent, blocks_returned }
+        Self {
+            live_bytes,
+            runs_lent,
+            runs_returned,
+            run_bytes,
+            misses,
+            blocks_lent,
+            blocks_returned,
+        }
     }
 
     #[inline(always)]
@@ -61,7 +69,8 @@ impl Counters {
             let lent = self.blocks_lent[class].load(Relaxed);
             totals.returns += returned;
             totals.allocations += lent;
-            lent_bytes = lent_bytes.wrapping_add(lent.wrapping_sub(returned).wrapping_mul(block_bytes));
+            lent_bytes =
+                lent_bytes.wrapping_add(lent.wrapping_sub(returned).wrapping_mul(block_bytes));
         }
         totals.live_bytes = totals.live_bytes.wrapping_add(self.live_bytes.load(Relaxed) as i64);
         totals.lent_bytes = totals.lent_bytes.wrapping_add(lent_bytes as i64);

@@ -235,24 +235,14 @@ impl Shard {
     /// # Safety
     ///
     /// The calling thread owns the record, and is not visiting it.
-    #[inline(always)]
-    pub(crate) unsafe fn after_free(this: NonNull<Self>) {
-        #[cold]
-        #[inline(never)]
-        unsafe fn check(this: NonNull<Shard>) {
-            fence(SeqCst);
-            // SAFETY: the caller's promise.
-            unsafe {
-                if this.as_ref().is_closed() {
-                    (this.as_ref().take_back)(this);
-                }
-            }
-        }
-        membarrier::light();
+    #[cold]
+    #[inline(never)]
+    pub(crate) unsafe fn empty_if_closed(this: NonNull<Self>) {
+        fence(SeqCst);
         // SAFETY: the caller's promise.
         unsafe {
-            if this.as_ref().state.load(Relaxed) != 0 {
-                check(this);
+            if this.as_ref().is_closed() {
+                (this.as_ref().take_back)(this);
             }
         }
     }
@@ -310,10 +300,36 @@ impl<'a> Visit<'a> {
         ManuallyDrop::new(Visit(self.0, PhantomData))
     }
 
-    /// Ends the visit, and returns a pointer with the right to free the shard.
     #[inline(always)]
-    pub(crate) fn leave(self) -> NonNull<Shard> {
+    pub(crate) fn as_ptr(&self) -> NonNull<Shard> {
         self.0
+    }
+
+    /// # Safety
+    ///
+    /// `shard` came from a visit that was forgotten.
+    #[inline(always)]
+    pub(crate) unsafe fn from_ptr(shard: NonNull<Shard>) -> Self {
+        Self(shard, PhantomData)
+    }
+
+    /// Ends a visit that has added to the heap. The pool may then be gone.
+    #[inline(always)]
+    pub(crate) fn end_free(self) {
+        // SAFETY: the thread owns the shard that it has just left.
+        self.leave_after_free()
+            .into_iter()
+            .for_each(|shard| unsafe { Shard::empty_if_closed(shard) });
+    }
+
+    /// The first half of [`end_free`](Self::end_free). Returns the shard if it has a flag, and so
+    /// needs [`Shard::empty_if_closed`].
+    #[inline(always)]
+    pub(crate) fn leave_after_free(self) -> Option<NonNull<Shard>> {
+        let (this, shard) = (self.0, self.shard());
+        drop(self);
+        membarrier::light();
+        (shard.state.load(Relaxed) != 0).then_some(this)
     }
 
     #[inline(always)]

@@ -33,7 +33,6 @@ const RING_SIZES: usize = 24;
 
 /// A block that is out of its slab's ring, owned by whoever holds this value.
 #[must_use]
-#[repr(C)]
 pub(crate) struct Block {
     address: Address,
     slab: NonNull<Slab>,
@@ -51,6 +50,21 @@ impl Block {
     #[inline(always)]
     pub(crate) unsafe fn from_raw(address: Address, slab: NonNull<Slab>) -> Self {
         Self { address, slab }
+    }
+
+    /// Stores the block field by field. A wide load of fields that were just stored narrowly would
+    /// stall for longer than a whole hit takes.
+    ///
+    /// # Safety
+    ///
+    /// `slot` may be written.
+    #[inline(always)]
+    pub(crate) unsafe fn write_to(self, slot: *mut Self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            (&raw mut (*slot).address.0).write_volatile(self.address.0);
+            (&raw mut (*slot).slab).write_volatile(self.slab);
+        }
     }
 
     pub(crate) fn slab(&self) -> &Slab {

@@ -164,8 +164,10 @@ impl Reader {
     }
 
     fn free(&mut self, id: u64) -> Result<(), String> {
-        let (slot, bytes) =
-            self.live.remove(&id).ok_or_else(|| format!("id {id} is freed while it is not live"))?;
+        let (slot, bytes) = self
+            .live
+            .remove(&id)
+            .ok_or_else(|| format!("id {id} is freed while it is not live"))?;
         self.live_bytes -= bytes;
         self.vacant.push(slot);
         self.trace.events.push(Event::Free { slot });
