@@ -11,9 +11,9 @@ use std::{
 
 use super::Payload;
 use crate::{
-    arena::Arena,
     error::StorageError,
-    storage::{HostStorage, Storage},
+    pages::Limits,
+    storage::{Arena, HostStorage, Storage},
 };
 
 pub(super) const PAGE: u64 = 128;
@@ -70,6 +70,10 @@ impl Memory {
 
     pub(super) fn max_bytes(&self) -> u64 {
         self.0.max_bytes
+    }
+
+    pub(super) fn limits(&self) -> Limits {
+        Limits { max_bytes: Some(self.max_bytes()), max_idle_bytes: None }
     }
 
     pub(super) fn held_bytes(&self) -> u64 {

@@ -1,12 +1,14 @@
 //! The models, from the bottom layer up, and how they are run.
 
+mod id_set;
 mod memory;
 mod pages;
 mod pool;
 mod ring;
-mod shards;
+mod runs;
 mod slabs;
 mod table;
+mod user;
 
 use std::{
     alloc::{self, GlobalAlloc, Layout},
@@ -18,7 +20,7 @@ use std::{
 use loom::thread::JoinHandle;
 
 use crate::sync::{
-    UnsafeCell, atomics, locals,
+    UnsafeCell, atomics, globals, locals,
     membarrier::{self, System},
 };
 
@@ -40,9 +42,11 @@ fn check_on(system: System, upsets: usize, body: impl Fn() + Send + Sync + 'stat
         let body = Arc::clone(&body);
         model.check(move || {
             membarrier::boot(system);
+            globals::boot();
             atomics::allow_stale_loads(stale_loads);
             body();
             locals::destroy();
+            globals::destroy();
         });
     }
 }

@@ -7,14 +7,14 @@ use super::{
     memory::{Memory, PAGE},
     race,
 };
-use crate::pages::{Pages, Run};
+use crate::pages::{Pages, Run, Source, Zone};
 
 struct Heap(Pages<Memory>);
 
 impl Heap {
     fn new(lazy: bool, segment_pages: u64, max_pages: u64) -> Rc<Self> {
         let memory = Memory::new(lazy, segment_pages, max_pages);
-        Rc::new(Self(Pages::on_host(memory.clone(), memory.max_bytes()).unwrap()))
+        Rc::new(Self(Pages::on_host(memory.clone(), memory.limits()).unwrap()))
     }
 
     /// One lazy segment, all of it idle.
@@ -25,20 +25,24 @@ impl Heap {
     }
 
     fn own(&self, run: Run) -> Run {
-        self.0.storage.set_owned(run.address.0, run.bytes, true);
+        self.0.storage.set_owned(run.address().0, run.bytes(), true);
         run
     }
 
     fn reuse(&self, pages: u64) -> Option<Run> {
-        self.0.reuse(pages * PAGE, pages * PAGE, &[]).map(|run| self.own(run))
+        self.take_from(pages, Source::Idle, &[])
     }
 
     fn take(&self, pages: u64) -> Option<Run> {
-        self.reuse(pages).or_else(|| Some(self.own(self.0.grow(pages * PAGE, &[], 0).ok()?.run)))
+        self.take_from(pages, Source::New, &[])
+    }
+
+    fn take_from(&self, pages: u64, source: Source, avoid: &[u32]) -> Option<Run> {
+        Some(self.own(self.0.take(pages * PAGE, (Zone::of_thread(0), avoid), source).ok()?.memory))
     }
 
     fn free(&self, run: Run) {
-        self.0.storage.set_owned(run.address.0, run.bytes, false);
+        self.0.storage.set_owned(run.address().0, run.bytes(), false);
         self.0.give_back(run);
     }
 
@@ -110,9 +114,7 @@ fn memory_is_gone_before_its_successor_is_obtained() {
         heap.cycle(1);
         race(&heap, 2, |heap, index| match index {
             0 => _ = heap.0.trim(),
-            _ => {
-                heap.0.grow(PAGE, &[0], 0).into_iter().for_each(|grant| heap.0.give_back(grant.run))
-            }
+            _ => heap.take_from(1, Source::New, &[0]).into_iter().for_each(|run| heap.free(run)),
         });
         heap.assert_balanced();
     });
@@ -148,43 +150,63 @@ fn a_trim_races_a_decommit_and_a_reuse_beside_live_pages() {
 }
 
 #[test]
+#[allow(unsafe_code)]
 fn a_record_passes_to_a_larger_segment_under_a_paused_trim() {
     check(3, || {
         let heap = Heap::new(false, 4, 64);
         let dedicated =
-            |heap: &Heap, pages| heap.own(heap.0.grow_dedicated(pages * PAGE).unwrap().run);
+            |heap: &Heap, pages| heap.own(heap.0.take_segment(pages * PAGE, Source::New).unwrap().memory);
         heap.free(dedicated(&heap, 2));
         let kept = race(&heap, 2, move |heap, index| match index {
             0 => (heap.0.trim(), None).1,
             _ => {
-                let mut run = dedicated(heap, 4);
-                heap.free(run.split_front(2 * PAGE));
-                Some(run)
+                heap.0.trim();
+                let run = dedicated(heap, 4);
+                let [front, back] = [0, 2 * PAGE].map(|skip| {
+                    // SAFETY: the two halves take the run's place.
+                    unsafe { Run::from_held(run.place().plus(skip), run.address().plus(skip), 2 * PAGE) }
+                });
+                heap.free(front);
+                Some(back)
             }
         });
         kept.into_iter().flatten().for_each(|run| heap.free(run));
-        heap.assert_balanced();
+        assert_eq!(heap.0.taken_bytes(), 0);
     });
 }
 
-/// What `PoolAlloc` adds: a run grows in place, and is found by its address.
 #[test]
-fn an_extension_races_a_claim() {
-    check(3, || {
-        let heap = Heap::idle(8);
-        let run = heap.reuse(3).unwrap();
-        let (end, address, place) = (run.end(), run.address, run.place);
-        race(&heap, 2, move |heap, index| match index {
-            0 => heap.cycle(4),
-            _ => {
-                heap.0
-                    .extend(end, 2 * PAGE)
-                    .into_iter()
-                    .for_each(|more| heap.free(heap.own(more.run)));
-                assert_eq!(heap.0.locate(address), Some(place));
-            }
+fn an_extension_races_a_claim_or_a_trim() {
+    for trims in [false, true] {
+        check(3, move || {
+            let heap = Heap::idle(8);
+            let run = heap.reuse(3).unwrap();
+            let end = run.end();
+            race(&heap, 2, move |heap, index| match index {
+                0 if trims => _ = heap.0.trim(),
+                0 => heap.cycle(4),
+                _ => {
+                    let more = heap.0.take_at(end, 2 * PAGE, Source::Idle);
+                    more.into_iter().for_each(|more| heap.free(heap.own(more.memory)));
+                }
+            });
+            heap.free(run);
+            heap.assert_balanced();
         });
-        heap.free(run);
+    }
+}
+
+/// It leaves the set of shared segments while it is in use, and must always get back in.
+#[test]
+fn a_dedicated_segment_changes_hands() {
+    check(3, || {
+        let heap = Heap::new(false, 4, 64);
+        let cycle = |heap: &Heap| heap.free(heap.own(heap.0.take_segment(2 * PAGE, Source::New).unwrap().memory));
+        cycle(&heap);
+        race(&heap, 2, move |heap, index| match index {
+            0 => heap.cycle(1),
+            _ => cycle(heap),
+        });
         heap.assert_balanced();
     });
 }

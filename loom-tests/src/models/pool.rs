@@ -6,65 +6,12 @@ use super::{
     check, check_on,
     memory::{Memory, PAGE},
     race, spawn,
+    user::{BLOCK, RUN, User, WORKING},
 };
 use crate::{
-    Buffer, Pool, PoolBuilder,
-    sync::{atomics, locals, membarrier::System},
+    api::pool::Pool,
+    sync::{locals, membarrier::System},
 };
-
-const BLOCK: u64 = 64;
-const RUN: u64 = 5 * PAGE;
-/// The systems on which a cache can always be revoked.
-const WORKING: [System; 3] = [System::Membarrier, System::Missing, System::Fences];
-
-#[derive(Clone)]
-struct User {
-    pool: Pool,
-    memory: Memory,
-}
-
-/// A buffer that is in use until it drops.
-struct Held(Buffer<u8>, Memory);
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        self.1.set_owned(self.0.as_ptr(), self.0.len() as u64, false);
-    }
-}
-
-impl User {
-    fn new(max_pages: u64) -> Self {
-        Self::with(Pool::builder(), max_pages)
-    }
-
-    fn with(builder: PoolBuilder, max_pages: u64) -> Self {
-        let memory = Memory::new(true, 12, max_pages);
-        Self {
-            pool: builder.max_bytes(memory.max_bytes()).build_on(memory.clone()).unwrap(),
-            memory,
-        }
-    }
-
-    fn take(&self, bytes: u64) -> Option<Held> {
-        let mut buffer = self.pool.zeroed_of::<u8>(bytes as usize).ok()?;
-        self.memory.set_owned(buffer.as_ptr(), bytes, true);
-        assert!(buffer.iter().all(|&byte| byte == 0));
-        buffer.fill(1);
-        Some(Held(buffer, self.memory.clone()))
-    }
-
-    fn cycle(&self, bytes: u64) {
-        self.take(bytes).expect("the budget has room");
-    }
-
-    fn assert_balanced(&self) {
-        // All threads are joined, but loom can offer one a value older than its own last store.
-        atomics::allow_stale_loads(0);
-        self.pool.trim();
-        let stats = self.pool.stats();
-        assert_eq!((stats.live_buffers, stats.reserved_bytes, self.memory.segments()), (0, 0, 0));
-    }
-}
 
 #[test]
 fn a_trim_revokes_a_cache_whose_owner_is_at_work() {
@@ -237,5 +184,19 @@ fn two_threads_share_a_cold_pool_at_the_edge_of_its_budget() {
         let all = user.take(6 * PAGE).expect("a quiet pool refuses nothing that fits");
         drop(all);
         user.assert_balanced();
+    });
+}
+
+/// The thread still has the first pool's shard in the slot that the second pool gets.
+#[test]
+fn a_slot_passes_to_a_new_pool() {
+    check(2, || {
+        let (first, memory) = (User::new(24), Memory::new(true, 12, 24));
+        first.cycle(BLOCK);
+        let closer = spawn(move || drop(first));
+        let second = User { pool: Pool::builder().build_on(memory.clone()).unwrap(), memory };
+        second.cycle(BLOCK);
+        closer.join().unwrap();
+        second.assert_balanced();
     });
 }

@@ -1,11 +1,11 @@
 //! The free-index ring. It starts just below the wrap of its counters, so every model crosses that.
 
-use std::rc::Rc;
+use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
 
 use super::{Payload, check, race};
 use crate::{
-    block_pool::BlockPool,
-    blocks::{Claimed, Ring},
+    api::block_pool::BlockPool,
+    slab::{Claimed, FreeBlocks, Ring},
 };
 
 struct Blocks {
@@ -16,7 +16,9 @@ struct Blocks {
 impl Blocks {
     fn new(capacity: u32) -> Rc<Self> {
         let payloads = (0..capacity).map(|_| Payload::new()).collect();
-        Rc::new(Self { ring: Ring::full(capacity).unwrap(), payloads })
+        let ring = Ring::new(capacity).unwrap();
+        ring.restock(0..capacity);
+        Rc::new(Self { ring, payloads })
     }
 
     fn own(&self, claimed: Claimed) -> Claimed {
@@ -30,7 +32,7 @@ impl Blocks {
 
     fn claim_batch(&self, max: usize) -> Vec<Claimed> {
         let mut batch = Vec::new();
-        self.ring.claim_batch(max, |claimed| batch.push(self.own(claimed)));
+        self.ring.claim_batch(max, || true, |claimed| batch.push(self.own(claimed)));
         batch
     }
 
@@ -84,9 +86,10 @@ fn three_threads_share_two_blocks() {
 fn a_thread_that_frees_can_claim() {
     check(5, || {
         let blocks = Blocks::new(2);
-        let held: Vec<u32> = blocks.claim_batch(2).iter().map(Claimed::index).collect();
-        race(&Rc::new((blocks, held)), 2, |(blocks, held), index| {
-            blocks.free(Claimed::from_held(held[index]));
+        let held = RefCell::new(blocks.claim_batch(2));
+        race(&Rc::new((blocks, held)), 2, |(blocks, held), _| {
+            let own = held.borrow_mut().pop();
+            blocks.free(own.unwrap());
             let _kept = blocks.claim().expect("the other thread takes no more than it gave");
         });
     });
@@ -106,20 +109,38 @@ fn batches_race_claims_and_frees() {
 }
 
 #[test]
+#[allow(unsafe_code)]
 fn claiming_all_and_restocking_race_a_claim() {
     check(5, || {
         let blocks = Blocks::new(3);
         race(&blocks, 2, |blocks, index| {
             if index == 0 {
                 (0..2).filter_map(|_| blocks.claim()).for_each(|it| blocks.free(it));
-            } else if blocks.ring.claim_all() {
+            } else if blocks.ring.claim_all(|| 3) {
                 blocks.payloads.iter().for_each(Payload::touch);
-                blocks.ring.restock(1);
-                blocks.ring.free(Claimed::from_held(0));
+                blocks.ring.restock(1..3);
+                // SAFETY: this thread took every index, and has kept this one.
+                blocks.ring.free(unsafe { Claimed::from_held(0) });
             }
         });
         blocks.assert_whole();
     });
+}
+
+/// A block that moves from the unused ones to the ring must not slip between a claim's two looks.
+#[test]
+fn a_claim_succeeds_while_the_unused_blocks_run_out() {
+    for (threads, upsets) in [(2, 5), (3, 3)] {
+        check(upsets, move || {
+            let blocks = Rc::new(FreeBlocks::new(threads as u32).unwrap());
+            let kept = race(&blocks, threads, |blocks, index| {
+                let claim = || blocks.claim().expect("one for each thread");
+                (0..index.min(1)).for_each(|_| blocks.put(claim()));
+                claim().index()
+            });
+            assert_eq!(kept.into_iter().collect::<BTreeSet<_>>().len(), threads);
+        });
+    }
 }
 
 #[test]

@@ -11,8 +11,8 @@ use super::{
     race,
 };
 use crate::{
-    classes::{Block, Fit, SizeClasses, Slabs},
     pages::{Address, Pages, Place, Run},
+    slab::{Block, SizeClasses, Slabs},
 };
 
 const BLOCK: u64 = PAGE / 2;
@@ -20,6 +20,7 @@ const BLOCK: u64 = PAGE / 2;
 struct Class {
     slabs: Slabs,
     payloads: [Payload; 8],
+    /// In bytes, as is `retired`.
     opened: Cell<u64>,
     retired: Cell<u64>,
     /// Blocks for the threads to start with.
@@ -28,35 +29,44 @@ struct Class {
 
 impl Class {
     fn new() -> Rc<Self> {
-        let geometry = Pages::new(Memory::new(true, 4, 64), u64::MAX).unwrap().geometry;
+        let memory = Memory::new(true, 4, 64);
+        let geometry = Pages::new(memory.clone(), memory.limits()).unwrap().geometry;
         Rc::new(Self {
             slabs: Slabs::new(SizeClasses::new(&geometry)).unwrap(),
             payloads: std::array::from_fn(|_| Payload::new()),
-            opened: Cell::new(0),
+            /// In bytes, as is `retired`.
+    opened: Cell::new(0),
             retired: Cell::new(0),
             gifts: RefCell::default(),
         })
     }
 
     fn payload(&self, block: &Block) -> &Payload {
-        let offset = block.address.0.addr() as u64;
-        assert_eq!(self.slabs.place(block.id).offset(), offset);
-        &self.payloads[(offset / BLOCK) as usize]
+        &self.payloads[(block.place().offset() / BLOCK) as usize]
     }
 
     fn claim(&self) -> Option<Block> {
+        self.claim_of(0, |_| true)
+    }
+
+    fn claim_of(&self, class: usize, suits: impl Fn(u32) -> bool) -> Option<Block> {
         let mut block = None;
-        self.slabs.claim(0, 1, |claimed| block = Some(claimed));
+        self.slabs.claim(class, 1, suits, |claimed| block = Some(claimed));
         block.inspect(|block| self.payload(block).set_owned(true))
     }
 
-    /// Opens a slab on a page that no other had.
     fn open(&self) -> Block {
-        let offset = self.opened.replace(self.opened.get() + 1) * PAGE;
-        let run =
-            Run { place: Place::new(0, offset), address: Address::NONE.plus(offset), bytes: PAGE };
+        self.open_of(0, PAGE)
+    }
+
+    /// Opens a slab on pages that no other had.
+    #[allow(unsafe_code)]
+    fn open_of(&self, class: usize, bytes: u64) -> Block {
+        let offset = self.opened.replace(self.opened.get() + bytes);
+        // SAFETY: nothing follows the address.
+        let run = unsafe { Run::from_held(Place::new(0, offset), Address::NONE.plus(offset), bytes) };
         let mut block = None;
-        self.slabs.open((0, Fit::Roomy), run, 1, |claimed| block = Some(claimed)).unwrap();
+        self.slabs.open((Address::NONE, class), run, 1, |claimed| block = Some(claimed)).unwrap();
         block.inspect(|block| self.payload(block).set_owned(true)).unwrap()
     }
 
@@ -68,9 +78,9 @@ impl Class {
         self.payload(&block).set_owned(false);
         self.slabs.free([block], |run| {
             // The page is no longer the slab's, so its blocks have an owner for good.
-            let first = (run.place.offset() / BLOCK) as usize;
-            self.payloads[first..first + 2].iter().for_each(|payload| payload.set_owned(true));
-            self.retired.update(|retired| retired + 1);
+            let first = (run.place().offset() / BLOCK) as usize;
+            self.payloads[first..first + (run.bytes() / BLOCK) as usize].iter().for_each(|payload| payload.set_owned(true));
+            self.retired.update(|retired| retired + run.bytes());
         });
     }
 
@@ -148,11 +158,31 @@ fn a_claim_apart_races_the_list() {
         race(&class, 2, |class, index| {
             if index == 0 {
                 (0..3).for_each(|index| class.free_gift(index));
-            } else if let Some(block) = class.slabs.claim_apart(0, &[1]) {
-                class.payload(&block).set_owned(true);
+            } else if let Some(block) = class.claim_of(0, |segment| segment != 1) {
                 class.free(block);
             }
         });
         class.assert_all_retired();
     });
+}
+
+/// The paused thread last knew the record as a slab of two blocks of class 0.
+#[test]
+fn a_record_passes_to_another_class_under_a_paused_claim_or_free() {
+    for (class_id, pages, claims) in [(1, 2, true), (1, 2, false), (1, 1, false)] {
+        check(3, move || {
+            let class = Class::new();
+            class.deal(2);
+            if claims {
+                class.free_gift(0);
+            }
+            let kept = race(&class, 2, move |class, index| match index {
+                0 if claims => class.claim().inspect(|block| assert!(block.place().offset() < PAGE)),
+                0 => (class.free_gift(0), None).1,
+                _ => (class.free_gift(1), Some(class.open_of(class_id, pages * PAGE))).1,
+            });
+            kept.into_iter().flatten().for_each(|block| class.free(block));
+            class.assert_all_retired();
+        });
+    }
 }

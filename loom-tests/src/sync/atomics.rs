@@ -88,6 +88,7 @@ macro_rules! integer {
             fetch_add = <$type>::wrapping_add,
             fetch_sub = <$type>::wrapping_sub,
             fetch_max = <$type>::max,
+            fetch_min = <$type>::min,
             fetch_and = std::ops::BitAnd::bitand,
             fetch_or = std::ops::BitOr::bitor
         );
@@ -97,4 +98,4 @@ macro_rules! integer {
 integer!(AtomicU32, u32);
 integer!(AtomicU64, u64);
 atomic!(AtomicBool, bool, |value: bool| !value, swap = |_, new| new);
-atomic!(AtomicPtr<T>, *mut T, |value: *mut T| value.wrapping_byte_add(1),);
+atomic!(AtomicPtr<T>, *mut T, |value: *mut T| value.wrapping_byte_add(64), swap = |_, new| new);

@@ -6,21 +6,19 @@
 use std::{
     cell::{Cell, RefCell},
     rc::Rc,
-    sync::atomic::Ordering::{AcqRel, SeqCst},
+    sync::atomic::Ordering::AcqRel,
 };
 
-use super::{AtomicU32, fence};
+use super::AtomicU32;
 
 /// What the system offers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum System {
     Membarrier,
-    /// Linux without the call.
+    /// A system without the call.
     Missing,
     /// Linux that offers the call, and then refuses it.
     Refusing,
-    /// Any other system.
-    Fences,
 }
 
 // loom runs all of a model's threads on one real thread.
@@ -48,7 +46,6 @@ pub(crate) fn is_available() -> bool {
 pub(crate) fn light() {
     match SYSTEM.get() {
         System::Membarrier => _ = WORD.with(|word| word.fetch_add(1, AcqRel)),
-        System::Fences => fence(SeqCst),
         System::Missing | System::Refusing => {}
     }
 }
@@ -59,7 +56,6 @@ pub(crate) fn heavy() -> bool {
             WORDS.with_borrow(Vec::clone).iter().for_each(|word| _ = word.fetch_add(1, AcqRel));
             true
         }
-        System::Fences => true,
         System::Missing | System::Refusing => {
             SYSTEM.set(System::Missing);
             false

@@ -1,0 +1,62 @@
+//! A whole `Pool`, and buffers whose use loom can see.
+
+use super::memory::{Memory, PAGE};
+use crate::{
+    api::{buffer::Buffer, builder::PoolBuilder, pool::Pool},
+    sync::{atomics, membarrier::System},
+};
+
+pub(super) const BLOCK: u64 = 64;
+pub(super) const RUN: u64 = 5 * PAGE;
+/// The systems on which a cache can always be revoked.
+pub(super) const WORKING: [System; 2] = [System::Membarrier, System::Missing];
+
+#[derive(Clone)]
+pub(super) struct User {
+    pub(super) pool: Pool,
+    pub(super) memory: Memory,
+}
+
+/// A buffer that is in use until it drops.
+pub(super) struct Held(Buffer<u8>, Memory);
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.1.set_owned(self.0.as_ptr(), self.0.len() as u64, false);
+    }
+}
+
+impl User {
+    pub(super) fn new(max_pages: u64) -> Self {
+        Self::with(Pool::builder(), max_pages)
+    }
+
+    pub(super) fn with(builder: PoolBuilder, max_pages: u64) -> Self {
+        let memory = Memory::new(true, 12, max_pages);
+        Self {
+            pool: builder.max_bytes(memory.max_bytes()).build_on(memory.clone()).unwrap(),
+            memory,
+        }
+    }
+
+    pub(super) fn take(&self, bytes: u64) -> Option<Held> {
+        let mut buffer = self.pool.zeroed_of::<u8>(bytes as usize).ok()?;
+        self.memory.set_owned(buffer.as_ptr(), bytes, true);
+        assert!(buffer.iter().all(|&byte| byte == 0));
+        buffer.fill(1);
+        Some(Held(buffer, self.memory.clone()))
+    }
+
+    pub(super) fn cycle(&self, bytes: u64) {
+        self.take(bytes).expect("the budget has room");
+    }
+
+    pub(super) fn assert_balanced(&self) {
+        // All threads are joined, but loom can offer one a value older than its own last store.
+        atomics::allow_stale_loads(0);
+        self.pool.trim();
+        let stats = self.pool.stats();
+        assert_eq!((stats.live_buffers, stats.reserved_bytes, self.memory.segments()), (0, 0, 0));
+    }
+}
+

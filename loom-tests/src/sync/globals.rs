@@ -1,0 +1,33 @@
+//! A `static` that each execution starts afresh. loom's own lazy statics would order the threads that
+//! use them.
+
+use std::{any::Any, cell::RefCell, ops::Deref};
+
+// loom runs all of a model's threads on one real thread.
+std::thread_local!(static VALUE: RefCell<Option<Box<dyn Any>>> = const { RefCell::new(None) });
+
+/// The shipped code has one. The first pool makes it, before there is a second thread.
+pub(crate) struct Global<T>(pub(crate) fn() -> T);
+
+impl<T: 'static> Deref for Global<T> {
+    type Target = T;
+
+    #[allow(unsafe_code)]
+    fn deref(&self) -> &T {
+        if VALUE.with_borrow(Option::is_none) {
+            VALUE.set(Some(Box::new(self.0())));
+        }
+        let value = VALUE.with_borrow(|value| std::ptr::from_ref::<T>(value.as_ref().unwrap().downcast_ref().unwrap()));
+        // SAFETY: the value is boxed, and stays until the execution ends.
+        unsafe { &*value }
+    }
+}
+
+/// Forgets what a failed execution left, whose atomics loom no longer knows.
+pub(crate) fn boot() {
+    std::mem::forget(VALUE.take());
+}
+
+pub(crate) fn destroy() {
+    drop(VALUE.take());
+}
