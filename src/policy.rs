@@ -32,9 +32,13 @@ pub(crate) const PROBES: usize = 4;
 /// another to stagger its start in. Walking a column across them is otherwise ten times as slow.
 pub(crate) const UNSTAGGERED_RUNS: usize = 24;
 
-/// How long a thread keeps its heap after it was taken to spare the pool from growing. Busy threads
-/// would otherwise take each other's runs for ever, rather than grow to fit side by side.
-pub(crate) const REVOCATION_PAUSE: Duration = Duration::from_millis(5);
+/// How long each operation keeps a thread's heap from being taken to spare the pool from growing. With
+/// a fiftieth of it, four workers that replay a server's trace take each other's runs for ever, and
+/// take three times as long in page faults.
+pub(crate) const PEACE_FOR_AN_OPERATION: Duration = Duration::from_millis(1);
+/// The most that a thread can save up. With less, one of 64 on two cores loses its heap while it waits
+/// for its turn. With more, a pool grows for longer beside a thread that has gone to sleep.
+pub(crate) const MOST_PEACE: Duration = Duration::from_millis(200);
 
 /// How often a request at a limit yields and tries again while other threads are in its way. With
 /// more threads than cores, some are always preempted in the middle of an operation.

@@ -88,9 +88,7 @@ impl<S: Storage> Engine<S> {
             self.unused_credit(bytes)
         };
         match obtain(bytes) {
-            credit if credit < bytes && self.revoke(Reach::Undisturbed) => {
-                credit + obtain(bytes - credit)
-            }
+            credit if credit < bytes && self.revoke(Reach::Idle) => credit + obtain(bytes - credit),
             credit => credit,
         }
     }

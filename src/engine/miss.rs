@@ -65,8 +65,8 @@ impl<S: Storage> Engine<S> {
             return Ok(grant);
         }
 
-        // 3. The same, with the heaps of threads that have not been disturbed lately.
-        if self.revoke(Reach::Undisturbed)
+        // 3. The same, with the heaps of threads that are not busy with them.
+        if self.revoke(Reach::Idle)
             && let Ok(grant) = self.take(request, Source::Idle)
         {
             return Ok(grant);

@@ -50,11 +50,21 @@ impl<S: Storage> Engine<S> {
     /// `request`, and returns the bytes that the pool will then need.
     pub(super) fn release_before_growth(&self, request: Request<'_>) -> u64 {
         let lazy = self.pages.geometry.lazy;
-        let heap = self.with_heap(|_, heap| (heap.free_run_bytes(), heap.top()));
-        let (free_bytes, top) = heap.unwrap_or_default();
-        let top_bytes =
-            top.filter(|_| lazy && request.kind == Kind::Run).map_or(0, |(_, bytes)| bytes);
-        let needed = self.pages.taken_bytes().saturating_sub(free_bytes) + request.bytes;
+        let heap = self
+            .with_heap(|_, heap| (heap.free_run_bytes(), heap.take_least_free_bytes(), heap.top()));
+        let (free_bytes, least_free_bytes, top) = heap.unwrap_or_default();
+        let extends = |&(end, free): &(_, u64)| {
+            request.kind == Kind::Run
+                && self.pages.is_free(
+                    end,
+                    self.pages.geometry.whole_pages(request.bytes.saturating_sub(free)),
+                )
+        };
+        let top_bytes = top.filter(extends).map_or(0, |(_, bytes)| bytes);
+        // What other threads keep counts as needed, or the pool would have taken it.
+        let taken = self.pages.taken_bytes();
+        self.shared.peak_need.fetch_max(taken.saturating_sub(least_free_bytes), Relaxed);
+        let needed = taken.saturating_sub(free_bytes) + request.bytes;
         let most = most_to_reserve(needed.max(self.shared.peak_need.load(Relaxed)));
         let grown = self.pages.budget.reserved() + request.bytes.saturating_sub(top_bytes);
         if let excess @ 1.. = grown.saturating_sub(most)

@@ -25,6 +25,8 @@ pub(crate) struct Heap {
     /// Below zero while the heap holds more than its credit.
     room: i64,
     credit: u64,
+    /// The fewest bytes of free runs that a placement has left, since the last look.
+    least_free_bytes: u64,
     /// Whether the pool knows that the heap may hold something.
     pub(crate) active: bool,
     pub(crate) bins: Bins,
@@ -56,12 +58,24 @@ impl Heap {
     /// A run by the placement rule and its bytes, if that needs no memory for the heap's own records.
     #[inline(always)]
     pub(crate) fn take_fitting(&mut self, requested_bytes: u64) -> Option<(Lent, u64)> {
-        self.runs.take_fitting(requested_bytes).map(|run| self.lend(run))
+        self.runs.take_fitting(requested_bytes).map(|run| self.lend_placed(run))
     }
 
     /// Any run that will do, outside the segments in `avoid`.
     pub(crate) fn take_apart(&mut self, requested_bytes: u64, avoid: &[u32]) -> Option<Lent> {
-        self.runs.take_apart(requested_bytes, avoid).map(|run| self.lend(run).0)
+        self.runs.take_apart(requested_bytes, avoid).map(|run| self.lend_placed(run).0)
+    }
+
+    /// The fewest bytes of free runs that the heap has had since the last call.
+    pub(crate) fn take_least_free_bytes(&mut self) -> u64 {
+        std::mem::replace(&mut self.least_free_bytes, u64::MAX).min(self.free_run_bytes())
+    }
+
+    #[inline(always)]
+    fn lend_placed(&mut self, run: Lent) -> (Lent, u64) {
+        let lent = self.lend(run);
+        self.least_free_bytes = self.least_free_bytes.min(self.free_run_bytes());
+        lent
     }
 
     #[inline(always)]
@@ -174,7 +188,14 @@ impl Heap {
 impl Heap {
     /// A heap with no credit, which keeps nothing.
     pub(crate) fn new(shape: RunShape) -> Self {
-        Self { room: 0, credit: 0, active: false, bins: Bins::new(), runs: Runs::new(shape) }
+        Self {
+            room: 0,
+            credit: 0,
+            least_free_bytes: u64::MAX,
+            active: false,
+            bins: Bins::new(),
+            runs: Runs::new(shape),
+        }
     }
 
     /// Says where the heap's runs return to, before it has any.

@@ -1,5 +1,7 @@
 //! Taking pages, with more memory from the storage where the caller allows it.
 
+use std::ops::Range;
+
 use super::{
     budget::Charge,
     map::{Claim, Pages},
@@ -76,15 +78,15 @@ impl<S: Storage> Pages<S> {
         source: Source,
     ) -> Result<Grant, Refusal> {
         let pages = self.geometry.pages(bytes);
-        let claim = |want, zone| self.claim((want, pages), zone, avoid);
+        let claim = |want, zones: &dyn Fn(Zone) -> bool| self.claim((want, pages), zones, avoid);
+        let own = |other| other == zone;
         // A run may borrow another zone's idle pages, but a slab would pin them for long.
-        let borrows = zone != Zone::SLABS || source == Source::Any;
-        let idle = claim(Want::Idle, Some(zone));
-        if let Some(claim) = idle.or_else(|| borrows.then(|| claim(Want::Idle, None))?) {
+        let borrowed = |other| other != zone && (zone != Zone::SLABS || source == Source::Any);
+        if let Some(claim) = claim(Want::Idle, &own).or_else(|| claim(Want::Idle, &borrowed)) {
             return Ok(Grant::reused(self.issue(claim)));
         }
         self.check_growth(bytes, source)?;
-        match claim(Want::Free, (source == Source::New).then_some(zone)) {
+        match claim(Want::Free, &|other| own(other) || source == Source::Any) {
             Some(claim) => self.back(claim),
             None => self.add_segment(bytes, self.segment_bytes(zone).max(bytes), zone),
         }
@@ -98,17 +100,27 @@ impl<S: Storage> Pages<S> {
         source: Source,
     ) -> Result<Grant, Refusal> {
         let segment = &self.segments[place.segment()];
-        let first = self.geometry.pages(place.offset());
-        let pages = first..first + self.geometry.pages(bytes);
         let want = if source == Source::Idle { Want::Idle } else { Want::Free };
-        let found = pages.end <= segment.pages()
-            && segment.bitmap.free_runs(pages.clone(), want).next() == Some(pages.clone())
-            && segment.bitmap.claim(pages.clone());
-        let claim = found.then(|| Claim { segment, pages }).ok_or(Refusal::NotFound)?;
+        let pages =
+            self.find_at(place, bytes, want).filter(|pages| segment.bitmap.claim(pages.clone()));
+        let claim = Claim { segment, pages: pages.ok_or(Refusal::NotFound)? };
         if !claim.is_backed() {
             self.check_growth(bytes, source)?;
         }
         self.back(claim)
+    }
+
+    /// Whether the `bytes` that start at `place` seem to be free.
+    pub(crate) fn is_free(&self, place: Place, bytes: u64) -> bool {
+        self.find_at(place, bytes, Want::Free).is_some()
+    }
+
+    fn find_at(&self, place: Place, bytes: u64, want: Want) -> Option<Range<u32>> {
+        let (segment, first) =
+            (&self.segments[place.segment()], self.geometry.pages(place.offset()));
+        let pages = Some(first..first + self.geometry.pages(bytes))
+            .filter(|pages| pages.end <= segment.pages())?;
+        segment.bitmap.free_runs(pages.clone(), want).next().filter(|free| *free == pages)
     }
 
     /// Takes a whole segment of `bytes`, or an empty one of up to a quarter more.

@@ -159,16 +159,14 @@ impl<S: Storage> Pages<S> {
         self.shared.iter().map(|id| &self.segments[id])
     }
 
-    /// Claims the lowest wanted pages in `zone`, or in any, outside the segments in `avoid`.
+    /// Claims the lowest wanted pages in one of `zones`, outside the segments in `avoid`.
     pub(super) fn claim(
         &self,
         (want, pages): (Want, u32),
-        zone: Option<Zone>,
+        zones: &dyn Fn(Zone) -> bool,
         avoid: &[u32],
     ) -> Option<Claim<'_, S::Segment>> {
-        let suits = |segment: &&Segment<_>| {
-            zone.is_none_or(|zone| segment.zone() == zone) && !avoid.contains(&segment.id)
-        };
+        let suits = |segment: &&Segment<_>| zones(segment.zone()) && !avoid.contains(&segment.id);
         self.shared_segments().filter(suits).find_map(|segment| {
             let claim = || Some(Claim { segment, pages: segment.bitmap.claim_first(want, pages)? });
             // Between the search and the claim, another thread may have released the pages.

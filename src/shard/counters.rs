@@ -14,6 +14,7 @@ pub(crate) struct Counters {
     /// Of the live runs, with their padding.
     run_bytes: AtomicU64,
     misses: AtomicU64,
+    slow_paths: AtomicU64,
     /// By size class, which also tells their padding.
     blocks_lent: [AtomicU64; CLASSES],
     blocks_returned: [AtomicU64; CLASSES],
@@ -40,7 +41,8 @@ pub(crate) struct Tally<'a> {
 
 impl Counters {
     pub(super) fn new() -> Self {
-        let [live_bytes, runs_lent, runs_returned, run_bytes, misses] = [0; 5].map(AtomicU64::new);
+        let [live_bytes, runs_lent, runs_returned, run_bytes, misses, slow_paths] =
+            [0; 6].map(AtomicU64::new);
         let [blocks_lent, blocks_returned] = [(); 2].map(|()| [0; CLASSES].map(AtomicU64::new));
         Self {
             live_bytes,
@@ -48,6 +50,7 @@ impl Counters {
             runs_returned,
             run_bytes,
             misses,
+            slow_paths,
             blocks_lent,
             blocks_returned,
         }
@@ -56,6 +59,20 @@ impl Counters {
     #[inline(always)]
     pub(super) fn tally(&self, shared: bool) -> Tally<'_> {
         Tally { counters: self, shared }
+    }
+
+    /// The operations that would cost much more if the heap were taken.
+    pub(super) fn heap_operations(&self) -> u64 {
+        self.runs_lent.load(Relaxed) + self.slow_paths.load(Relaxed)
+    }
+
+    /// Whether the thread has freed as many runs as it has had.
+    pub(super) fn is_between_jobs(&self) -> bool {
+        self.runs_lent.load(Relaxed) == self.runs_returned.load(Relaxed)
+    }
+
+    pub(super) fn has_had_runs(&self) -> bool {
+        self.runs_lent.load(Relaxed) > 0
     }
 
     /// `block_bytes` has the size of each class in use.
@@ -107,6 +124,10 @@ impl Tally<'_> {
     pub(crate) fn resized_run(self, more_run_bytes: u64, more_requested_bytes: u64) {
         self.add(&self.counters.run_bytes, more_run_bytes);
         self.add(&self.counters.live_bytes, more_requested_bytes);
+    }
+
+    pub(super) fn took_a_slow_path(self) {
+        self.add(&self.counters.slow_paths, 1);
     }
 
     /// The last allocation needed memory from the storage.

@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+mod activity;
 mod counters;
 mod inbox;
 mod local;
@@ -10,7 +11,7 @@ mod record;
 
 use std::{
     ptr::{self, NonNull},
-    sync::atomic::Ordering::{Relaxed, SeqCst},
+    sync::atomic::Ordering::SeqCst,
 };
 
 use self::{counters::Counters, local::Slot, record::Needs};
@@ -24,7 +25,6 @@ use crate::{
     error::AllocError,
     heap::Heap,
     meta::{IdSet, Table},
-    policy::REVOCATION_PAUSE,
     sync::{Clock, fence, membarrier},
 };
 
@@ -34,8 +34,8 @@ const REVOKE_BATCH: usize = if cfg!(loom) { 4 } else { 64 };
 /// Whose heaps to revoke, among the other threads' that are active.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reach {
-    /// Those that have not been revoked lately, and those of threads that have exited.
-    Undisturbed,
+    /// Those that are not busy, or whose thread has exited.
+    Idle,
     All,
 }
 
@@ -154,16 +154,16 @@ impl Shards {
     /// operation, and says whether there was any.
     pub(crate) fn revoke(&self, reach: Reach, mut work: impl FnMut(&Shard, &mut Heap)) -> bool {
         let mut time = None;
+        // Workers that take turns pass one heap along, whole, and so interleave nothing.
+        let starts_a_job = self.own().is_none_or(|own| own.counters.is_between_jobs());
         let within_reach = |shard: &&Shard| {
-            if reach == Reach::All || shard.is_vacant() {
-                return true;
-            }
-            let now = *time.get_or_insert_with(|| self.clock.nanoseconds());
-            let undisturbed = now >= shard.kept_until.load(Relaxed);
-            if undisturbed {
-                shard.kept_until.store(now + REVOCATION_PAUSE.as_nanos() as u64, Relaxed);
-            }
-            undisturbed
+            let mut is_busy = || {
+                let now = *time.get_or_insert_with(|| self.clock.nanoseconds());
+                shard.activity.is_busy(&shard.counters, now)
+            };
+            let can_pass_on =
+                starts_a_job && shard.counters.has_had_runs() && shard.counters.is_between_jobs();
+            reach == Reach::All || shard.is_vacant() || can_pass_on || !is_busy()
         };
         let locks = (self.others().filter(within_reach))
             .filter_map(|shard| shard.lock().map(|(lock, needs)| (shard, needs, lock)));

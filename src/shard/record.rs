@@ -26,6 +26,7 @@ use std::{
 use crossbeam_utils::CachePadded;
 
 use super::{
+    activity::Activity,
     counters::{Counters, Tally},
     inbox::Inbox,
 };
@@ -66,8 +67,7 @@ pub(crate) struct Shard {
     pub(crate) id: u32,
     pub(crate) pool: Address,
     take_back: unsafe fn(NonNull<Shard>),
-    /// The time before which the heap is taken only at a limit. It only steers.
-    pub(super) kept_until: AtomicU64,
+    pub(super) activity: Activity,
     metadata_bytes: AtomicU64,
     /// The padding also keeps two threads' records off one cache line.
     pub(crate) inbox: CachePadded<Inbox>,
@@ -99,7 +99,7 @@ impl Shard {
             id,
             pool,
             take_back,
-            kept_until: AtomicU64::new(0),
+            activity: Activity::new(),
             metadata_bytes: AtomicU64::new(0),
             inbox: CachePadded::new(Inbox::new()),
         })?;
@@ -338,6 +338,7 @@ impl<'a> Visit<'a> {
     }
 
     pub(crate) fn with<R>(&mut self, work: impl FnOnce(&mut Heap) -> R) -> R {
+        self.tally().took_a_slow_path();
         // SAFETY: a visit is handed out only when it has won the heap.
         unsafe { self.shard().with_heap(work) }
     }

@@ -154,8 +154,9 @@ fn a_trim_races_a_decommit_and_a_reuse_beside_live_pages() {
 fn a_record_passes_to_a_larger_segment_under_a_paused_trim() {
     check(3, || {
         let heap = Heap::new(false, 4, 64);
-        let dedicated =
-            |heap: &Heap, pages| heap.own(heap.0.take_segment(pages * PAGE, Source::New).unwrap().memory);
+        let dedicated = |heap: &Heap, pages| {
+            heap.own(heap.0.take_segment(pages * PAGE, Source::New).unwrap().memory)
+        };
         heap.free(dedicated(&heap, 2));
         let kept = race(&heap, 2, move |heap, index| match index {
             0 => (heap.0.trim(), None).1,
@@ -164,7 +165,9 @@ fn a_record_passes_to_a_larger_segment_under_a_paused_trim() {
                 let run = dedicated(heap, 4);
                 let [front, back] = [0, 2 * PAGE].map(|skip| {
                     // SAFETY: the two halves take the run's place.
-                    unsafe { Run::from_held(run.place().plus(skip), run.address().plus(skip), 2 * PAGE) }
+                    unsafe {
+                        Run::from_held(run.place().plus(skip), run.address().plus(skip), 2 * PAGE)
+                    }
                 });
                 heap.free(front);
                 Some(back)
@@ -201,7 +204,9 @@ fn an_extension_races_a_claim_or_a_trim() {
 fn a_dedicated_segment_changes_hands() {
     check(3, || {
         let heap = Heap::new(false, 4, 64);
-        let cycle = |heap: &Heap| heap.free(heap.own(heap.0.take_segment(2 * PAGE, Source::New).unwrap().memory));
+        let cycle = |heap: &Heap| {
+            heap.free(heap.own(heap.0.take_segment(2 * PAGE, Source::New).unwrap().memory))
+        };
         cycle(&heap);
         race(&heap, 2, move |heap, index| match index {
             0 => heap.cycle(1),

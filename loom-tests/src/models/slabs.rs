@@ -35,7 +35,7 @@ impl Class {
             slabs: Slabs::new(SizeClasses::new(&geometry)).unwrap(),
             payloads: std::array::from_fn(|_| Payload::new()),
             /// In bytes, as is `retired`.
-    opened: Cell::new(0),
+            opened: Cell::new(0),
             retired: Cell::new(0),
             gifts: RefCell::default(),
         })
@@ -64,7 +64,8 @@ impl Class {
     fn open_of(&self, class: usize, bytes: u64) -> Block {
         let offset = self.opened.replace(self.opened.get() + bytes);
         // SAFETY: nothing follows the address.
-        let run = unsafe { Run::from_held(Place::new(0, offset), Address::NONE.plus(offset), bytes) };
+        let run =
+            unsafe { Run::from_held(Place::new(0, offset), Address::NONE.plus(offset), bytes) };
         let mut block = None;
         self.slabs.open((Address::NONE, class), run, 1, |claimed| block = Some(claimed)).unwrap();
         block.inspect(|block| self.payload(block).set_owned(true)).unwrap()
@@ -79,7 +80,9 @@ impl Class {
         self.slabs.free([block], |run| {
             // The page is no longer the slab's, so its blocks have an owner for good.
             let first = (run.place().offset() / BLOCK) as usize;
-            self.payloads[first..first + (run.bytes() / BLOCK) as usize].iter().for_each(|payload| payload.set_owned(true));
+            self.payloads[first..first + (run.bytes() / BLOCK) as usize]
+                .iter()
+                .for_each(|payload| payload.set_owned(true));
             self.retired.update(|retired| retired + run.bytes());
         });
     }
@@ -177,7 +180,9 @@ fn a_record_passes_to_another_class_under_a_paused_claim_or_free() {
                 class.free_gift(0);
             }
             let kept = race(&class, 2, move |class, index| match index {
-                0 if claims => class.claim().inspect(|block| assert!(block.place().offset() < PAGE)),
+                0 if claims => {
+                    class.claim().inspect(|block| assert!(block.place().offset() < PAGE))
+                }
                 0 => (class.free_gift(0), None).1,
                 _ => (class.free_gift(1), Some(class.open_of(class_id, pages * PAGE))).1,
             });

@@ -59,4 +59,3 @@ impl User {
         assert_eq!((stats.live_buffers, stats.reserved_bytes, self.memory.segments()), (0, 0, 0));
     }
 }
-

@@ -17,7 +17,9 @@ impl<T: 'static> Deref for Global<T> {
         if VALUE.with_borrow(Option::is_none) {
             VALUE.set(Some(Box::new(self.0())));
         }
-        let value = VALUE.with_borrow(|value| std::ptr::from_ref::<T>(value.as_ref().unwrap().downcast_ref().unwrap()));
+        let value = VALUE.with_borrow(|value| {
+            std::ptr::from_ref::<T>(value.as_ref().unwrap().downcast_ref().unwrap())
+        });
         // SAFETY: the value is boxed, and stays until the execution ends.
         unsafe { &*value }
     }

@@ -31,7 +31,8 @@ pub(crate) fn yield_now() {}
 
 macro_rules! global {
     (static $name:ident: $type:ty = $value:expr) => {
-        static $name: $crate::sync::globals::Global<$type> = $crate::sync::globals::Global(|| $value);
+        static $name: $crate::sync::globals::Global<$type> =
+            $crate::sync::globals::Global(|| $value);
     };
 }
 pub(crate) use global;
