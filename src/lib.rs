@@ -31,7 +31,6 @@ mod pages;
 
 mod storage;
 
-#[cfg(feature = "std")]
 mod meta;
 
 mod error;

@@ -46,14 +46,14 @@ pub(crate) const RETRIES: u32 = if cfg!(loom) { 1 } else { 32 };
 
 /// Threads grow in this many separate ranges. Those that share one interleave their runs, which
 /// then do not coalesce; one for each of thousands would exhaust the address space.
-pub(crate) const ZONES: u32 = if cfg!(loom) { 1 } else { 16 };
+pub(crate) const ZONES: u32 = 16;
 
 /// The retention rule: the most that a pool reserves, given the most that it has needed.
 ///
 /// With no bound, holes that are too small for the next request could add up to any size. With a
 /// lower one, a loop over batches of random shapes would release and refault pages on every pass.
 pub(crate) fn most_to_reserve(needed_bytes: u64) -> u64 {
-    needed_bytes.saturating_add(needed_bytes / 3)
+    needed_bytes.saturating_add(needed_bytes / 100 * 33)
 }
 
 /// The size of the next segment of a zone whose segments have `zone_bytes`.
@@ -80,3 +80,8 @@ pub(crate) const DECAY_PERIOD: Duration = Duration::from_secs(1);
 /// `PoolAlloc` looks at the clock once in this many calls. A look costs as much as two small
 /// allocations, and with more a quiet program would keep its peak for long.
 pub(crate) const CALLS_TO_A_LOOK: u32 = 128;
+
+/// A huge page may reach past the memory in use once a segment has this many. Sooner, that adds a
+/// tenth to a small model. Never, and a pool that grows in small steps gets no huge pages at all.
+#[cfg(unix)]
+pub(crate) const HUGE_PAGES_BEFORE_RUNNING_AHEAD: usize = 8;

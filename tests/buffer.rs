@@ -130,11 +130,20 @@ fn a_budget_error_says_what_was_asked_what_is_live_and_the_limit() {
 
 #[test]
 fn large_buffers_start_on_different_cache_lines() {
-    let pool = Pool::new();
-    let buffers: Vec<_> = (0..256).map(|_| pool.scratch(65_537).unwrap()).collect();
-    let lines: HashSet<usize> =
-        buffers.iter().map(|buffer| buffer.as_ptr().addr() % 4096).collect();
-    assert!(lines.len() >= 48, "only {} starts", lines.len());
+    for len in [65_537, 65_536, 65_520] {
+        let pool = Pool::new();
+        let buffers: Vec<_> = (0..256).map(|_| pool.scratch(len).unwrap()).collect();
+        let lines: HashSet<usize> =
+            buffers.iter().map(|buffer| buffer.as_ptr().addr() % 4096).collect();
+        assert!(lines.len() >= 48, "only {} starts", lines.len());
+        assert!(pool.stats().padding_bytes <= pool.stats().live_bytes / 32);
+    }
+}
+
+#[test]
+fn a_budget_holds_as_many_whole_page_buffers_as_fit_it_exactly() {
+    let pool = Pool::builder().max_bytes(200 << 18).build().unwrap();
+    assert_eq!(std::iter::from_fn(|| pool.scratch(65_536).ok()).collect::<Vec<_>>().len(), 200);
 }
 
 #[test]

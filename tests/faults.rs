@@ -2,7 +2,9 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::{Arc, Barrier},
     thread,
+    time::Duration,
 };
 
 use tensorpool::{AllocError, Buffer, Pool, StorageErrorKind};
@@ -47,7 +49,8 @@ fn the_storage_fails_or_panics_at_each_call_in_turn() {
     let budget = Pool::builder().max_bytes(3 << 20);
     for shape in [Shape::EAGER, Shape::LAZY] {
         for (builder, panics) in [false, true].into_iter().flat_map(|panics| {
-            [(budget.clone(), panics), (budget.clone().max_idle_bytes(0), panics)]
+            let capped = |bytes| budget.clone().max_idle_bytes(bytes);
+            [budget.clone(), capped(0), capped(600_000)].map(|builder| (builder, panics))
         }) {
             let faults_at = |call: u64| {
                 let storage = Mock::<true>::new(Shape { max_segment_bytes: 2 << 20, ..shape });
@@ -88,18 +91,30 @@ fn panic_from_now_on(storage: &Mock<true>) {
 
 #[test]
 fn a_panic_in_the_storage_as_a_thread_exits_does_not_abort() {
-    let storage = Mock::<true>::new(Shape { max_segment_bytes: 8 << 20, ..Shape::LAZY });
-    let pool = Pool::builder().max_idle_bytes(1 << 20).build_on(storage.clone()).unwrap();
-    let (handle, faulty) = (pool.clone(), storage.clone());
-    let work = move || {
-        // The cap's worth stays idle, so the cached block's slab will be in excess.
-        drop([handle.scratch(10), handle.scratch(MIB)]);
-        panic_from_now_on(&faulty);
-    };
-    thread::spawn(work).join().unwrap();
-    assert!(storage.ledger().faults > 0);
-    storage.ledger().failing.clear();
-    assert_whole(&pool);
+    isolated(|| {
+        let storage = Mock::<true>::new(Shape { max_segment_bytes: 8 << 20, ..Shape::LAZY });
+        let (pool, step) =
+            (Pool::builder().build_on(storage.clone()).unwrap(), Arc::new(Barrier::new(2)));
+        let (handle, other_step) = (pool.clone(), Arc::clone(&step));
+        let worker = thread::spawn(move || {
+            drop(handle.scratch(MIB));
+            drop(handle);
+            other_step.wait();
+            other_step.wait();
+        });
+        step.wait();
+        // Without `membarrier` the closing pool leaves the worker's heap for its exit to release.
+        let forbidden = process::forbid_membarrier();
+        drop(pool);
+        panic_from_now_on(&storage);
+        step.wait();
+        worker.join().unwrap();
+        if !forbidden {
+            return skip("seccomp is not allowed");
+        }
+        let ledger = storage.ledger();
+        assert_eq!((ledger.faults, ledger.held_bytes), (1, 0));
+    });
 }
 
 #[test]
@@ -203,9 +218,9 @@ fn if_membarrier_stops_working_a_cache_is_stranded_only_until_its_thread_ends() 
             return skip("seccomp is not allowed");
         }
         assert_eq!(pool.stats().reserved_bytes, 4 << 20);
-        while pool.trim() == 0 {
-            thread::yield_now();
-        }
+        // A scope ends before its threads' destructors have run.
+        let sleep = || thread::sleep(Duration::from_millis(1));
+        assert!((0..5000).any(|_| (sleep(), pool.trim()).1 > 0));
         // New threads use real fences.
         beside_sleepers(2, || drop(pool.scratch(MIB)), || assert_whole(&pool));
     });

@@ -6,9 +6,10 @@ use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::RefCell,
     hint::black_box,
-    slice,
-    sync::atomic::{AtomicIsize, Ordering::Relaxed},
+    ptr, slice,
+    sync::atomic::{AtomicIsize, AtomicPtr, Ordering::Relaxed},
     thread,
+    time::Duration,
 };
 
 use tensorpool::{Pool, PoolAlloc};
@@ -127,11 +128,16 @@ fn a_past_peak_is_released_in_the_course_of_later_calls() {
         drop(Bytes::zeroed(&allocator, 100 * MIB, 4));
         assert_eq!(allocator.stats().reserved_bytes, 100 << 20);
         let layout = Layout::array::<u8>(later_bytes).unwrap();
-        for _ in 0..if later_bytes < MIB { 4_000_000 } else { 4000 } {
-            // SAFETY: a layout that is not empty, freed at once.
-            unsafe { allocator.dealloc(black_box(allocator.alloc(layout)), layout) };
-        }
-        assert!(allocator.stats().reserved_bytes <= 2 << 20, "{}", allocator.stats());
+        // SAFETY: a layout that is not empty, freed at once.
+        let call = |_| unsafe { allocator.dealloc(black_box(allocator.alloc(layout)), layout) };
+        let is_released = |_| {
+            thread::sleep(Duration::from_millis(50));
+            (0..1000).for_each(call);
+            allocator.stats().reserved_bytes <= 1 << 20
+        };
+        assert!((0..400).any(is_released), "{}", allocator.stats());
+        // What is in use all along stays.
+        assert_eq!(allocator.stats().misses, 1);
     }
 }
 
@@ -169,6 +175,38 @@ fn with_no_address_space_it_falls_back_to_the_inner_allocator() {
         let stats = allocator.stats();
         assert_eq!((stats.allocations, stats.returns, stats.failures), (1, 1, 1));
     });
+}
+
+#[test]
+fn memory_that_the_inner_allocator_cuts_from_a_pooled_chunk_has_one_owner() {
+    /// Takes its chunk from the global allocator, and never reuses a byte.
+    struct Bump(AtomicPtr<u8>);
+    // SAFETY: the test asks for far less than the chunk has, on one thread.
+    unsafe impl GlobalAlloc for Bump {
+        unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+            if self.0.load(Relaxed).is_null() {
+                // SAFETY: the layout is not empty.
+                self.0.store(
+                    unsafe { OUTER.alloc(Layout::from_size_align(MIB, 4096).unwrap()) },
+                    Relaxed,
+                );
+            }
+            let start = self.0.load(Relaxed).map_addr(|next| next.next_multiple_of(layout.align()));
+            self.0.store(start.wrapping_add(layout.size()), Relaxed);
+            start
+        }
+        unsafe fn dealloc(&self, _: *mut u8, _: Layout) {}
+    }
+    static OUTER: PoolAlloc<Bump> = PoolAlloc::with_inner(Bump(AtomicPtr::new(ptr::null_mut())));
+
+    // An alignment above a page is the inner allocator's, and lands at the very start of the chunk.
+    let first = Bytes::zeroed(&OUTER, 65 << 10, 128 << 10).unwrap();
+    let mut small = Bytes::zeroed(&OUTER, 8, 8).unwrap();
+    small.get().fill(7);
+    drop(first);
+    Bytes::zeroed(&OUTER, 68 << 10, 8).unwrap().get().fill(1);
+    assert!(small.holds(7));
+    assert_eq!(OUTER.stats().live_bytes, MIB as u64);
 }
 
 #[test]

@@ -91,13 +91,13 @@ fn an_eager_storage_settles_within_two_passes_of_each_trace() {
     for name in RECORDED {
         let (trace, pool) =
             (Trace::recorded(name), pool(Shape { max_segment_bytes: 256 << 20, ..Shape::EAGER }));
-        let created: Vec<u64> = (0..10)
+        let created: Vec<u64> = (0..20)
             .map(|_| {
                 trace.replay(|bytes| pool.allocate(bytes as u64).unwrap(), drop);
                 pool.storage().ledger().created
             })
             .collect();
         let ratio = pool.stats().peak_reserved_bytes as f64 / trace.peak_live_bytes as f64;
-        assert!(ratio <= 1.6 && created[1] == created[9], "{name}: {ratio:.2}, {created:?}");
+        assert!(ratio <= 1.6 && created[1] == created[19], "{name}: {ratio:.2}, {created:?}");
     }
 }

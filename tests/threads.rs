@@ -128,7 +128,8 @@ fn buffers_outlive_the_pool_and_the_last_releases_everything() {
 
 #[test]
 fn one_thread_uses_many_pools_in_turn() {
-    let pools: Vec<Pool> = (0..50).map(|_| Pool::new()).collect();
+    // More than have a slot that the quickest paths know.
+    let pools: Vec<Pool> = (0..300).map(|_| Pool::new()).collect();
     for round in 0..20_u8 {
         let held: Vec<_> = pools.iter().map(|pool| pool.copied(&[round; 100]).unwrap()).collect();
         assert!(held.iter().all(|buffer| *buffer == [round; 100]));

@@ -1,6 +1,6 @@
 //! Worker threads share one pool and replay a model's recorded allocations, beside the system allocator.
 //!
-//! `cargo run --release --example workers -- [TRACE] [--threads N]`
+//! `cargo run --release --example workers -- [TRACE] [--threads N] [--max-bytes SIZE]`
 
 mod replay;
 
@@ -12,13 +12,13 @@ use std::{
     time::Instant,
 };
 
-use tensorpool::Pool;
+use tensorpool::{Pool, PoolBuilder};
 use testkit::{
     process::{ResidentPeak, page_faults},
     trace::Trace,
 };
 
-const USAGE: &str = "usage: workers [TRACE] [--threads N]";
+const USAGE: &str = "usage: workers [TRACE] [--threads N] [--max-bytes SIZE]";
 /// Names the allocator that this process measures. Each gets a process of its own, so that neither
 /// inherits the other's pages.
 const ALLOCATOR: &str = "WORKERS_ALLOCATOR";
@@ -26,22 +26,30 @@ const ALLOCATOR: &str = "WORKERS_ALLOCATOR";
 struct Options {
     trace: PathBuf,
     threads: usize,
+    max_bytes: Option<u64>,
 }
 
 fn options() -> Result<Option<Options>, String> {
-    let (mut trace, mut threads) = (None, 4);
+    let (mut trace, mut threads, mut max_bytes) = (None, 4, None);
     let mut args = env::args_os().skip(1);
     while let Some(arg) = args.next() {
-        match arg.to_str() {
-            Some("-h" | "--help") => return Ok(None),
-            Some(flag) if flag == "--threads" || flag.starts_with("--threads=") => {
-                let value =
-                    flag.split_once('=').map(|(_, value)| value.into()).or_else(|| args.next());
-                threads = (value.and_then(|value| value.to_str()?.parse().ok()))
+        let text = arg.to_str().unwrap_or_default();
+        let (flag, attached) =
+            text.split_once('=').map_or((text, None), |(flag, value)| (flag, Some(value)));
+        let mut value = || attached.map(String::from).or_else(|| args.next()?.into_string().ok());
+        match flag {
+            "-h" | "--help" => return Ok(None),
+            "--threads" => {
+                threads = (value().and_then(|value| value.parse().ok()))
                     .filter(|threads| (1..=1024).contains(threads))
                     .ok_or("--threads takes a number from 1 to 1024")?;
             }
-            Some(flag) if flag.starts_with('-') => {
+            "--max-bytes" => {
+                let bytes = value().and_then(|value| size(&value));
+                max_bytes =
+                    Some(bytes.ok_or("--max-bytes takes a size such as 4096, 64M or 2GiB")?);
+            }
+            _ if flag.starts_with('-') => {
                 return Err(format!("unknown option {flag}\n{USAGE}"));
             }
             _ if trace.is_some() => return Err(format!("more than one trace\n{USAGE}")),
@@ -49,17 +57,31 @@ fn options() -> Result<Option<Options>, String> {
         }
     }
     let default = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/traces/whisper-tiny.trace");
-    Ok(Some(Options { trace: trace.unwrap_or(default.into()), threads }))
+    Ok(Some(Options { trace: trace.unwrap_or(default.into()), threads, max_bytes }))
+}
+
+/// A number of bytes, such as `4096`, `64M` or `2GiB`.
+fn size(text: &str) -> Option<u64> {
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match unit.trim().to_ascii_uppercase().as_str() {
+        "" | "B" => 0,
+        "K" | "KIB" => 10,
+        "M" | "MIB" => 20,
+        "G" | "GIB" => 30,
+        _ => return None,
+    };
+    number.parse::<u64>().ok()?.checked_mul(1 << shift)
 }
 
 fn run() -> Result<(), Box<dyn Error>> {
-    let Some(Options { trace: path, threads }) = options()? else {
+    let Some(Options { trace: path, threads, max_bytes }) = options()? else {
         println!("{USAGE}");
         return Ok(());
     };
     let trace = Trace::read(&path).map_err(|error| format!("{}: {error}", path.display()))?;
     if let Ok(allocator) = env::var(ALLOCATOR) {
-        return measure(&allocator, &trace, threads);
+        return measure(&allocator, &trace, threads, max_bytes);
     }
     let name = path.file_name().unwrap_or_default().display();
     println!(
@@ -81,8 +103,13 @@ fn run() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn measure(allocator: &str, trace: &Trace, threads: usize) -> Result<(), Box<dyn Error>> {
-    let pool = Pool::new();
+fn measure(
+    allocator: &str,
+    trace: &Trace,
+    threads: usize,
+    max_bytes: Option<u64>,
+) -> Result<(), Box<dyn Error>> {
+    let pool = max_bytes.into_iter().fold(Pool::builder(), PoolBuilder::max_bytes).build()?;
     let (resident, faults, start) = (ResidentPeak::start(), page_faults(), Instant::now());
     let peak_live = match allocator {
         "tensorpool" => replay::run(trace, threads, |len| Ok(pool.scratch(len)?))?,

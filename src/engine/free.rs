@@ -9,7 +9,7 @@ use super::{
     state::Engine,
 };
 use crate::{
-    heap::Lent,
+    heap::{Heap, Lent},
     pages::Address,
     shard::{Notice, Shard},
     slab::Block,
@@ -20,6 +20,22 @@ use crate::{
 fn owner<'a>(run: &Lent) -> Option<&'a Shard> {
     // SAFETY: a shard lives as long as its pool, which every caller keeps alive while it uses this.
     unsafe { run.home.shard.0.cast::<Shard>().as_ref() }
+}
+
+/// A piece that goes to its slab or to the page map, unless a heap takes it first.
+struct Unfreed<'a, S: Storage> {
+    engine: &'a Engine<S>,
+    piece: Option<Piece>,
+}
+
+impl<S: Storage> Drop for Unfreed<'_, S> {
+    fn drop(&mut self) {
+        match self.piece.take() {
+            Some(Piece::Block { block, .. }) => self.engine.free_blocks([block].into_iter()),
+            Some(Piece::Run(run)) => self.engine.free_to_map(run),
+            None => {}
+        }
+    }
 }
 
 impl<S: Storage> Lease<S> {
@@ -54,6 +70,8 @@ impl<S: Storage> Lease<S> {
                 return;
             }
         }
+        // That visit kept nothing, but a closing pool may have seen it and left the heap to this thread.
+        engine.shards.empty_own_if_closed();
         lease.count(engine.shards.tally(), false);
 
         // 2. Another thread's run goes to its inbox, if that takes no accounting.
@@ -72,10 +90,7 @@ impl<S: Storage> Lease<S> {
             return engine.free_after_closing(piece());
         };
         handle.register();
-        match piece() {
-            Piece::Block { block, class } => handle.free_block(block, class),
-            Piece::Run(run) => handle.free_run(run),
-        }
+        handle.free(piece());
         handle.release_above_cap();
     }
 }
@@ -94,31 +109,49 @@ impl<S: Storage> Engine<S> {
         pages.into_iter().for_each(|pages| self.pages.give_back(pages));
     }
 
-    fn free_block(&self, block: Block, class: usize) {
-        let block_bytes = self.slabs.sizes.block_bytes(class);
-        self.make_room(|heap| heap.bins.widening_bytes(class, block_bytes).min(block_bytes));
-        let mut block = Some(block);
-        self.with_heap(|_, heap| {
-            if heap.bins.is_full(class) && !self.widen(heap, class) {
-                heap.bins.shed(class, |blocks| self.free_blocks(blocks));
+    /// Frees a piece into its heap, or else past it.
+    fn free(&self, piece: Piece) {
+        // Getting room can call the storage, which may panic.
+        let mut left = Unfreed { engine: self, piece: None };
+        match &*left.piece.insert(piece) {
+            &Piece::Block { class, .. } => {
+                let block_bytes = self.slabs.sizes.block_bytes(class);
+                self.make_room(|heap| {
+                    heap.bins.widening_bytes(class, block_bytes).min(block_bytes)
+                });
             }
-            block = block.take().and_then(|block| heap.bins.push(class, block).err());
+            Piece::Run(run) => {
+                let (bytes, Some(owner)) = (run.bytes(), owner(run)) else { return };
+                if Some(owner.id) != self.shards.own_id() {
+                    let has_credit = self.obtain_all_credit(bytes);
+                    if let Some(Piece::Run(run)) = left.piece.take_if(|_| has_credit) {
+                        self.post(run);
+                    }
+                    return;
+                }
+                self.make_room(|_| bytes);
+            }
+        }
+        self.with_heap(|_, heap| {
+            left.piece = left.piece.take().and_then(|piece| self.keep(heap, piece))
         });
-        self.free_blocks(block.into_iter());
     }
 
-    fn free_run(&self, run: Lent) {
-        let (bytes, Some(owner)) = (run.bytes(), owner(&run)) else { return self.free_to_map(run) };
-        if Some(owner.id) != self.shards.own_id() {
-            return match self.obtain_all_credit(bytes) {
-                true => self.post(run),
-                false => self.free_to_map(run),
-            };
+    /// Puts a block or one of its own runs in the thread's heap, or hands it back for want of room.
+    fn keep(&self, heap: &mut Heap, piece: Piece) -> Option<Piece> {
+        match piece {
+            Piece::Block { block, class } => {
+                if heap.bins.is_full(class) && !self.widen(heap, class) {
+                    heap.bins.shed(class, |blocks| self.free_blocks(blocks));
+                }
+                heap.bins.push(class, block).err().map(|block| Piece::Block { block, class })
+            }
+            Piece::Run(run) if heap.has_room(run.bytes()) => {
+                heap.put(run);
+                None
+            }
+            piece => Some(piece),
         }
-        self.make_room(|_| bytes);
-        let mut run = Some(run);
-        self.with_heap(|_, heap| run.take_if(|_| heap.has_room(bytes)).map(|run| heap.put(run)));
-        run.into_iter().for_each(|run| self.free_to_map(run));
     }
 
     fn post(&self, run: Lent) {

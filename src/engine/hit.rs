@@ -12,13 +12,13 @@ use std::{
 
 use super::{
     lease::{Lease, Parts, Piece},
-    state::Handle,
+    state::{Engine, Handle},
 };
 use crate::{
     heap::{Lent, NodeRef},
     pages::Address,
     policy::BLOCK_BYTES,
-    shard::{Shard, Visit},
+    shard::{NearSlot, Shard, Visit},
     storage::Storage,
 };
 
@@ -27,24 +27,43 @@ impl<S: Storage> Handle<S> {
     /// many, so a caller need check for those only after a miss.
     #[inline(always)]
     pub(crate) fn hit(&self, len: u64, element_bytes: u64) -> Option<Lease<S>> {
-        if len.wrapping_sub(1) < BLOCK_BYTES.checked_div(element_bytes)? {
-            let bytes = len * element_bytes;
-            let mut visit = self.slot.visit()?;
-            let class =
-                self.slabs.sizes.small_class((len - 1) * element_bytes + (element_bytes - 1));
-            let block = visit.with_quickly(|heap| heap.bins.pop(class))?;
-            visit.tally().lent_block(class, bytes);
-            Some(Lease::of_block(block, class, bytes, self.slot))
-        } else {
-            self.hit_run(len.checked_mul(element_bytes)?)
-        }
+        self.hit_by(
+            len,
+            element_bytes,
+            self.slot,
+            #[inline(always)]
+            || self.slot.visit(),
+        )
     }
 
     /// Like [`hit`](Self::hit), for a request that is no block.
     #[inline(always)]
     pub(crate) fn hit_run(&self, bytes: u64) -> Option<Lease<S>> {
-        let mut visit = self.slot.visit()?;
-        take_run(visit.reborrow(), bytes).map(|run| Lease::of_run(run, self.slot))
+        take_run(self.slot.visit()?.reborrow(), bytes).map(|run| Lease::of_run(run, self.slot))
+    }
+}
+
+impl<S: Storage> Engine<S> {
+    /// A hit, in the heap that `visit` enters.
+    #[inline(always)]
+    pub(super) fn hit_by<'a>(
+        &self,
+        len: u64,
+        element_bytes: u64,
+        slot: NearSlot,
+        visit: impl FnOnce() -> Option<Visit<'a>>,
+    ) -> Option<Lease<S>> {
+        if len.wrapping_sub(1) < BLOCK_BYTES.checked_div(element_bytes)? {
+            let (bytes, mut visit) = (len * element_bytes, visit()?);
+            let class =
+                self.slabs.sizes.small_class((len - 1) * element_bytes + (element_bytes - 1));
+            let block = visit.with_quickly(|heap| heap.bins.pop(class))?;
+            visit.tally().lent_block(class, bytes);
+            Some(Lease::of_block(block, class, bytes, slot))
+        } else {
+            let bytes = len.checked_mul(element_bytes)?;
+            take_run(visit()?.reborrow(), bytes).map(|run| Lease::of_run(run, slot))
+        }
     }
 }
 
@@ -103,10 +122,8 @@ impl<S: Storage> Lease<S> {
         unsafe {
             match shard {
                 Some(shard) if class == Parts::RUN => {
-                    if Self::keep_run(
-                        Visit::from_ptr(shard),
-                        Lent::from_raw(NodeRef::from_ptr(record.cast())),
-                    ) {
+                    let run = Lent::from_raw(NodeRef::from_ptr(record.cast()));
+                    if Self::keep_run(Visit::from_ptr(shard), run) {
                         return;
                     }
                 }

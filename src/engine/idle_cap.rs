@@ -83,14 +83,12 @@ impl<S: Storage> Engine<S> {
 
     /// Up to `bytes` of credit, in place of idle pages or of what other heaps keep.
     fn obtain_credit(&self, bytes: u64) -> u64 {
-        let obtain = |bytes| {
-            self.release_for_credit(bytes);
-            self.unused_credit(bytes)
-        };
-        match obtain(bytes) {
-            credit if credit < bytes && self.revoke(Reach::Idle) => credit + obtain(bytes - credit),
-            credit => credit,
+        let cap = self.cap().unwrap_or(0);
+        if self.shared.credit.load(Relaxed) + bytes > cap {
+            self.revoke(Reach::Idle);
         }
+        self.release_for_credit(bytes);
+        self.unused_credit(bytes)
     }
 
     /// Releases idle pages until the cap has room for `bytes` more credit, and says whether it could.

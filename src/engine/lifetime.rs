@@ -107,7 +107,11 @@ impl<S: Storage> Engine<S> {
     /// Gives the calling thread a shard, if it has none. The caller has a handle.
     pub(super) fn register(&self) {
         let take_back = Self::take_back;
-        self.shards.register(|| Template { pool: self.address(), shape: self.shape, take_back });
+        if self.shards.register(|| Template { pool: self.address(), shape: self.shape, take_back })
+        {
+            // A dead thread's runs can serve any size, but its blocks may be of no use to this one.
+            self.with_heap(|_, heap| heap.drain_blocks(|blocks| self.free_blocks(blocks)));
+        }
     }
 
     /// # Safety

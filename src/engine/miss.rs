@@ -35,6 +35,22 @@ impl<S: Storage> Engine<S> {
         bytes: u64,
         placement: Placement<'_>,
     ) -> Result<(Lease<S>, u64), AllocError> {
+        // A hit after all, for a thread that needs a real fence or has very many pools.
+        if let Placement::Apart([]) = placement
+            && let Some(lease) =
+                self.hit_by(bytes, 1, self.shards.near_slot(), || self.shards.visit())
+        {
+            return Ok((lease, bytes));
+        }
+        self.serve_and_count(bytes, placement)
+    }
+
+    #[inline(never)]
+    fn serve_and_count(
+        &self,
+        bytes: u64,
+        placement: Placement<'_>,
+    ) -> Result<(Lease<S>, u64), AllocError> {
         let (kind, avoid) = match placement {
             Placement::Dedicated => (Kind::Segment, &[][..]),
             Placement::Apart(avoid) if bytes > self.shape.max_block_bytes => (Kind::Run, avoid),
@@ -65,7 +81,7 @@ impl<S: Storage> Engine<S> {
             return Ok(grant);
         }
 
-        // 3. The same, with the heaps of threads that are not busy with them.
+        // 3. The same, with the heaps of threads that are not busy.
         if self.revoke(Reach::Idle)
             && let Ok(grant) = self.take(request, Source::Idle)
         {

@@ -140,15 +140,13 @@ impl<S: Storage> Engine<S> {
         let top = top
             .filter(|&(end, free_bytes)| free_bytes < run_bytes && !avoid.contains(&end.segment()));
         if let Some((end, free_bytes)) = top {
-            match self
-                .pages
-                .take_at(end, run_bytes - free_bytes, source)
-                .map(|more| self.adopt(more, request))
-            {
-                Ok(Ok(grant)) => return Ok(grant),
-                Ok(Err(unused)) => {
-                    unused.into_iter().for_each(|more| self.pages.give_back(more.memory))
-                }
+            match self.pages.take_at(end, run_bytes - free_bytes, source) {
+                Ok(more) => match self.adopt(more, request) {
+                    Ok(grant) => return Ok(grant),
+                    Err(more) => {
+                        more.into_iter().for_each(|more| self.pages.give_back(more.memory))
+                    }
+                },
                 Err(refusal) if refusal.is_shortage() => {}
                 Err(refusal) => return Err(refusal),
             }
@@ -166,7 +164,10 @@ impl<S: Storage> Engine<S> {
         let mut unused: Option<Run> = Some(pages);
         let run = self.with_heap(|shard, heap: &mut Heap| {
             self.collect(shard, heap);
-            unused = heap.add(unused.take()?).err();
+            // The free run that these pages were to extend may have been revoked meanwhile.
+            let below = heap.top().filter(|&(top, _)| top == start).map_or(0, |(_, bytes)| bytes);
+            unused =
+                heap.add(unused.take_if(|pages| below + pages.bytes() >= request.bytes)?).err();
             unused.is_none().then(|| heap.take_apart(request.bytes, request.avoid))?
         });
         let Some(run) = run.flatten() else {

@@ -5,9 +5,10 @@ use std::{fmt, sync::Arc};
 use bytemuck::Pod;
 
 use super::{
-    AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuPoolBuilder, GpuTensor,
+    AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuPool, GpuPoolBuilder, GpuTensor,
     context::Context,
-    region::{Arena, Owner, Region},
+    owner::{Arena, Owner},
+    region::Region,
     storage::{Buffers, Settings},
 };
 use crate::slab::{BlockLayout, Claimed, FreeBlocks};
@@ -200,5 +201,12 @@ impl GpuBlockPoolBuilder {
         let buffer = storage.create(bytes)?;
         let free = FreeBlocks::new(capacity)?;
         Ok(GpuBlockPool(Arc::new(Arena { storage, buffer, layout, free })))
+    }
+}
+
+impl GpuPool {
+    /// Like [`sibling`](Self::sibling), for a pool of fixed blocks.
+    pub fn sibling_blocks(&self, block_bytes: u64) -> GpuBlockPoolBuilder {
+        GpuBlockPoolBuilder::new(Arc::clone(self.context()), block_bytes)
     }
 }

@@ -9,7 +9,10 @@ use std::{
 
 use wgpu::{BufferSlice, BufferUsages, ErrorFilter};
 
-use super::{GpuError, spares::Spares};
+use super::{
+    GpuError,
+    spares::{Create, Spares},
+};
 use crate::{
     error::{AllocError, StorageError, StorageErrorKind},
     sync::{AtomicBool, AtomicU64, catch_panic},
@@ -153,5 +156,20 @@ impl Context {
             resume_unwind(panic);
         }
         outcome.map_err(|error| GpuError::Rejected(error.to_string()))
+    }
+}
+
+impl Create for Context {
+    fn max_buffer_bytes(&self) -> u64 {
+        self.device.limits().max_buffer_size
+    }
+
+    fn create(
+        &self,
+        label: &str,
+        bytes: u64,
+        usage: wgpu::BufferUsages,
+    ) -> Result<wgpu::Buffer, GpuError> {
+        self.create_buffer(label, bytes, usage)
     }
 }

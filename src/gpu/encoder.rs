@@ -14,7 +14,7 @@ use wgpu::BufferSlice;
 
 use super::{
     AnyTensor, BindGroup, GpuError, GpuTensor, ReadBack, context::Context, error::check_lengths,
-    region::Region, spares::Spares, storage::Buffers, tensor::sealed::Sealed as _,
+    region::Region, storage::Buffers, tensor::sealed::Sealed as _,
 };
 
 /// A `wgpu::CommandEncoder` that keeps each tensor it names from being reused until it is submitted
@@ -107,7 +107,8 @@ impl Encoder {
             );
             return Ok(());
         }
-        let bounce = Spares::bounce(&self.retained.context, bytes)?;
+        let context = &*self.retained.context;
+        let bounce = context.spares.bounce(context, bytes)?;
         let pieces = bytes.div_ceil(bounce.size());
         for step in 0..pieces {
             // As in `memmove`, no piece overwrites one that has yet to be read.

@@ -5,6 +5,7 @@ mod block_pool;
 mod context;
 mod encoder;
 mod error;
+mod owner;
 mod placed;
 mod pool;
 mod read;

@@ -5,11 +5,13 @@ use std::fmt;
 use bytemuck::Pod;
 
 use super::{
-    AnyTensor, GpuError, GpuPool, GpuTensor,
-    region::{Owner, Region},
-    storage::Buffers,
+    AnyTensor, GpuError, GpuTensor, owner::Owner, region::Region, storage::Buffers,
     tensor::bytes_of,
 };
+
+#[cfg(doc)]
+use super::GpuPool;
+use crate::api::offset_pool::OffsetPool;
 
 /// A [`GpuPool`] restricted to some buffers, by [`GpuPool::apart_from`] or [`GpuPool::dedicated`].
 ///
@@ -18,7 +20,7 @@ use super::{
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Placed<'a> {
-    pool: &'a GpuPool,
+    pool: &'a OffsetPool<Buffers>,
     rule: Rule<'a>,
 }
 
@@ -31,7 +33,7 @@ pub(super) enum Rule<'a> {
 
 impl<'a> Placed<'a> {
     #[inline]
-    pub(super) fn new(pool: &'a GpuPool, rule: Rule<'a>) -> Self {
+    pub(super) fn new(pool: &'a OffsetPool<Buffers>, rule: Rule<'a>) -> Self {
         Self { pool, rule }
     }
 
@@ -65,7 +67,7 @@ impl<'a> Placed<'a> {
 
     #[inline(always)]
     fn allocate(&self, bytes: u64) -> Result<Region, GpuError> {
-        let (pool, storage) = (&self.pool.0, self.pool.0.storage());
+        let (pool, storage) = (self.pool, self.pool.storage());
         if bytes == 0 {
             return Ok(Region::default());
         }

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use bytemuck::Pod;
 
 use super::{
-    AnyTensor, BindGroupBuilder, Encoder, GpuBlockPoolBuilder, GpuError, GpuTensor, Placed,
+    AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuTensor, Placed,
     context::Context,
     placed::Rule,
     storage::{Buffers, Settings},
@@ -44,11 +44,6 @@ impl GpuPool {
         GpuPoolBuilder::new(Arc::clone(self.context()))
     }
 
-    /// Like [`sibling`](Self::sibling), for a pool of fixed blocks.
-    pub fn sibling_blocks(&self, block_bytes: u64) -> GpuBlockPoolBuilder {
-        GpuBlockPoolBuilder::new(Arc::clone(self.context()), block_bytes)
-    }
-
     /// `len` floats, all zero.
     ///
     /// # Errors
@@ -75,7 +70,7 @@ impl GpuPool {
     ///
     /// See [`GpuPool`].
     pub fn zeroed_of<T: Pod>(&self, len: usize) -> Result<GpuTensor<T>, GpuError> {
-        Placed::new(self, Rule::Anywhere).zeroed_of(len)
+        Placed::new(&self.0, Rule::Anywhere).zeroed_of(len)
     }
 
     /// Like [`scratch`](Self::scratch), for any plain element type.
@@ -85,7 +80,7 @@ impl GpuPool {
     /// See [`GpuPool`].
     #[inline]
     pub fn scratch_of<T: Pod>(&self, len: usize) -> Result<GpuTensor<T>, GpuError> {
-        Placed::new(self, Rule::Anywhere).scratch_of(len)
+        Placed::new(&self.0, Rule::Anywhere).scratch_of(len)
     }
 
     /// An upload of `values`, of any plain type. Bare float literals are `f64`, so write `1.0_f32`.
@@ -94,7 +89,7 @@ impl GpuPool {
     ///
     /// See [`GpuPool`].
     pub fn copied<T: Pod>(&self, values: &[T]) -> Result<GpuTensor<T>, GpuError> {
-        Placed::new(self, Rule::Anywhere).copied(values)
+        Placed::new(&self.0, Rule::Anywhere).copied(values)
     }
 
     /// Allocates in buffers that hold none of `inputs`.
@@ -102,12 +97,12 @@ impl GpuPool {
     /// wgpu tracks usage by buffer, so one dispatch cannot bind a buffer both as `read` and as
     /// `read_write`. Take each output apart from the dispatch's read-only inputs.
     pub fn apart_from<'a>(&'a self, inputs: &'a [&'a dyn AnyTensor]) -> Placed<'a> {
-        Placed::new(self, Rule::Apart(inputs))
+        Placed::new(&self.0, Rule::Apart(inputs))
     }
 
     /// Allocates at offset 0 of a buffer that holds nothing else meanwhile.
     pub fn dedicated(&self) -> Placed<'_> {
-        Placed::new(self, Rule::Dedicated)
+        Placed::new(&self.0, Rule::Dedicated)
     }
 
     /// Starts a bind group that retains its tensors.
@@ -157,7 +152,7 @@ impl GpuPool {
         self.context().buffers_created()
     }
 
-    fn context(&self) -> &Arc<Context> {
+    pub(super) fn context(&self) -> &Arc<Context> {
         &self.0.storage().context
     }
 }

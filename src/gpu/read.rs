@@ -11,7 +11,7 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::{GpuError, context::Context, region::Region, spares::Spares};
+use super::{GpuError, context::Context, region::Region};
 use crate::error::{AllocError, StorageError, StorageErrorKind};
 
 /// A tensor's elements on their way to the host: await it, or [`wait`](Self::wait). Dropping it is harmless.
@@ -82,7 +82,7 @@ impl Transfer {
     ) -> Result<Option<Self>, GpuError> {
         let Some((source, storage)) = region.copyable()? else { return Ok(None) };
         let (context, bytes) = (Arc::clone(&storage.context), source.size());
-        let staging = Spares::take_staging(&context, bytes)?;
+        let staging = context.spares.take_staging(&*context, bytes)?;
         let mut encoder = after.unwrap_or_else(|| context.encoder("tensorpool read"));
         encoder.copy_buffer_to_buffer(source.buffer(), source.offset(), &staging, 0, bytes);
         let submission = context.submit([encoder])?;

@@ -9,7 +9,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::region::Owner;
+use super::owner::Owner;
 
 /// Like an `Arc<Owner>` whose count is made by the first clone, so that allocating a tensor does not
 /// call the heap. Each clone has a copy of the owner's bits, and the last drops its copy.

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use wgpu::{Buffer, BufferUsages};
 
-use super::{GpuError, context::Context};
+use super::GpuError;
 
 const MIN_BYTES: u64 = 4 << 10;
 /// A longer copy goes through the bounce in pieces.
@@ -23,21 +23,31 @@ struct Shelf {
     bounce: Option<Buffer>,
 }
 
+/// Where a new buffer comes from.
+pub(super) trait Create {
+    fn max_buffer_bytes(&self) -> u64;
+    fn create(&self, label: &str, bytes: u64, usage: BufferUsages) -> Result<Buffer, GpuError>;
+}
+
 impl Spares {
     fn shelf(&self) -> MutexGuard<'_, Shelf> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A mappable buffer of at least `bytes`, for the caller alone.
-    pub(super) fn take_staging(context: &Context, bytes: u64) -> Result<Buffer, GpuError> {
-        let mut shelf = context.spares.shelf();
+    pub(super) fn take_staging(
+        &self,
+        device: &impl Create,
+        bytes: u64,
+    ) -> Result<Buffer, GpuError> {
+        let mut shelf = self.shelf();
         if let Some(index) = shelf.staging.iter().position(|buffer| buffer.size() >= bytes) {
             return Ok(shelf.staging.remove(index));
         }
         let outgrown = shelf.staging.pop();
         drop((shelf, outgrown));
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        context.create_buffer("tensorpool staging", roomy(context, bytes), usage)
+        device.create("tensorpool staging", roomy(device, bytes), usage)
     }
 
     pub(super) fn return_staging(&self, buffer: Buffer) {
@@ -47,15 +57,15 @@ impl Spares {
 
     /// A buffer to copy `bytes` through. Every encoder may use it, because a queue runs one encoder's
     /// commands at a time and nothing stays in it.
-    pub(super) fn bounce(context: &Context, bytes: u64) -> Result<Buffer, GpuError> {
-        let size = roomy(context, bytes.min(MAX_BOUNCE_BYTES));
-        let known = context.spares.shelf().bounce.clone();
+    pub(super) fn bounce(&self, device: &impl Create, bytes: u64) -> Result<Buffer, GpuError> {
+        let size = roomy(device, bytes.min(MAX_BOUNCE_BYTES));
+        let known = self.shelf().bounce.clone();
         if let Some(buffer) = known.filter(|buffer| buffer.size() >= size) {
             return Ok(buffer);
         }
         let usage = BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let buffer = context.create_buffer("tensorpool bounce", size, usage)?;
-        context.spares.shelf().bounce = Some(buffer.clone());
+        let buffer = device.create("tensorpool bounce", size, usage)?;
+        self.shelf().bounce = Some(buffer.clone());
         Ok(buffer)
     }
 
@@ -66,7 +76,7 @@ impl Spares {
     }
 }
 
-fn roomy(context: &Context, bytes: u64) -> u64 {
-    let largest = context.device.limits().max_buffer_size & !(wgpu::COPY_BUFFER_ALIGNMENT - 1);
+fn roomy(device: &impl Create, bytes: u64) -> u64 {
+    let largest = device.max_buffer_bytes() & !(wgpu::COPY_BUFFER_ALIGNMENT - 1);
     bytes.max(MIN_BYTES).next_power_of_two().min(largest)
 }

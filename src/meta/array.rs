@@ -2,16 +2,37 @@
 
 #![allow(unsafe_code)]
 
-use std::{
-    alloc::{GlobalAlloc, Layout, System},
+use core::{
+    alloc::{GlobalAlloc, Layout},
     ops::{Deref, DerefMut},
     ptr::{self, NonNull},
     slice,
 };
+#[cfg(feature = "std")]
+use std::alloc::System;
 
 use crate::error::AllocError;
 
+/// Without `std` there is only the global allocator, and no pool that it could call back into.
+#[cfg(not(feature = "std"))]
+struct System;
+
+#[cfg(not(feature = "std"))]
+// SAFETY: it passes every call on.
+unsafe impl GlobalAlloc for System {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        unsafe { alloc::alloc::alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { alloc::alloc::dealloc(start, layout) }
+    }
+}
+
 /// Moves `value` to the heap, until [`unbox`] ends it.
+#[cfg(feature = "std")]
 pub(crate) fn boxed<T>(value: T) -> Result<NonNull<T>, AllocError> {
     let start = allocate::<T>(1)?;
     // SAFETY: there is room for one.
@@ -22,6 +43,7 @@ pub(crate) fn boxed<T>(value: T) -> Result<NonNull<T>, AllocError> {
 /// # Safety
 ///
 /// `start` came from [`boxed`], and nothing uses it again.
+#[cfg(feature = "std")]
 pub(crate) unsafe fn unbox<T>(start: NonNull<T>) {
     drop(Array { start, len: 1 });
 }
@@ -56,6 +78,7 @@ impl<T> Array<T> {
     }
 
     /// The first element, for access that outlasts a borrow of the array.
+    #[cfg(feature = "std")]
     pub(crate) fn start(&self) -> NonNull<T> {
         self.start
     }

@@ -4,12 +4,17 @@
 //! that they belong to, and they report failure instead of aborting.
 
 mod array;
+#[cfg(feature = "std")]
 mod id_set;
+#[cfg(feature = "std")]
 mod once_box;
+#[cfg(feature = "std")]
 mod table;
 
+pub(crate) use self::array::Array;
+#[cfg(feature = "std")]
 pub(crate) use self::{
-    array::{Array, boxed, unbox},
+    array::{boxed, unbox},
     id_set::IdSet,
     once_box::OnceBox,
     table::Table,

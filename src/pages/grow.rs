@@ -82,7 +82,9 @@ impl<S: Storage> Pages<S> {
         let own = |other| other == zone;
         // A run may borrow another zone's idle pages, but a slab would pin them for long.
         let borrowed = |other| other != zone && (zone != Zone::SLABS || source == Source::Any);
-        if let Some(claim) = claim(Want::Idle, &own).or_else(|| claim(Want::Idle, &borrowed)) {
+        if self.idle_bytes() >= bytes
+            && let Some(claim) = claim(Want::Idle, &own).or_else(|| claim(Want::Idle, &borrowed))
+        {
             return Ok(Grant::reused(self.issue(claim)));
         }
         self.check_growth(bytes, source)?;

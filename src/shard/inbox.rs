@@ -63,9 +63,11 @@ impl Inbox {
         let is_needless = notice == Notice::None && node(self.0.load(Relaxed)).is_none();
         let empty = ptr::without_provenance_mut(notice as usize);
         let mut next = if is_needless { None } else { node(self.0.swap(empty, AcqRel)) };
-        // SAFETY: each node was posted as a lent run, and is read before it is passed on.
         iter::from_fn(move || {
-            next.inspect(|node| next = node.next.get()).map(|node| unsafe { Lent::from_raw(node) })
+            // The link is read first, since the heap will use it for lists of its own.
+            let node = next.inspect(|node| next = node.next.get())?;
+            // SAFETY: it was posted as a lent run.
+            Some(unsafe { Lent::from_raw(node) })
         })
     }
 }

@@ -98,16 +98,28 @@ impl Shards {
         unsafe { Shard::enter(self.slot.get()?) }
     }
 
-    /// Gives the calling thread a shard, if it has none and can have one. The pool is open.
-    pub(crate) fn register(&self, template: impl FnOnce() -> Template) {
+    /// Gives the calling thread a shard, if it has none and can have one, and says whether that is one
+    /// which another thread left. The pool is open.
+    pub(crate) fn register(&self, template: impl FnOnce() -> Template) -> bool {
+        let mut vacant = None;
         if self.own().is_none() {
             self.slot.fill(|| {
-                let vacant = self.records.iter().find(|(_, record)| record.shard().adopt());
+                vacant = self
+                    .records
+                    .iter()
+                    .map(|(_, record)| record)
+                    .find(|record| record.shard().adopt());
                 let new = |id| self.active.reserve(id).and_then(|()| Shard::new(id, template()));
-                let record = vacant.map(|(_, record)| record);
-                Some(record.or_else(|| self.records.push(|id| new(id).map(Record)).ok())?.0)
+                Some(vacant.or_else(|| self.records.push(|id| new(id).map(Record)).ok())?.0)
             });
         }
+        vacant.is_some()
+    }
+
+    /// Does for a visit that kept nothing what [`Visit::end_free`] does. The pool must outlive the call.
+    pub(crate) fn empty_own_if_closed(&self) {
+        // SAFETY: the entry is this thread's shard, and nothing in a visit comes here.
+        self.slot.get().into_iter().for_each(|shard| unsafe { Shard::after_a_visit(shard) });
     }
 
     /// The calling thread's number in this pool.
@@ -180,13 +192,13 @@ impl Shards {
     /// empty. No other thread is in a slow path, since those hold a handle.
     pub(crate) fn close(&self, mut work: impl FnMut(&Shard, &mut Heap)) {
         let own = self.own().map_or(ptr::null(), ptr::from_ref);
-        // An inactive heap has no room, so its owner cannot be adding to it.
         self.iter().for_each(|shard| _ = shard.close());
+        // An inactive heap has no room, so its owner cannot be adding to it.
         let flagged = self.active.iter().map(|id| self.records[id].shard()).map(|shard| {
             (shard, if ptr::eq(shard, own) { Needs::Fence } else { shard.close() }, ())
         });
-        // SAFETY: the owner is out, and will see that the shard is closed.
         for_quiet(flagged, |shard, ()| {
+            // SAFETY: the owner is out, and will see that the shard is closed.
             _ = unsafe { shard.with_closed_heap(|heap| work(shard, heap)) }
         });
     }

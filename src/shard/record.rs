@@ -10,7 +10,7 @@
 //! The fences make at least one of them see the other. The owner's half is free when the revoker's
 //! is a `membarrier`; a `FENCED` shard pays for a real one instead.
 //!
-//! A closed pool has no revoker to come back later, so after a free an owner looks at `state` again,
+//! A closed pool has no revoker to come back later, so after a visit for a free an owner looks at `state` again,
 //! and empties the heap itself. The pool may be gone by then, so the record lives until both the
 //! thread and the pool are done with it.
 
@@ -235,6 +235,28 @@ impl Shard {
     /// # Safety
     ///
     /// The calling thread owns the record, and is not visiting it.
+    #[inline(always)]
+    pub(super) unsafe fn after_a_visit(this: NonNull<Self>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if this.as_ref().is_flagged() {
+                Self::empty_if_closed(this);
+            }
+        }
+    }
+
+    /// The cheap half of [`after_a_visit`](Self::after_a_visit).
+    #[inline(always)]
+    fn is_flagged(&self) -> bool {
+        membarrier::light();
+        self.state.load(Relaxed) != 0
+    }
+
+    /// The other half.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the record, and is not visiting it.
     #[cold]
     #[inline(never)]
     pub(crate) unsafe fn empty_if_closed(this: NonNull<Self>) {
@@ -328,8 +350,7 @@ impl<'a> Visit<'a> {
     pub(crate) fn leave_after_free(self) -> Option<NonNull<Shard>> {
         let (this, shard) = (self.0, self.shard());
         drop(self);
-        membarrier::light();
-        (shard.state.load(Relaxed) != 0).then_some(this)
+        shard.is_flagged().then_some(this)
     }
 
     #[inline(always)]

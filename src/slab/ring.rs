@@ -17,11 +17,11 @@
 //! Every retry means that another thread's CAS succeeded, and a thread that stops between two
 //! steps leaves nothing half done.
 
-use alloc::{boxed::Box, vec::Vec};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::{
     error::AllocError,
+    meta::Array,
     sync::{AtomicU64, Backoff},
 };
 
@@ -52,7 +52,7 @@ impl Claimed {
 /// Free indices, with `PAD` bytes around the two counters.
 #[repr(C)]
 pub(crate) struct Ring<const PAD: usize = 0> {
-    slots: Box<[AtomicU64]>,
+    slots: Array<AtomicU64>,
     _before_head: [u8; PAD],
     head: AtomicU64,
     _before_tail: [u8; PAD],
@@ -68,14 +68,12 @@ impl<const PAD: usize> Ring<PAD> {
         let start = u64::from(capacity).wrapping_add(1).wrapping_neg();
         let len = (capacity as usize).next_power_of_two();
         let mask = len as u64 - 1;
-        let mut slots = Vec::new();
-        slots.try_reserve_exact(len).map_err(|_| AllocError::NO_METADATA)?;
-        slots.extend((0..len as u64).map(|slot| {
-            let first_use = start.wrapping_add(slot.wrapping_sub(start) & mask);
+        let slots = Array::new(len, |slot| {
+            let first_use = start.wrapping_add((slot as u64).wrapping_sub(start) & mask);
             AtomicU64::new(first_use.wrapping_sub(len as u64) & !mask)
-        }));
+        })?;
         Ok(Self {
-            slots: slots.into_boxed_slice(),
+            slots,
             _before_head: [0; PAD],
             head: AtomicU64::new(start),
             _before_tail: [0; PAD],
@@ -281,6 +279,8 @@ fn give_way(backoff: &Backoff) {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use alloc::vec::Vec;
+
     use super::*;
 
     fn full(capacity: u32) -> Ring {

@@ -12,7 +12,10 @@ use portable_atomic::{
 };
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
-use crate::error::{StorageError, StorageErrorKind};
+use crate::{
+    error::{StorageError, StorageErrorKind},
+    policy,
+};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -76,10 +79,11 @@ impl Mapping {
                 .map_err(|_| out_of_memory("mprotect could not commit memory"))?;
             self.writable_bytes.fetch_max(outer_end, Release);
         }
-        // A huge page may back what the range covers whole. Past the first one, it may also run
-        // ahead of the frontier, which costs under 2 MiB a segment and never refills a trimmed hole.
+        // A huge page may back what the range covers whole. In a large mapping it may also run
+        // ahead of the frontier, which never refills a trimmed hole.
         let advances = self.frontier.fetch_max(range.end, Relaxed) < range.end;
-        let end = match advances && range.end > HUGE_PAGE {
+        let end = match advances && range.end > policy::HUGE_PAGES_BEFORE_RUNNING_AHEAD * HUGE_PAGE
+        {
             true => outer_end,
             false => range.end / HUGE_PAGE * HUGE_PAGE,
         };

@@ -113,6 +113,24 @@ fn the_last_handle_drops_while_a_buffer_is_freed() {
     }
 }
 
+/// The heap holds a run, and has no room for the block: the visit keeps nothing, yet the closer sees it.
+#[test]
+fn the_last_handle_drops_while_a_free_fails_to_be_a_hit() {
+    for system in WORKING {
+        check_on(system, 3, move || {
+            let user = User::new(24);
+            let held = user.take(BLOCK);
+            user.pool.trim();
+            user.cycle(RUN);
+            let memory = user.memory.clone();
+            let closer = spawn(move || drop(user));
+            drop(held);
+            closer.join().unwrap();
+            assert_eq!(memory.segments(), 0);
+        });
+    }
+}
+
 #[test]
 fn the_last_handle_drops_while_a_new_thread_frees() {
     for system in WORKING {

@@ -147,13 +147,11 @@ fn a_claim_succeeds_while_the_unused_blocks_run_out() {
 fn an_owned_block_outlives_its_pool() {
     check(4, || {
         let pool = BlockPool::new(1, 2).unwrap();
-        let mut block = pool.claim().unwrap().into_owned();
-        let holder = super::spawn(move || {
-            block[0] = 1;
-            block.index()
-        });
-        let own = pool.claim().unwrap().index();
+        let [mut theirs, mut own] = [(); 2].map(|()| pool.claim().unwrap().into_owned());
+        let holder = super::spawn(move || theirs[0] = 1);
         drop(pool);
-        assert_ne!(own, holder.join().unwrap());
+        own[0] = 2;
+        holder.join().unwrap();
+        assert_eq!(own[0], 2);
     });
 }

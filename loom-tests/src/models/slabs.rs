@@ -34,7 +34,6 @@ impl Class {
         Rc::new(Self {
             slabs: Slabs::new(SizeClasses::new(&geometry)).unwrap(),
             payloads: std::array::from_fn(|_| Payload::new()),
-            /// In bytes, as is `retired`.
             opened: Cell::new(0),
             retired: Cell::new(0),
             gifts: RefCell::default(),

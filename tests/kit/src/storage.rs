@@ -40,7 +40,11 @@ pub struct Ledger {
     pub calls: u64,
     /// The numbers of the calls that fail, where a call can.
     pub failing: BTreeSet<u64>,
-    /// Whether they panic instead.
+    /// The kind of their errors, if not `OutOfMemory`.
+    pub kind: Option<StorageErrorKind>,
+    /// The most that the storage can hold.
+    pub capacity_bytes: Option<u64>,
+    /// Whether the failing calls panic instead.
     pub panics: bool,
     /// Whether every decommit fails.
     pub refuses_decommit: bool,
@@ -156,7 +160,15 @@ impl<const HOST: bool> Mock<HOST> {
             drop(ledger);
             std::panic::resume_unwind(Box::new(INJECTED));
         }
-        Err(StorageError::new(StorageErrorKind::OutOfMemory, INJECTED))
+        Err(StorageError::new(ledger.kind.unwrap_or(StorageErrorKind::OutOfMemory), INJECTED))
+    }
+
+    fn check_room(&self, bytes: u64) -> Result<(), StorageError> {
+        let ledger = self.ledger();
+        match ledger.capacity_bytes.is_some_and(|capacity| ledger.held_bytes + bytes > capacity) {
+            true => Err(StorageError::new(StorageErrorKind::OutOfMemory, "the storage is full")),
+            false => Ok(()),
+        }
     }
 
     fn check_granularity(&self, range: &Range<u64>) {
@@ -187,6 +199,7 @@ impl<const HOST: bool> Storage for Mock<HOST> {
     fn allocate(&self, bytes: u64) -> Result<Segment, StorageError> {
         assert!(0 < bytes && bytes <= self.shape.max_segment_bytes);
         self.call()?;
+        self.check_room(if self.shape.granularity.is_none() { bytes } else { 0 })?;
         let memory = HOST.then(|| {
             let layout = Layout::from_size_align(bytes as usize, 64).unwrap();
             // SAFETY: the layout is not empty.
@@ -214,6 +227,7 @@ impl<const HOST: bool> Storage for Mock<HOST> {
     fn commit(&self, segment: &Segment, range: Range<u64>) -> Result<(), StorageError> {
         self.check_granularity(&range);
         self.call()?;
+        self.check_room(range.end - range.start)?;
         segment.fill(range.clone(), 0);
         self.ledger().commit(segment.id, range);
         Ok(())

@@ -1,5 +1,4 @@
-//! Holds the cost of a hit: the instructions for one allocation and its free, with the loop around
-//! them. callgrind counts the same however busy the machine is.
+//! Holds what operations cost, in instructions. callgrind counts the same however busy the machine is.
 //!
 //! `cargo run --release -p testkit --bin instructions`
 
@@ -7,15 +6,62 @@ use std::{
     env,
     hint::black_box,
     process::{Command, ExitCode},
+    sync::Barrier,
+    thread,
 };
 
-use tensorpool::Pool;
+use tensorpool::{OffsetPool, Pool};
+use testkit::{
+    process::forbid_membarrier,
+    storage::{Mock, Shape},
+};
 
-/// The most instructions for a pair of each size, on x86-64.
-const LIMITS: [(usize, u64); 2] = [(256, 70), (1 << 20, 100)];
-const SETTINGS: [&str; 3] = ["no limit", "budget", "idle cap"];
-const PAIRS: u64 = 100_000;
+const MIB: usize = 1 << 20;
 
+/// What a case may cost, for each time round.
+enum Limit {
+    /// So many instructions, and no atomic read-modify-write.
+    Hit(u64),
+    /// So many instructions, and three fences.
+    Fenced(u64),
+    /// So many times the instructions of the case before it.
+    Times(f64),
+    None,
+}
+
+/// A name, what to run for some number of times, and that number.
+struct Case(&'static str, fn(u64), u64, Limit);
+
+const CASES: [Case; 13] = [
+    Case("256 B", |count| pairs(&Pool::new(), 256, count), 10_000, Limit::Hit(70)),
+    Case("256 B under a budget", |count| pairs(&budget(8192), 256, count), 10_000, Limit::Hit(70)),
+    Case("256 B under a cap", |count| pairs(&cap(512), 256, count), 10_000, Limit::Hit(70)),
+    Case("1 MiB", |count| pairs(&Pool::new(), MIB, count), 10_000, Limit::Hit(100)),
+    Case("1 MiB under a cap", |count| pairs(&cap(2 << 20), MIB, count), 10_000, Limit::Hit(100)),
+    Case(
+        "8 MiB under a budget",
+        |count| pairs(&budget(64 << 20), 8 * MIB, count),
+        10_000,
+        Limit::Hit(100),
+    ),
+    Case("256 B from one pool in turn", |count| in_turn(1, count), 10_000, Limit::None),
+    Case("256 B from 40 pools in turn", |count| in_turn(40, count), 10_000, Limit::Times(1.1)),
+    Case("growth after 20 threads", |count| growth(20, count), 1000, Limit::None),
+    Case("growth after 400 threads", |count| growth(400, count), 1000, Limit::Times(1.25)),
+    Case("a dedicated allocation", |count| dedicated(0, count), 500, Limit::None),
+    Case("the same beside 10,000", |count| dedicated(10_000, count), 500, Limit::Times(1.25)),
+    Case("256 B without membarrier", without_membarrier, 10_000, Limit::Fenced(260)),
+];
+
+fn budget(bytes: u64) -> Pool {
+    Pool::builder().max_bytes(bytes).build().unwrap()
+}
+
+fn cap(bytes: u64) -> Pool {
+    Pool::builder().max_idle_bytes(bytes).build().unwrap()
+}
+
+/// Allocates, writes and frees.
 #[inline(never)]
 fn pairs(pool: &Pool, bytes: usize, count: u64) {
     for _ in 0..count {
@@ -27,22 +73,38 @@ fn pairs(pool: &Pool, bytes: usize, count: u64) {
     }
 }
 
-fn run(setting: &str, bytes: usize, count: u64) {
-    let limit = 2 * bytes.max(4096) as u64;
-    let builder = match setting {
-        "budget" => Pool::builder().max_bytes(limit),
-        "idle cap" => Pool::builder().max_idle_bytes(limit),
-        _ => Pool::builder(),
-    };
-    pairs(&builder.build().unwrap(), bytes, count);
+fn in_turn(pools: usize, count: u64) {
+    let pools: Vec<Pool> = (0..pools).map(|_| Pool::new()).collect();
+    pools.iter().cycle().take(count as usize).for_each(|pool| pairs(pool, 256, 1));
+}
+
+/// Every request is a miss, after `threads` threads have used the pool at once and exited.
+fn growth(threads: usize, count: u64) {
+    let (pool, all_hold) = (Pool::new(), Barrier::new(threads));
+    thread::scope(|scope| {
+        let hold = || drop((pool.scratch(100), pool.scratch(20_000), all_hold.wait()));
+        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(hold)).collect();
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+    (0..count).for_each(|_| std::mem::forget(pool.scratch(MIB / 4).unwrap()));
+}
+
+fn dedicated(live: u64, count: u64) {
+    let pool = OffsetPool::new(Mock::<false>::new(Shape::EAGER)).unwrap();
+    (0..live + count).for_each(|_| std::mem::forget(pool.allocate_dedicated(4096).unwrap()));
+}
+
+fn without_membarrier(count: u64) {
+    forbid_membarrier();
+    pairs(&Pool::new(), 256, count);
 }
 
 /// The instructions and the atomic read-modify-writes of a whole run.
-fn count(setting: &str, bytes: usize, pairs: u64) -> [u64; 2] {
+fn events(case: usize, count: u64) -> [u64; 2] {
     let output = Command::new("valgrind")
         .args(["--tool=callgrind", "--collect-bus=yes", "--callgrind-out-file=/dev/null"])
         .arg(env::current_exe().unwrap())
-        .args([setting, &bytes.to_string(), &pairs.to_string()])
+        .args([case.to_string(), count.to_string()])
         .output()
         .expect("this needs valgrind");
     let report = String::from_utf8_lossy(&output.stderr);
@@ -52,28 +114,34 @@ fn count(setting: &str, bytes: usize, pairs: u64) -> [u64; 2] {
 }
 
 fn main() -> ExitCode {
-    if let [setting, bytes, count] = &env::args().skip(1).collect::<Vec<_>>()[..] {
-        run(setting, bytes.parse().unwrap(), count.parse().unwrap());
+    if let [case, count] = &env::args().skip(1).collect::<Vec<_>>()[..] {
+        CASES[case.parse::<usize>().unwrap()].1(count.parse().unwrap());
         return ExitCode::SUCCESS;
     }
     if !cfg!(target_arch = "x86_64") {
         println!("SKIPPED: the limits are for x86-64");
         return ExitCode::SUCCESS;
     }
-    let mut status = ExitCode::SUCCESS;
-    for (bytes, limit) in LIMITS {
-        for setting in SETTINGS {
-            // The difference between a long run and a short one leaves out the start and the end.
-            let [short, long] = [PAIRS, 2 * PAIRS].map(|pairs| count(setting, bytes, pairs));
-            let [instructions, atomics] =
-                [0, 1].map(|event| (long[event] + PAIRS / 2 - short[event]) / PAIRS);
-            println!(
-                "{bytes} bytes, {setting}: {instructions} instructions (at most {limit}), {atomics} atomics"
-            );
-            if instructions > limit || atomics > 0 {
-                status = ExitCode::FAILURE;
-            }
+    let (mut status, mut before) = (ExitCode::SUCCESS, 0);
+    for (index, Case(name, _, count, limit)) in CASES.into_iter().enumerate() {
+        // The difference between a long run and a short one leaves out the start and the end.
+        let [short, long] = [count, 2 * count].map(|count| events(index, count));
+        let [instructions, atomics] =
+            [0, 1].map(|event| (long[event] + count / 2).saturating_sub(short[event]) / count);
+        let holds = match limit {
+            Limit::Hit(most) => instructions <= most && atomics == 0,
+            Limit::Fenced(most) => instructions <= most && atomics <= 3,
+            Limit::Times(factor) => instructions as f64 <= factor * before as f64,
+            Limit::None => true,
+        };
+        println!(
+            "{name}: {instructions} instructions, {atomics} atomics{}",
+            if holds { "" } else { ": TOO MANY" }
+        );
+        if !holds {
+            status = ExitCode::FAILURE;
         }
+        before = instructions;
     }
     status
 }
