@@ -131,6 +131,7 @@ impl<S: Storage> Lease<S> {
     }
 
     /// The run's record, which stands for the lease until [`from_record`](Self::from_record).
+    #[inline(always)]
     pub(crate) fn into_record(self) -> NonNull<()> {
         ManuallyDrop::new(self).record
     }

@@ -39,13 +39,17 @@ impl<T> OnceBox<T> {
         unsafe { self.value.load(Acquire).as_ref() }
     }
 
+    #[inline]
     pub(crate) fn get_or_fill(
         &self,
         make: impl FnOnce() -> Result<T, AllocError>,
     ) -> Result<&T, AllocError> {
-        if let Some(value) = self.get() {
-            return Ok(value);
-        }
+        self.get().map_or_else(|| self.fill(make), Ok)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn fill(&self, make: impl FnOnce() -> Result<T, AllocError>) -> Result<&T, AllocError> {
         let value = boxed(make()?)?;
         if self.value.compare_exchange(ptr::null_mut(), value.as_ptr(), Release, Relaxed).is_err() {
             // SAFETY: nobody else has seen it.

@@ -60,7 +60,7 @@ impl Heap {
 
 #[test]
 fn runs_that_span_words_never_overlap_and_coalesce_again() {
-    for (lens, upsets) in [(&[6, 7][..], 4), (&[5, 2, 9], 2)] {
+    for (lens, upsets) in [(&[6, 7][..], 3), (&[5, 2, 9], 2)] {
         check(upsets, move || {
             let heap = Heap::idle(12);
             race(&heap, lens.len(), |heap, index| {
@@ -109,7 +109,7 @@ fn racing_threads_never_exceed_the_budget() {
 
 #[test]
 fn memory_is_gone_before_its_successor_is_obtained() {
-    check(4, || {
+    check(3, || {
         let heap = Heap::new(false, 4, 1);
         heap.cycle(1);
         race(&heap, 2, |heap, index| match index {

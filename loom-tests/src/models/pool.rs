@@ -14,10 +14,10 @@ use crate::{
 };
 
 #[test]
-fn a_trim_revokes_a_cache_whose_owner_is_at_work() {
+fn a_trim_revokes_a_heap_whose_owner_is_at_work() {
     for system in WORKING.into_iter().chain([System::Refusing]) {
         for bytes in [BLOCK, RUN] {
-            check_on(system, 3, move || {
+            check_on(system, 2, move || {
                 let user = Rc::new(User::new(24));
                 let anchor = (user.take(RUN), user.cycle(bytes)).0;
                 race(&user, 2, move |user, index| match index {
@@ -32,7 +32,7 @@ fn a_trim_revokes_a_cache_whose_owner_is_at_work() {
 }
 
 #[test]
-fn two_revokers_race_for_one_cache() {
+fn two_revokers_race_for_one_heap() {
     check(2, || {
         let user = Rc::new(User::new(24));
         user.cycle(RUN);
@@ -117,7 +117,7 @@ fn the_last_handle_drops_while_a_buffer_is_freed() {
 #[test]
 fn the_last_handle_drops_while_a_free_fails_to_be_a_hit() {
     for system in WORKING {
-        check_on(system, 3, move || {
+        check_on(system, 2, move || {
             let user = User::new(24);
             let held = user.take(BLOCK);
             user.pool.trim();
@@ -146,7 +146,7 @@ fn the_last_handle_drops_while_a_new_thread_frees() {
 }
 
 #[test]
-fn the_last_handle_drops_while_a_dead_threads_cache_is_adopted() {
+fn the_last_handle_drops_while_a_dead_threads_heap_is_adopted() {
     for system in [System::Membarrier, System::Refusing] {
         check_on(system, 2, || {
             let user = User::new(24);

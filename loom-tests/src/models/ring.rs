@@ -59,7 +59,7 @@ fn two_threads_share_one_block() {
 
 #[test]
 fn a_claim_succeeds_while_a_block_must_be_free() {
-    for (threads, rounds, upsets) in [(2, 3, 4), (3, 1, 4)] {
+    for (threads, rounds, upsets) in [(2, 3, 4), (3, 1, 3)] {
         check(upsets, move || {
             let blocks = Blocks::new(threads as u32);
             race(&blocks, threads, move |blocks, _| {

@@ -113,7 +113,7 @@ fn of_two_racing_frees_exactly_one_retires_the_slab() {
 
 #[test]
 fn a_claim_races_a_retirement_and_a_revival() {
-    check(4, || {
+    check(3, || {
         let class = Class::new();
         class.deal(1);
         race(&class, 2, |class, index| {

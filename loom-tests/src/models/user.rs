@@ -52,10 +52,15 @@ impl User {
     }
 
     pub(super) fn assert_balanced(&self) {
-        // All threads are joined, but loom can offer one a value older than its own last store.
+        // All threads are joined, but loom can offer a value older than a thread's last store.
         atomics::allow_stale_loads(0);
         self.pool.trim();
         let stats = self.pool.stats();
-        assert_eq!((stats.live_buffers, stats.reserved_bytes, self.memory.segments()), (0, 0, 0));
+        assert_eq!(
+            (stats.live_buffers, stats.reserved_bytes, self.memory.segments()),
+            (0, 0, 0),
+            "{}",
+            self.pool.snapshot()
+        );
     }
 }

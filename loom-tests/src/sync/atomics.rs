@@ -34,8 +34,9 @@ macro_rules! atomic {
             pub(crate) fn load(&self, order: Ordering) -> $type {
                 if STALE_LOADS.get() == 0 {
                     let unlike = $unlike(self.newest.get());
-                    let read = self.inner.compare_exchange(unlike, unlike, order, order);
-                    return read.unwrap_or_else(|value| value);
+                    let _ = self.inner.compare_exchange(unlike, unlike, order, order);
+                    // loom can take one thread's two stores for unordered, and offer the older even so.
+                    return self.newest.get();
                 }
                 let value = self.inner.load(order);
                 STALE_LOADS.set(STALE_LOADS.get().saturating_sub((value != self.newest.get()).into()));

@@ -1,10 +1,10 @@
 //! A `static` that each execution starts afresh. loom's own lazy statics would order the threads that
 //! use them.
 
-use std::{any::Any, cell::RefCell, ops::Deref};
+use std::{any::Any, cell::RefCell, mem::ManuallyDrop, ops::Deref};
 
 // loom runs all of a model's threads on one real thread.
-std::thread_local!(static VALUE: RefCell<Option<Box<dyn Any>>> = const { RefCell::new(None) });
+std::thread_local!(static VALUE: RefCell<Option<ManuallyDrop<Box<dyn Any>>>> = const { RefCell::new(None) });
 
 /// The shipped code has one. The first pool makes it, before there is a second thread.
 pub(crate) struct Global<T>(pub(crate) fn() -> T);
@@ -15,7 +15,7 @@ impl<T: 'static> Deref for Global<T> {
     #[allow(unsafe_code)]
     fn deref(&self) -> &T {
         if VALUE.with_borrow(Option::is_none) {
-            VALUE.set(Some(Box::new(self.0())));
+            VALUE.set(Some(ManuallyDrop::new(Box::new(self.0()))));
         }
         let value = VALUE.with_borrow(|value| {
             std::ptr::from_ref::<T>(value.as_ref().unwrap().downcast_ref().unwrap())
@@ -27,9 +27,9 @@ impl<T: 'static> Deref for Global<T> {
 
 /// Forgets what a failed execution left, whose atomics loom no longer knows.
 pub(crate) fn boot() {
-    std::mem::forget(VALUE.take());
+    VALUE.take();
 }
 
 pub(crate) fn destroy() {
-    drop(VALUE.take());
+    drop(VALUE.take().map(ManuallyDrop::into_inner));
 }

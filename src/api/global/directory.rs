@@ -5,7 +5,7 @@
 
 use std::{ptr::NonNull, sync::atomic::Ordering::Relaxed};
 
-use crate::{error::AllocError, meta::OnceBox, sync::AtomicPtr};
+use crate::{meta::OnceBox, sync::AtomicPtr};
 
 /// The smallest pooled allocation.
 pub(super) const MIN_BYTES: usize = 64 << 10;
@@ -57,11 +57,9 @@ impl Directory {
     }
 
     #[cold]
-    pub(super) fn make(&self, start: *mut u8) -> Result<&Entry, AllocError> {
-        #[inline(never)]
-        fn at<T: Default>(level: &Level<T>, index: usize) -> Result<&T, AllocError> {
-            let level = level.get_or_fill(|| Ok(std::array::from_fn(|_| T::default())))?;
-            level.get(index).ok_or(AllocError::Overflow)
+    pub(super) fn make(&self, start: *mut u8) -> Option<&Entry> {
+        fn at<T: Default>(level: &Level<T>, index: usize) -> Option<&T> {
+            level.get_or_fill(|| Ok(std::array::from_fn(|_| T::default()))).ok()?.get(index)
         }
         let [high, middle, low] = path(start);
         at(at(at(&self.0, high)?, middle)?, low)

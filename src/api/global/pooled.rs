@@ -40,22 +40,37 @@ impl Pooled {
     #[inline]
     pub(super) fn allocate(&self, layout: Layout) -> Option<(*mut u8, usize)> {
         let (bytes, alignment) = (layout.size() as u64, layout.align() as u64);
+        match (alignment <= self.engine.alignment()).then(|| self.engine.hit_run(bytes)).flatten() {
+            Some(lease) => Some((self.enter(lease)?, layout.size())),
+            None => self.allocate_slowly(bytes, alignment),
+        }
+    }
+
+    #[inline(never)]
+    fn allocate_slowly(&self, bytes: u64, alignment: u64) -> Option<(*mut u8, usize)> {
         if alignment > self.engine.page_bytes() {
             return None;
         }
-        let (mut lease, mut dirty_bytes) = match self.engine.hit_run(bytes) {
-            Some(lease) => (lease, bytes),
-            None => self.engine.miss(bytes, Placement::Apart(&[])).ok()?,
-        };
+        let (mut lease, dirty_bytes) = self.engine.miss(bytes, Placement::Apart(&[])).ok()?;
+        let staggered = lease.address().addr();
         if alignment > self.engine.alignment() {
-            let staggered = lease.address().addr();
             lease.unstagger();
-            dirty_bytes = bytes.min(dirty_bytes + (staggered - lease.address().addr()) as u64);
         }
-        let start = lease.address();
-        let entry = self.directory.get(start).or_else(|| self.directory.make(start).ok())?;
-        entry.set(start, lease.into_record());
-        Some((start, dirty_bytes as usize))
+        let dirty_bytes = dirty_bytes as usize + (staggered - lease.address().addr());
+        Some((self.enter(lease)?, dirty_bytes.min(bytes as usize)))
+    }
+
+    /// Puts a lease in the directory, and returns its address.
+    #[inline(always)]
+    fn enter(&self, lease: Lease<SystemStorage>) -> Option<*mut u8> {
+        let (start, record) = (lease.address(), lease.into_record());
+        let Some(entry) = self.directory.get(start).or_else(|| self.directory.make(start)) else {
+            // SAFETY: it is the lease from above.
+            drop(unsafe { Lease::<SystemStorage>::from_record(record, self.engine.slot) });
+            return None;
+        };
+        entry.set(start, record);
+        Some(start)
     }
 
     /// The pooled allocation that the caller holds, unless it holds one of the inner allocator's.
