@@ -3,8 +3,8 @@
 //! An id is a bit in a word, and each word has a *mark* that is set if it may have a member. A
 //! listing clears the marks of the empty words that it meets.
 //!
-//! Every change to a word acquires and releases. So of an insertion and a removal that race, the
-//! later sees all that the earlier's thread had done, and users rely on that.
+//! Whoever lists or removes an id sees all that was done before it was inserted, even by a thread
+//! that found it there already.
 
 use std::{
     iter,
@@ -38,6 +38,7 @@ impl IdSet {
     /// Adds an id that has been reserved.
     pub(crate) fn insert(&self, id: u32) {
         let (chunk, word, bit) = self.locate(id);
+        // Release: pairs with `remove` and `read`. Acquire: pairs with `read`, for a cleared mark.
         chunk.words[word].fetch_or(bit, AcqRel);
         if chunk.marks.load(Relaxed) & (1 << word) == 0 {
             chunk.marks.fetch_or(1 << word, Relaxed);
@@ -47,7 +48,7 @@ impl IdSet {
     /// Takes out an id that has been reserved. Of threads that race to, one is told `true`.
     pub(crate) fn remove(&self, id: u32) -> bool {
         let (chunk, word, bit) = self.locate(id);
-        chunk.words[word].fetch_and(!bit, AcqRel) & bit != 0
+        chunk.words[word].fetch_and(!bit, Acquire) & bit != 0
     }
 
     /// Removes and returns the lowest member that `suits`.

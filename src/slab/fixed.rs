@@ -3,7 +3,7 @@
 //! A ring that began with every index would cycle through the whole arena, and make all of it
 //! resident. So blocks that were never used are handed out only when the ring is empty.
 
-use core::sync::atomic::Ordering::{AcqRel, Acquire};
+use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::ring::{Claimed, Ring};
 use crate::{error::AllocError, sync::AtomicU32};
@@ -27,7 +27,7 @@ impl FreeBlocks {
 
     /// Exact when nothing else is going on.
     pub(crate) fn available(&self) -> usize {
-        let unused = self.capacity - self.unused.load(Acquire);
+        let unused = self.capacity - self.unused.load(Relaxed);
         (self.ring.available() + unused as usize).min(self.capacity as usize)
     }
 
@@ -60,8 +60,8 @@ impl FreeBlocks {
     fn claim_rest(&self, max: usize, mut each: impl FnMut(Claimed)) -> usize {
         let end = |first: u32| first + max.min((self.capacity - first) as usize) as u32;
         let advance = |first| (first < self.capacity).then(|| end(first));
-        // Whoever sees the unused blocks gone also sees the frees that their takers made before.
-        let (Ok(first) | Err(first)) = self.unused.fetch_update(AcqRel, Acquire, advance);
+        // Acquire: keeps the second look at the ring from being made before this.
+        let (Ok(first) | Err(first)) = self.unused.fetch_update(Acquire, Acquire, advance);
         // SAFETY: the counter gives each index out once.
         let count =
             (first..end(first)).map(|index| each(unsafe { Claimed::from_held(index) })).count();

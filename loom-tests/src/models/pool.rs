@@ -178,6 +178,18 @@ fn the_last_handle_drops_while_a_thread_exits() {
 }
 
 #[test]
+fn the_last_two_handles_race() {
+    check(2, || {
+        let user = User::new(24);
+        let (other, memory) = (user.clone(), user.memory.clone());
+        let worker = spawn(move || other.cycle(RUN));
+        drop(user);
+        worker.join().unwrap();
+        assert_eq!(memory.segments(), 0);
+    });
+}
+
+#[test]
 fn the_last_two_buffers_of_a_closed_pool_race() {
     check(2, || {
         let user = User::new(24);

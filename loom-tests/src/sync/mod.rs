@@ -6,12 +6,37 @@ pub(crate) mod locals;
 pub(crate) mod membarrier;
 
 pub(crate) use loom::{
-    cell::{Cell, UnsafeCell},
+    cell::Cell,
     sync::{Arc, atomic::fence},
 };
 
 pub(crate) use self::atomics::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 pub(crate) use self::locals::model_local as thread_local;
+
+/// loom's cell, whose end counts as a write, so that freeing it must come after every use.
+pub(crate) struct UnsafeCell<T>(loom::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(loom::cell::UnsafeCell::new(value))
+    }
+}
+
+impl<T> std::ops::Deref for UnsafeCell<T> {
+    type Target = loom::cell::UnsafeCell<T>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<T> Drop for UnsafeCell<T> {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.0.with_mut(|_| ());
+        }
+    }
+}
 
 /// Stands still, so a heap is spared revocation for as long as a model runs.
 pub(crate) struct Clock;
