@@ -237,3 +237,13 @@ fn it_works_while_a_thread_is_torn_down_and_under_a_pool() {
     thread::spawn(work).join().unwrap();
     assert_eq!(SUM.load(Relaxed), 9 << 20);
 }
+
+#[test]
+fn a_thread_with_a_small_stack_can_be_the_first_to_allocate() {
+    isolated(|| {
+        let (allocator, pool) = (PoolAlloc::new(), Pool::new());
+        let work = || Bytes::zeroed(&allocator, MIB, 4).is_some() && pool.zeroed(1).is_ok();
+        let small = thread::Builder::new().stack_size(32 << 10);
+        assert!(thread::scope(|scope| small.spawn_scoped(scope, work).unwrap().join().unwrap()));
+    });
+}

@@ -55,8 +55,7 @@ impl<S: Storage> Engine<S> {
     ) -> Option<Lease<S>> {
         if len.wrapping_sub(1) < BLOCK_BYTES.checked_div(element_bytes)? {
             let (bytes, mut visit) = (len * element_bytes, visit()?);
-            let class =
-                self.slabs.sizes.small_class((len - 1) * element_bytes + (element_bytes - 1));
+            let class = self.classes.class((len - 1) * element_bytes + (element_bytes - 1));
             let block = visit.with_quickly(|heap| heap.bins.pop(class))?;
             visit.tally().lent_block(class, bytes);
             Some(Lease::of_block(block, class, bytes, slot))

@@ -22,7 +22,7 @@ use crate::{
     meta::{boxed, unbox},
     pages::{Geometry, Pages},
     shard::{Notice, Shard, Shards, Template},
-    slab::{SizeClasses, Slabs},
+    slab::{ClassTable, SizeClasses, Slabs},
     storage::Storage,
     sync::AtomicU64,
 };
@@ -44,9 +44,19 @@ impl<S: Storage> Handle<S> {
         let (slabs, shards) = (Slabs::new(sizes)?, Shards::new()?);
         let slot = shards.near_slot();
         let (this, shared) = (NonNull::dangling(), CachePadded::new(shared));
-        let engine = boxed(Engine { slabs, pages, shape, this, shared, shards })?;
+        let mut engine = boxed(Engine {
+            classes: ClassTable::EMPTY,
+            slabs,
+            pages,
+            shape,
+            this,
+            shared,
+            shards,
+        })?;
         // SAFETY: nobody else has the engine yet.
-        unsafe { (*engine.as_ptr()).this = engine };
+        let (this, new) = (engine, unsafe { engine.as_mut() });
+        new.this = this;
+        new.classes.fill(&new.slabs.sizes);
         Ok(Self { engine, slot })
     }
 }

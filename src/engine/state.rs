@@ -10,12 +10,13 @@ use crate::{
     heap::RunShape,
     pages::{Address, Pages},
     shard::{NearSlot, Shards},
-    slab::Slabs,
+    slab::{ClassTable, Slabs},
     storage::Storage,
     sync::AtomicU64,
 };
 
 pub(crate) struct Engine<S: Storage> {
+    pub(super) classes: ClassTable,
     pub(super) slabs: Slabs,
     pub(super) pages: Pages<S>,
     pub(super) shape: RunShape,

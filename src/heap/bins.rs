@@ -28,10 +28,10 @@ pub(crate) struct Bins {
 }
 
 impl Bins {
-    pub(super) fn new() -> Self {
+    pub(super) const EMPTY: Self = {
         let [top, bottom, limit] = [[ptr::null_mut(); CLASSES]; 3];
-        Self { top, bottom, limit, slots: Array::default(), slot_count: 0, bytes_at_limits: 0 }
-    }
+        Self { top, bottom, limit, slots: Array::EMPTY, slot_count: 0, bytes_at_limits: 0 }
+    };
 
     /// The most recently freed block of `class`.
     #[inline(always)]

@@ -6,13 +6,14 @@ use super::node::NodeRef;
 use crate::{error::AllocError, meta::Array, pages::Place};
 
 /// A hash table, chained through the nodes.
-#[derive(Default)]
 pub(super) struct Edges {
     buckets: Array<Option<NodeRef>>,
     len: usize,
 }
 
 impl Edges {
+    pub(super) const EMPTY: Self = Self { buckets: Array::EMPTY, len: 0 };
+
     /// Makes the first buckets, or more if the chains have grown long.
     pub(super) fn reserve(&mut self) -> Result<(), AllocError> {
         if self.len >= self.buckets.len() {

@@ -7,7 +7,7 @@
 
 use super::{
     edges::Edges,
-    node::{NodeRef, Nodes, state},
+    node::{Home, NodeRef, Nodes, state},
     sized::BySize,
 };
 use crate::{
@@ -32,9 +32,17 @@ fn link(left: NodeRef, right: NodeRef) {
 }
 
 impl Index {
-    pub(super) fn new(page_bytes: u64) -> Self {
-        let (nodes, by_size) = (Nodes::new(), BySize::new(page_bytes));
-        Self { top: None, nodes, edges: Edges::default(), page_bytes, by_size }
+    pub(super) const EMPTY: Self = Self {
+        top: None,
+        nodes: Nodes::EMPTY,
+        edges: Edges::EMPTY,
+        page_bytes: 0,
+        by_size: BySize::EMPTY,
+    };
+
+    pub(super) fn set_up(&mut self, home: Home, page_bytes: u64) {
+        (self.nodes.home, self.page_bytes) = (home, page_bytes);
+        self.by_size.set_page_bytes(page_bytes);
     }
 
     /// The free run that `bytes` should be cut from.

@@ -186,21 +186,20 @@ impl Heap {
 
 /// The heap as a whole.
 impl Heap {
-    /// A heap with no credit, which keeps nothing.
-    pub(crate) fn new(shape: RunShape) -> Self {
-        Self {
-            room: 0,
-            credit: 0,
-            least_free_bytes: u64::MAX,
-            active: false,
-            bins: Bins::new(),
-            runs: Runs::new(shape),
-        }
-    }
+    /// A heap with no credit, which keeps nothing. It is a constant that is set up in place, since
+    /// an unoptimised build would otherwise have a copy on the stack for each constructor.
+    pub(crate) const EMPTY: Self = Self {
+        room: 0,
+        credit: 0,
+        least_free_bytes: u64::MAX,
+        active: false,
+        bins: Bins::EMPTY,
+        runs: Runs::EMPTY,
+    };
 
-    /// Says where the heap's runs return to, before it has any.
-    pub(crate) fn set_home(&mut self, home: Home) {
-        self.runs.index.nodes.home = home;
+    /// Says where the heap's runs return to and how they are cut, before it has any.
+    pub(crate) fn set_up(&mut self, home: Home, shape: RunShape) {
+        self.runs.set_up(home, shape);
     }
 
     pub(crate) fn is_empty(&self) -> bool {

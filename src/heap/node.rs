@@ -238,10 +238,12 @@ struct Chunk {
 }
 
 impl Nodes {
-    pub(super) fn new() -> Self {
-        let home = Home { pool: Address::NONE, shard: Address::NONE };
-        Self { home, spare: None, count: 0, chunks: None }
-    }
+    pub(super) const EMPTY: Self = Self {
+        home: Home { pool: Address::NONE, shard: Address::NONE },
+        spare: None,
+        count: 0,
+        chunks: None,
+    };
 
     /// Makes sure of `count` spare nodes, which is at most four.
     pub(super) fn reserve(&mut self, count: usize) -> Result<(), AllocError> {

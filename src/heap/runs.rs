@@ -6,7 +6,7 @@
 
 use super::{
     index::Index,
-    node::{Lent, NodeRef},
+    node::{Home, Lent, NodeRef},
 };
 use crate::{
     pages::{Place, Run},
@@ -51,14 +51,20 @@ pub(super) struct Runs {
 }
 
 impl Runs {
-    pub(super) fn new(shape: RunShape) -> Self {
-        Self {
-            last_freed: None,
-            wanted_slack: 0,
-            stagger: 0,
-            shape,
-            index: Index::new(shape.page_bytes),
-        }
+    pub(super) const EMPTY: Self = {
+        let shape = RunShape {
+            page_bytes: 0,
+            max_block_bytes: 0,
+            max_bytes: 0,
+            stagger_bytes: 0,
+            pads: false,
+        };
+        Self { last_freed: None, wanted_slack: 0, stagger: 0, shape, index: Index::EMPTY }
+    };
+
+    pub(super) fn set_up(&mut self, home: Home, shape: RunShape) {
+        self.shape = shape;
+        self.index.set_up(home, shape.page_bytes);
     }
 
     /// The run that was freed last, if it was lent at this very size.

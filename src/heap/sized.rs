@@ -26,9 +26,11 @@ fn logarithm(bytes: u64) -> u32 {
 }
 
 impl BySize {
-    pub(super) fn new(page_bytes: u64) -> Self {
-        let origin = logarithm(page_bytes);
-        Self { origin, filled_words: 0, filled: [0; BINS / 64], heads: [None; BINS] }
+    pub(super) const EMPTY: Self =
+        Self { origin: 0, filled_words: 0, filled: [0; BINS / 64], heads: [None; BINS] };
+
+    pub(super) fn set_page_bytes(&mut self, page_bytes: u64) {
+        self.origin = logarithm(page_bytes);
     }
 
     #[inline(always)]

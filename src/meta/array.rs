@@ -48,7 +48,8 @@ pub(crate) unsafe fn unbox<T>(start: NonNull<T>) {
     drop(Array { start, len: 1 });
 }
 
-fn allocate<T>(len: usize) -> Result<NonNull<T>, AllocError> {
+/// Room for `len` values. Once it holds one value, it is as if from `boxed`.
+pub(crate) fn allocate<T>(len: usize) -> Result<NonNull<T>, AllocError> {
     assert!(len > 0 && size_of::<T>() > 0);
     let layout = Layout::array::<T>(len).map_err(|_| AllocError::NO_METADATA)?;
     // SAFETY: the layout is not empty.
@@ -67,6 +68,8 @@ unsafe impl<T: Send> Send for Array<T> {}
 unsafe impl<T: Sync> Sync for Array<T> {}
 
 impl<T> Array<T> {
+    pub(crate) const EMPTY: Self = Self { start: NonNull::dangling(), len: 0 };
+
     /// `len` is not zero.
     pub(crate) fn new(len: usize, mut element: impl FnMut(usize) -> T) -> Result<Self, AllocError> {
         let start = allocate::<T>(len)?;
@@ -86,7 +89,7 @@ impl<T> Array<T> {
 
 impl<T> Default for Array<T> {
     fn default() -> Self {
-        Self { start: NonNull::dangling(), len: 0 }
+        Self::EMPTY
     }
 }
 

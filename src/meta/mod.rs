@@ -14,7 +14,7 @@ mod table;
 pub(crate) use self::array::Array;
 #[cfg(feature = "std")]
 pub(crate) use self::{
-    array::{boxed, unbox},
+    array::{allocate, boxed, unbox},
     id_set::IdSet,
     once_box::OnceBox,
     table::Table,

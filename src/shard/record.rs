@@ -33,7 +33,7 @@ use super::{
 use crate::{
     error::AllocError,
     heap::{Heap, Home, RunShape},
-    meta::{boxed, unbox},
+    meta::{allocate, unbox},
     pages::Address,
     sync::{AtomicBool, AtomicU32, AtomicU64, UnsafeCell, fence, membarrier},
 };
@@ -58,6 +58,7 @@ pub(crate) struct Template {
     pub(crate) take_back: unsafe fn(NonNull<Shard>),
 }
 
+/// [`Shard::new`] must write every field.
 #[repr(C)]
 pub(crate) struct Shard {
     busy: AtomicBool,
@@ -91,22 +92,25 @@ impl Shard {
     /// A record that the calling thread owns.
     pub(super) fn new(id: u32, template: Template) -> Result<NonNull<Self>, AllocError> {
         let Template { pool, shape, take_back } = template;
-        let shard = boxed(Self {
-            busy: AtomicBool::new(false),
-            state: AtomicU32::new(if membarrier::is_available() { 0 } else { FENCED }),
-            counters: Counters::new(),
-            heap: UnsafeCell::new(Heap::new(shape)),
-            id,
-            pool,
-            take_back,
-            activity: Activity::new(),
-            metadata_bytes: AtomicU64::new(0),
-            inbox: CachePadded::new(Inbox::new()),
-        })?;
-        let home = Home { pool, shard: Address(shard.as_ptr().cast()) };
-        // SAFETY: nobody else has the record yet.
-        unsafe { shard.as_ref().with_heap(|heap| heap.set_home(home)) };
-        Ok(shard)
+        let this = allocate::<Self>(1)?;
+        let (shard, home) = (this.as_ptr(), Home { pool, shard: Address(this.as_ptr().cast()) });
+        let state = if membarrier::is_available() { 0 } else { FENCED };
+        // SAFETY: nobody else has the record yet, and every field is written. That is done one by one
+        // because a new thread's stack may be too small for copies of the whole.
+        unsafe {
+            (&raw mut (*shard).busy).write(AtomicBool::new(false));
+            (&raw mut (*shard).state).write(AtomicU32::new(state));
+            (&raw mut (*shard).counters).write(Counters::new());
+            (&raw mut (*shard).heap).write(UnsafeCell::new(Heap::EMPTY));
+            (&raw mut (*shard).id).write(id);
+            (&raw mut (*shard).pool).write(pool);
+            (&raw mut (*shard).take_back).write(take_back);
+            (&raw mut (*shard).activity).write(Activity::new());
+            (&raw mut (*shard).metadata_bytes).write(AtomicU64::new(0));
+            (&raw mut (*shard).inbox).write(CachePadded::new(Inbox::new()));
+            this.as_ref().with_heap(|heap| heap.set_up(home, shape));
+        }
+        Ok(this)
     }
 
     /// Makes the calling thread the owner of a vacant record.

@@ -6,7 +6,9 @@ use crate::{
 };
 
 /// More classes than any geometry has, so the last is never used.
-pub(crate) const CLASSES: usize = if cfg!(loom) { 10 } else { 128 };
+pub(crate) const CLASSES: usize = if cfg!(loom) { 10 } else { 64 };
+/// The largest class in units of the alignment, which makes 60 classes.
+const MAX_UNITS: u64 = 1 << 16;
 /// The finest unit of any class.
 const TABLE_STEP: u64 = 32;
 /// So that a size or an offset within a slab fits 32 bits.
@@ -19,8 +21,6 @@ pub(crate) struct SizeClasses {
     pub(crate) max_block_bytes: u64,
     page_bytes: u64,
     max_slab_bytes: u64,
-    /// The class for each step of size.
-    table: [u8; (BLOCK_BYTES / TABLE_STEP) as usize],
 }
 
 impl SizeClasses {
@@ -28,31 +28,8 @@ impl SizeClasses {
         let Geometry { alignment, page_bytes, max_segment_bytes, .. } = *geometry;
         let max_slab_bytes = max_segment_bytes.min(MAX_SLAB_BYTES);
         let pages = (BLOCK_BYTES / page_bytes).clamp(4, 16).min(max_slab_bytes / page_bytes);
-        let mut sizes = Self {
-            unit_shift: alignment.ilog2(),
-            max_block_bytes: page_bytes << pages.ilog2(),
-            page_bytes,
-            max_slab_bytes,
-            table: [CLASSES as u8 - 1; (BLOCK_BYTES / TABLE_STEP) as usize],
-        };
-        let mut start = 0;
-        for class in 0..sizes.count() {
-            let end = (sizes.block_bytes(class).min(BLOCK_BYTES) / TABLE_STEP) as usize;
-            sizes.table[start..end].fill(class as u8);
-            start = end;
-        }
-        sizes
-    }
-
-    /// `class_of` by lookup, for a request whose last byte is at an offset below [`BLOCK_BYTES`].
-    /// Past the largest class it gives the unused one.
-    #[inline(always)]
-    #[allow(unsafe_code)]
-    pub(crate) fn small_class(&self, last_byte: u64) -> usize {
-        let class = self.table[(last_byte / TABLE_STEP) as usize].into();
-        // SAFETY: a class has at most 2^26 units, so there are at most 100.
-        unsafe { std::hint::assert_unchecked(class < CLASSES) };
-        class
+        let max_block_bytes = (page_bytes << pages.ilog2()).min(alignment * MAX_UNITS);
+        Self { unit_shift: alignment.ilog2(), max_block_bytes, page_bytes, max_slab_bytes }
     }
 
     /// The size of each class, in order.
@@ -95,6 +72,33 @@ impl SizeClasses {
     }
 }
 
+/// The class for each step of size, up to [`BLOCK_BYTES`]. Past the largest class it has the unused one.
+pub(crate) struct ClassTable([u8; (BLOCK_BYTES / TABLE_STEP) as usize]);
+
+impl ClassTable {
+    /// It is filled in place, since an unoptimised build makes many copies of what it moves.
+    pub(crate) const EMPTY: Self = Self([CLASSES as u8 - 1; _]);
+
+    pub(crate) fn fill(&mut self, sizes: &SizeClasses) {
+        let mut start = 0;
+        for (class, block_bytes) in sizes.all().enumerate() {
+            let end = (block_bytes.min(BLOCK_BYTES) / TABLE_STEP) as usize;
+            self.0[start..end].fill(class as u8);
+            start = end;
+        }
+    }
+
+    /// The class for a request whose last byte is at this offset.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub(crate) fn class(&self, last_byte: u64) -> usize {
+        let class = self.0[(last_byte / TABLE_STEP) as usize].into();
+        // SAFETY: the table has only classes up to `MAX_UNITS`, and the unused one.
+        unsafe { std::hint::assert_unchecked(class < CLASSES) };
+        class
+    }
+}
+
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
@@ -107,12 +111,13 @@ mod tests {
         {
             let geometry =
                 Geometry { alignment, page_bytes, max_segment_bytes: 1 << 30, lazy: true };
-            let sizes = SizeClasses::new(&geometry);
+            let (sizes, mut table) = (SizeClasses::new(&geometry), ClassTable::EMPTY);
+            table.fill(&sizes);
             for bytes in 1..=sizes.max_block_bytes {
                 let class = sizes.class_of(bytes);
                 let block = sizes.block_bytes(class);
                 assert!(class < sizes.count() && block >= bytes && block.is_multiple_of(alignment));
-                assert!(bytes > BLOCK_BYTES || sizes.small_class(bytes - 1) == class);
+                assert!(bytes > BLOCK_BYTES || table.class(bytes - 1) == class);
                 assert!(class == 0 || sizes.block_bytes(class - 1) < bytes);
                 assert!(block - bytes <= (bytes / 4).max(alignment), "{bytes} in {block}");
             }

@@ -13,7 +13,7 @@ mod slabs;
 pub(crate) use self::ring::Ring;
 #[cfg(feature = "std")]
 pub(crate) use self::{
-    class::{CLASSES, SizeClasses},
+    class::{CLASSES, ClassTable, SizeClasses},
     slabs::{Block, SlabView, Slabs},
 };
 pub(crate) use self::{fixed::FreeBlocks, layout::BlockLayout, ring::Claimed};

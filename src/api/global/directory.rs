@@ -5,7 +5,10 @@
 
 use std::{ptr::NonNull, sync::atomic::Ordering::Relaxed};
 
-use crate::{meta::OnceBox, sync::AtomicPtr};
+use crate::{
+    meta::{Array, OnceBox},
+    sync::AtomicPtr,
+};
 
 /// The smallest pooled allocation.
 pub(super) const MIN_BYTES: usize = 64 << 10;
@@ -37,7 +40,7 @@ impl Entry {
     }
 }
 
-type Level<T> = OnceBox<[T; FAN_OUT]>;
+type Level<T> = OnceBox<Array<T>>;
 
 #[derive(Default)]
 pub(super) struct Directory(Level<Level<Level<Entry>>>);
@@ -53,13 +56,13 @@ impl Directory {
     #[inline]
     pub(super) fn get(&self, start: *mut u8) -> Option<&Entry> {
         let [high, middle, low] = path(start);
-        Some(&self.0.get()?.get(high)?.get()?[middle].get()?[low])
+        self.0.get()?.get(high)?.get()?.get(middle)?.get()?.get(low)
     }
 
     #[cold]
     pub(super) fn make(&self, start: *mut u8) -> Option<&Entry> {
         fn at<T: Default>(level: &Level<T>, index: usize) -> Option<&T> {
-            level.get_or_fill(|| Ok(std::array::from_fn(|_| T::default()))).ok()?.get(index)
+            level.get_or_fill(|| Array::new(FAN_OUT, |_| T::default())).ok()?.get(index)
         }
         let [high, middle, low] = path(start);
         at(at(at(&self.0, high)?, middle)?, low)
