@@ -82,10 +82,14 @@ impl<S: Storage> Pages<S> {
         let own = |other| other == zone;
         // A run may borrow another zone's idle pages, but a slab would pin them for long.
         let borrowed = |other| other != zone && (zone != Zone::SLABS || source == Source::Any);
-        if self.idle_bytes() >= bytes
-            && let Some(claim) = claim(Want::Idle, &own).or_else(|| claim(Want::Idle, &borrowed))
-        {
-            return Ok(Grant::reused(self.issue(claim)));
+        let known = self.summary.read(Want::Idle);
+        if known.longest >= pages || source == Source::Any {
+            if let Some(claim) = claim(Want::Idle, &own).or_else(|| claim(Want::Idle, &borrowed)) {
+                return Ok(Grant::reused(self.issue(claim)));
+            }
+            if zone != Zone::SLABS && avoid.is_empty() {
+                self.summary.record(Want::Idle, known, pages - 1);
+            }
         }
         self.check_growth(bytes, source)?;
         match claim(Want::Free, &|other| own(other) || source == Source::Any) {
@@ -241,6 +245,7 @@ impl<S: Storage> Pages<S> {
         rest.pages.start = self.geometry.pages(bytes);
         let claim = Claim { segment: rest.segment, pages: 0..rest.pages.start };
         drop(rest);
+        self.summary.outdate();
         let dirty_bytes = if self.commits_zeroed { 0 } else { bytes };
         Ok(Grant { memory: self.issue(claim), dirty_bytes, missed: true })
     }

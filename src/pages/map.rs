@@ -13,7 +13,7 @@ use super::{
     geometry::Geometry,
     run::{Address, Place, Run},
     segment::{Segment, Zone},
-    summary::Want,
+    summary::{Summary, Want},
 };
 use crate::{
     error::AllocError,
@@ -45,6 +45,9 @@ pub(crate) struct Pages<S: Storage> {
     pub(super) shared: IdSet,
     /// The records with no segment.
     pub(super) vacant: IdSet,
+    /// Spares a growing pool a search of every segment. It does not hear of pages that come back from
+    /// a failed claim, so a request at a limit ignores it.
+    pub(super) summary: Summary,
     pub(crate) budget: Budget,
     /// The pages of all runs that are held, and the pins.
     held: CachePadded<AtomicU64>,
@@ -97,6 +100,7 @@ impl<S: Storage> Pages<S> {
             segments: Table::new(),
             shared: IdSet::new(),
             vacant: IdSet::new(),
+            summary: Summary::new(),
             budget: Budget::new(max_bytes),
             held: CachePadded::new(AtomicU64::new(PIN)),
         })
@@ -117,6 +121,7 @@ impl<S: Storage> Pages<S> {
         // Before the pages are free, so that the count stays within the reserved bytes.
         self.held.fetch_sub(len.into(), Relaxed);
         segment.bitmap.free(first..first + len);
+        self.summary.outdate();
     }
 
     pub(crate) fn taken_bytes(&self) -> u64 {

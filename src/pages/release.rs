@@ -45,6 +45,7 @@ impl<S: Storage> Pages<S> {
             if segment.bitmap.claim(pages.clone()) {
                 rest.start = pages.end;
                 released += self.decommit_claim(&Claim { segment, pages });
+                self.summary.outdate();
             }
         }
         released

@@ -46,7 +46,7 @@ const CASES: [Case; 13] = [
     ),
     Case("256 B from one pool in turn", |count| in_turn(1, count), 10_000, Limit::None),
     Case("256 B from 40 pools in turn", |count| in_turn(40, count), 10_000, Limit::Times(1.1)),
-    Case("growth after 20 threads", |count| growth(20, count), 1000, Limit::None),
+    Case("growth", |count| growth(1, count), 1000, Limit::None),
     Case("growth after 400 threads", |count| growth(400, count), 1000, Limit::Times(1.25)),
     Case("a dedicated allocation", |count| dedicated(0, count), 500, Limit::None),
     Case("the same beside 10,000", |count| dedicated(10_000, count), 500, Limit::Times(1.25)),
