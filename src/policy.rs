@@ -28,17 +28,17 @@ pub(crate) const BIN_BLOCKS: u64 = if cfg!(loom) { 2 } else { 256 };
 /// that a repeating trace has left, and all would be slow among thousands.
 pub(crate) const PROBES: usize = 4;
 
-/// Once a heap has had this many runs, more than a processor's cache has ways, one that fills its pages gets
-/// another to stagger its start in. Walking a column across them is otherwise ten times as slow.
+/// Once a heap has had this many runs, more than a processor's cache has ways, one that fills its
+/// pages gets another to stagger its start in. Walking a column is otherwise several times as slow.
 pub(crate) const UNSTAGGERED_RUNS: usize = 24;
 
 /// How long each operation keeps a thread's heap from being taken to spare the pool from growing. With
 /// a fiftieth of it, four workers that replay a server's trace take each other's runs for ever, and
 /// take three times as long in page faults.
-pub(crate) const PEACE_FOR_AN_OPERATION: Duration = Duration::from_millis(1);
-/// The most that a thread can save up. With less, one of 64 on two cores loses its heap while it waits
+pub(crate) const GRACE_PER_OPERATION: Duration = Duration::from_millis(1);
+/// The longest grace period. With less, one of 64 on two cores loses its heap while it waits
 /// for its turn. With more, a pool grows for longer beside a thread that has gone to sleep.
-pub(crate) const MOST_PEACE: Duration = Duration::from_millis(200);
+pub(crate) const MAX_GRACE: Duration = Duration::from_millis(200);
 
 /// How often a request at a limit yields and tries again while other threads are in its way. With
 /// more threads than cores, some are always preempted in the middle of an operation.
@@ -68,6 +68,12 @@ pub(crate) fn segment_bytes(zone_bytes: u64, lazy: bool, for_slabs: bool) -> u64
         (false, false) => (zone_bytes / 4).clamp(4 * MIB, 256 * MIB),
         (false, true) => (zone_bytes / 4).clamp(2 * MIB, 256 * MIB),
     }
+}
+
+/// The most that one thread claims at a time in order to decommit it. Others at the budget would be
+/// refused for as long as it held more.
+pub(crate) fn decommit_step_bytes(max_bytes: u64) -> u64 {
+    (max_bytes / 16).clamp(1, 32 * MIB)
 }
 
 /// A limit holds this many eager segments, for outputs apart from their inputs.

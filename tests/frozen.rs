@@ -10,6 +10,7 @@ fn frozen_threads() {
 mod linux {
     use std::sync::Mutex;
 
+    use crossbeam_utils::atomic::AtomicCell;
     use tensorpool::{BlockPool, Pool};
     use testkit::{
         freeze::{TRIALS, trials},
@@ -57,6 +58,24 @@ mod linux {
             let outcome = trials(|random| _ = churn(&pool, random));
             assert_eq!((outcome.trials, outcome.stuck), (TRIALS, 0));
             assert!(pool.stats().failures > 0 && pool.stats().live_buffers == 0);
+        });
+    }
+
+    #[test]
+    fn a_pool_under_a_cap_goes_on_while_threads_free_each_others_buffers() {
+        isolated(|| {
+            let (pool, swap) =
+                (Pool::builder().max_idle_bytes(4 << 20).build().unwrap(), AtomicCell::new(None));
+            let outcome = trials(|random| {
+                assert_eq!(churn(&pool, random), 24);
+                swap.store(Some(Box::new(pool.scratch(50_000).unwrap())));
+            });
+            drop(swap);
+            pool.trim();
+            assert_eq!(
+                (outcome.trials, outcome.stuck, pool.stats().reserved_bytes),
+                (TRIALS, 0, 0)
+            );
         });
     }
 

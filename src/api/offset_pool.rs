@@ -13,7 +13,7 @@ use crate::{
 /// A pool that hands out ranges of any [`Storage`], by segment and offset.
 ///
 /// It is the allocator behind [`Pool`](crate::Pool), without the pointers: the same size classes,
-/// caches, budget and statistics. Clones share the pool. [`Storage`] has an example, and
+/// heaps, budget and statistics. Clones share the pool. [`Storage`] has an example, and
 /// [`PoolBuilder::build_offsets`] sets a budget.
 pub struct OffsetPool<S: Storage>(Handle<S>);
 
@@ -93,7 +93,7 @@ impl<S: Storage> OffsetPool<S> {
         Stats::new(self.0.readings())
     }
 
-    /// Where the pool's memory is. This empties the threads' caches into the pool.
+    /// Where the pool's memory is. This empties the threads' heaps into the pool.
     pub fn snapshot(&self) -> Snapshot {
         Snapshot::new(self.0.views())
     }

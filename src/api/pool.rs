@@ -155,7 +155,7 @@ impl Pool {
         self.0.preallocate(&bytes, touch)
     }
 
-    /// Gives idle memory back to the system, from every thread's cache, and returns how many bytes
+    /// Gives idle memory back to the system, from every thread's heap, and returns how many bytes
     /// went. With nothing live and no other thread at work in the pool, nothing stays reserved.
     ///
     /// ```
@@ -174,7 +174,7 @@ impl Pool {
         Stats::new(self.0.readings())
     }
 
-    /// Where the pool's memory is. This empties the threads' caches into the pool.
+    /// Where the pool's memory is. This empties the threads' heaps into the pool.
     pub fn snapshot(&self) -> Snapshot {
         Snapshot::new(self.0.views())
     }

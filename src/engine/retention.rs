@@ -1,4 +1,4 @@
-//! What stays reserved: no more than [`most_to_reserve`] of the peak need, and nothing past a trim.
+//! What stays reserved: [`most_to_reserve`] of the peak need, which a trim and a decay lower.
 
 use std::sync::atomic::Ordering::Relaxed;
 

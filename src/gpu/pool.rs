@@ -137,7 +137,7 @@ impl GpuPool {
         self.0.stats()
     }
 
-    /// Where the pool's memory is; a segment is a wgpu buffer. This empties the threads' caches.
+    /// Where the pool's memory is; a segment is a wgpu buffer. This empties the threads' heaps.
     pub fn snapshot(&self) -> Snapshot {
         self.0.snapshot()
     }

@@ -4,10 +4,7 @@ use super::{
     map::{Claim, Pages},
     segment::Segment,
 };
-use crate::{storage::Storage, sync::catch_panic};
-
-/// The most that one thread claims at a time in order to decommit it, and so keeps from the others.
-const DECOMMIT_STEP_BYTES: u64 = 32 << 20;
+use crate::{policy::decommit_step_bytes, storage::Storage, sync::catch_panic};
 
 impl<S: Storage> Pages<S> {
     /// Releases every idle page that it can, and returns their bytes.
@@ -34,7 +31,7 @@ impl<S: Storage> Pages<S> {
     }
 
     fn decommit(&self, segment: &Segment<S::Segment>, bytes: u64) -> u64 {
-        let max_step = DECOMMIT_STEP_BYTES.min(self.budget.max_bytes() / 16).max(1);
+        let max_step = decommit_step_bytes(self.budget.max_bytes());
         let mut released = 0;
         // Each page is visited once, so pages that the storage will not let go cannot stall this.
         let mut rest = 0..segment.pages();
