@@ -68,7 +68,11 @@ def add_switches(path: Path, mutants: list[Mutant]) -> None:
 
     lines = path.read_text().splitlines()
     for number, line in enumerate(lines):
-        if line.lstrip().startswith("//") or "atomic::Ordering::" in line or "    Ordering::{" in line:
+        if (
+            line.lstrip().startswith("//")
+            or "atomic::Ordering::" in line
+            or "    Ordering::{" in line
+        ):
             continue
         if found := re.search(r"\bfn (\w+)", line):
             function = found[1]
