@@ -8,6 +8,9 @@
 
 extern crate alloc;
 
+#[cfg(not(target_has_atomic = "ptr"))]
+compile_error!("tensorpool needs a target with compare-and-swap, such as thumbv7m or riscv32imac");
+
 // From the top layer down. Each imports only from those after it.
 #[cfg(feature = "wgpu-31")]
 #[path = "gpu/mod.rs"]
@@ -52,6 +55,7 @@ pub use {
         snapshot::{ClassSnapshot, SegmentSnapshot, Snapshot},
         stats::Stats,
     },
+    pages::HugePages,
     storage::{HostStorage, Storage},
 };
 

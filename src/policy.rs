@@ -46,7 +46,7 @@ pub(crate) const RETRIES: u32 = if cfg!(loom) { 1 } else { 32 };
 
 /// Threads grow in this many separate ranges. Those that share one interleave their runs, which
 /// then do not coalesce; one for each of thousands would exhaust the address space.
-pub(crate) const ZONES: u32 = 16;
+pub(crate) const ZONES: u32 = if cfg!(loom) { 4 } else { 16 };
 
 /// The retention rule: the most that a pool reserves, given the most that it has needed.
 ///
@@ -79,15 +79,66 @@ pub(crate) fn decommit_step_bytes(max_bytes: u64) -> u64 {
 /// A limit holds this many eager segments, for outputs apart from their inputs.
 pub(crate) const SEGMENTS_IN_A_LIMIT: u64 = 4;
 
+/// Under a limit on address space a segment is at most this fraction of it, unless a request needs
+/// more. What the zones have reserved and not used would otherwise leave no room for a thread's stack.
+pub(crate) const SEGMENTS_IN_THE_ADDRESS_SPACE: u64 = 32;
+
+/// A trim under such a limit unmaps free stretches from this size up. Each splits a mapping in two,
+/// and a process may only have some tens of thousands.
+pub(crate) const HOLE_BYTES: u64 = 2 * MIB;
+
 /// `PoolAlloc` releases what has gone unused for this long. Sooner, a program that pauses between
 /// batches would fault its memory in again for each.
 pub(crate) const DECAY_PERIOD: Duration = Duration::from_secs(1);
 
-/// `PoolAlloc` looks at the clock once in this many calls. A look costs as much as two small
-/// allocations, and with more a quiet program would keep its peak for long.
-pub(crate) const CALLS_TO_A_LOOK: u32 = 128;
+/// A call that ends a silence of this long may be the first of a new batch, so a release that is due
+/// waits as long again.
+pub(crate) const SILENCE: Duration = Duration::from_millis(200);
 
-/// A huge page may reach past the memory in use once a segment has this many. Sooner, that adds a
-/// tenth to a small model. Never, and a pool that grows in small steps gets no huge pages at all.
-#[cfg(unix)]
-pub(crate) const HUGE_PAGES_BEFORE_RUNNING_AHEAD: usize = 8;
+/// A busy thread looks at the clock once in this many allocations. A look costs half as much as a
+/// small allocation, and with more a program that turns quiet would keep its peak for long.
+pub(crate) const CALLS_TO_A_LOOK: u32 = 16;
+
+/// The shortest period of a pool's timer, which would otherwise spin for a period of zero.
+pub(crate) const LEAST_PERIOD: Duration = Duration::from_millis(1);
+
+/// Memory is dense while three quarters of each stretch of this many pages is resident, and one such
+/// stretch is evidence. With fewer, a header at the start of an empty table would pass for it.
+pub(crate) const DENSE_STEP_PAGES: usize = 64;
+
+/// A segment begins this far before its first huge page. A pool that is smaller stays in small pages,
+/// and for one that is larger they are the first evidence, at ten times the cost in page faults.
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub(crate) const LEAD_BYTES: u64 = MIB;
+
+/// The most huge pages that a zone gets on trust, and so can waste, given the bytes that the pool
+/// holds. With less, more of it is in small pages for evidence; with more, a sparse table that follows
+/// dense buffers takes over 64 MiB, or a tenth, more than it would from `malloc`.
+pub(crate) fn most_on_trust(reserved_bytes: u64) -> u64 {
+    (56 * MIB).max(reserved_bytes / DENSE_BYTES_TO_TRUST)
+}
+pub(crate) const DENSE_BYTES_TO_TRUST: u64 = 10;
+
+/// With less trust left than this, a request's last pages stay small, as evidence. Later, and a large
+/// request that follows would find none left.
+pub(crate) const LOW_TRUST_BYTES: u64 = 16 * MIB;
+
+/// A vector that grows from this size up moves its pages to a segment of its own. Smaller ones are
+/// cheap to copy, and thousands of them would use up the process's mappings.
+pub(crate) const REMAP_BYTES: u64 = 4 * MIB;
+
+/// The address space that such a segment has to spare. With none, growing in small steps would make a
+/// segment for each.
+pub(crate) fn spare_bytes_to_grow(bytes: u64) -> u64 {
+    bytes / 2
+}
+
+/// From this size up, a vector that is full grows in huge pages. The one at its end wastes an eighth at most.
+pub(crate) const HUGE_VECTOR_BYTES: u64 = 16 * MIB;
+
+/// From this size up, glibc never reuses an allocation's pages. So as not to hold more than it would,
+/// `PoolAlloc` copies none such that it can move, and keeps only the dense part of one that is freed.
+pub(crate) const GIANT_BYTES: u64 = 32 * MIB;
+
+/// A large copy gives back its source in steps of this size: a huge page, which then goes whole.
+pub(crate) const MOVE_STEP_BYTES: usize = 2 << 20;

@@ -7,6 +7,7 @@ use std::{
     fmt,
     hash::{Hash, Hasher},
     marker::PhantomData,
+    mem::ManuallyDrop,
     ops::{Deref, DerefMut},
     ptr::NonNull,
     slice,
@@ -18,8 +19,9 @@ use crate::{
     engine::{Handle, Lease, Placement},
     error::AllocError,
     pages::Address,
+    policy::BLOCK_BYTES,
     sanitizer,
-    storage::AnyHost,
+    storage::{AnyHost, sparse},
 };
 
 /// An owned slice from a [`Pool`](crate::Pool), aligned to 64 bytes.
@@ -66,6 +68,7 @@ pub(crate) fn bytes_of<T>(len: usize) -> Result<u64, AllocError> {
 /// Makes the system back every page of a lease that starts on one.
 pub(crate) fn touch(lease: &Lease<AnyHost>) {
     let (start, bytes) = (lease.address(), lease.capacity() as usize);
+    lease.expect_writes();
     sanitizer::unpoison(start, bytes);
     for offset in (0..bytes).step_by(4096) {
         // SAFETY: the caller holds the lease, which is committed host memory.
@@ -83,8 +86,34 @@ impl<T: Pod> Buffer<T> {
     #[inline(always)]
     pub(crate) fn zeroed(pool: &Handle<AnyHost>, len: usize) -> Result<Self, AllocError> {
         let (buffer, dirty_bytes) = Self::allocate(pool, len)?;
+        if dirty_bytes > BLOCK_BYTES {
+            return Self::clear_lazily(buffer, dirty_bytes as usize);
+        }
         // SAFETY: the dirty bytes are within the lease, which nobody else can reach.
         unsafe { buffer.lease.address().write_bytes(0, dirty_bytes as usize) };
+        Ok(buffer)
+    }
+
+    #[inline(never)]
+    fn clear_lazily(self, dirty_bytes: usize) -> Result<Self, AllocError> {
+        let buffer = ManuallyDrop::new(self);
+        // SAFETY: as in `zeroed`. After an error the buffer is never used or freed.
+        unsafe {
+            match buffer.lease.is_paged() {
+                true => sparse::clear(buffer.lease.address(), dirty_bytes)?,
+                false => buffer.lease.address().write_bytes(0, dirty_bytes),
+            }
+        }
+        Ok(ManuallyDrop::into_inner(buffer))
+    }
+
+    #[inline(always)]
+    pub(crate) fn copied(pool: &Handle<AnyHost>, values: &[T]) -> Result<Self, AllocError> {
+        let (mut buffer, dirty_bytes) = Self::allocate(pool, values.len())?;
+        if dirty_bytes < size_of_val(values) as u64 {
+            buffer.lease.expect_writes();
+        }
+        buffer.copy_from_slice(values);
         Ok(buffer)
     }
 

@@ -1,6 +1,13 @@
-//! The limits that every size-class pool is built with.
+//! The settings that every size-class pool is built with.
 
-use crate::pages::Limits;
+use std::time::Duration;
+
+use crate::{
+    engine::{Handle, Serves},
+    error::AllocError,
+    pages::{HugePages, Limits, Pages},
+    storage::Storage,
+};
 
 /// Settings for a [`Pool`](crate::Pool) or an [`OffsetPool`](crate::OffsetPool).
 ///
@@ -13,6 +20,7 @@ use crate::pages::Limits;
 #[must_use]
 pub struct PoolBuilder {
     pub(super) limits: Limits,
+    release_after: Option<Duration>,
 }
 
 impl PoolBuilder {
@@ -32,5 +40,35 @@ impl PoolBuilder {
     pub fn max_idle_bytes(mut self, bytes: u64) -> Self {
         self.limits.max_idle_bytes = Some(bytes);
         self
+    }
+
+    /// Gives back memory that has not been needed for `period`, even while the program makes no call.
+    /// It goes before twice that time has passed. By default idle memory stays until a trim.
+    ///
+    /// The pool starts one sleeping thread for this, which ends with the pool and may be the one to
+    /// drop its storage. If the system has no thread to give, building fails with
+    /// [`AllocError::Storage`].
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let pool = tensorpool::Pool::builder().release_after(Duration::from_secs(10)).build()?;
+    /// # Ok::<(), tensorpool::AllocError>(())
+    /// ```
+    pub fn release_after(mut self, period: Duration) -> Self {
+        self.release_after = Some(period);
+        self
+    }
+
+    /// Says when to ask for huge pages: by default, [`HugePages::Earned`]. It has no effect on a
+    /// storage of your own.
+    pub fn huge_pages(mut self, when: HugePages) -> Self {
+        self.limits.huge_pages = when;
+        self
+    }
+
+    pub(super) fn start<S: Storage>(&self, pages: Pages<S>) -> Result<Handle<S>, AllocError> {
+        let engine = Handle::new(pages, Serves::AnySize)?;
+        self.release_after.map_or(Ok(()), |period| engine.decay_every(period)).map(|()| engine)
     }
 }

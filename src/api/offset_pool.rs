@@ -4,7 +4,7 @@ use std::{fmt, ptr};
 
 use super::{builder::PoolBuilder, snapshot::Snapshot, stats::Stats};
 use crate::{
-    engine::{Handle, Lease, Placement, Serves},
+    engine::{Handle, Lease, Placement},
     error::AllocError,
     pages::{Address, Pages},
     storage::Storage,
@@ -88,6 +88,11 @@ impl<S: Storage> OffsetPool<S> {
         self.0.trim()
     }
 
+    /// Like [`Pool::trim_to`](crate::Pool::trim_to). An eager storage gets back only empty segments.
+    pub fn trim_to(&self, idle_bytes: u64) -> u64 {
+        self.0.trim_to(idle_bytes)
+    }
+
     /// The pool's counters.
     pub fn stats(&self) -> Stats {
         Stats::new(self.0.readings())
@@ -121,7 +126,7 @@ impl PoolBuilder {
     ///
     /// As [`build_on`](Self::build_on).
     pub fn build_offsets<S: Storage>(self, storage: S) -> Result<OffsetPool<S>, AllocError> {
-        Handle::new(Pages::new(storage, self.limits)?, Serves::AnySize).map(OffsetPool)
+        self.start(Pages::new(storage, self.limits)?).map(OffsetPool)
     }
 }
 

@@ -11,7 +11,7 @@ use super::{
     stats::Stats,
 };
 use crate::{
-    engine::{Handle, Serves},
+    engine::Handle,
     error::AllocError,
     meta::OnceBox,
     pages::Pages,
@@ -70,7 +70,7 @@ impl Pool {
         SHARED.get_or_fill(|| Self::builder().build()).expect("the default settings are valid")
     }
 
-    /// `len` floats, all zero.
+    /// `len` floats, all zero. Pages of a large buffer become resident only when they are written.
     ///
     /// # Errors
     ///
@@ -130,9 +130,7 @@ impl Pool {
     /// See [`Pool`].
     #[inline]
     pub fn copied<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>, AllocError> {
-        let mut buffer = self.scratch_of(values.len())?;
-        buffer.copy_from_slice(values);
-        Ok(buffer)
+        Buffer::copied(&self.0, values)
     }
 
     /// Reserves and touches memory, so that requests for these numbers of floats, all live at once,
@@ -169,6 +167,21 @@ impl Pool {
         self.0.trim()
     }
 
+    /// Gives back idle memory until `idle_bytes` are left, and returns how many bytes went. What has
+    /// been unused for longest goes first. It is for programs with a timer of their own; for others
+    /// there is [`PoolBuilder::release_after`].
+    ///
+    /// ```
+    /// let pool = tensorpool::Pool::new();
+    /// drop(pool.zeroed(1 << 20)?);
+    /// assert_eq!(pool.trim_to(1 << 20), 3 << 20);
+    /// assert_eq!(pool.stats().idle_bytes, 1 << 20);
+    /// # Ok::<(), tensorpool::AllocError>(())
+    /// ```
+    pub fn trim_to(&self, idle_bytes: u64) -> u64 {
+        self.0.trim_to(idle_bytes)
+    }
+
     /// The pool's counters.
     pub fn stats(&self) -> Stats {
         Stats::new(self.0.readings())
@@ -196,7 +209,7 @@ impl PoolBuilder {
     ///
     /// [`AllocError::InvalidConfig`] if the storage's limits are impossible or the budget holds no page.
     pub fn build_on(self, storage: impl HostStorage) -> Result<Pool, AllocError> {
-        Handle::new(Pages::on_host(AnyHost::new(storage), self.limits)?, Serves::AnySize).map(Pool)
+        self.start(Pages::on_host(AnyHost::new(storage), self.limits)?).map(Pool)
     }
 }
 

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     heap::{Heap, Lent},
-    pages::Address,
+    pages::{Address, Run},
     shard::{Notice, Shard},
     slab::Block,
     storage::Storage,
@@ -101,12 +101,16 @@ impl<S: Storage> Engine<S> {
         self.slabs.free(blocks, |run| self.pages.give_back(run));
     }
 
-    /// Gives a run's pages to the page map, and tells its heap that they are gone.
+    /// Gives a run's pages to the page map.
     pub(super) fn free_to_map(&self, run: Lent) {
+        self.take_pages(run).into_iter().for_each(|pages| self.pages.give_back(pages));
+    }
+
+    /// Takes a run's pages, once its heap has been told: it must hear that before it can get them again.
+    pub(super) fn take_pages(&self, run: Lent) -> Option<Run> {
         let (pages, record) = run.into_pages();
-        // First, so that the heap hears of it before it can take the pages again.
         record.into_iter().for_each(|record| self.post(record));
-        pages.into_iter().for_each(|pages| self.pages.give_back(pages));
+        pages
     }
 
     /// Frees a piece into its heap, or else past it.

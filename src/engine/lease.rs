@@ -133,7 +133,17 @@ impl<S: Storage> Lease<S> {
     /// The run's record, which stands for the lease until [`from_record`](Self::from_record).
     #[inline(always)]
     pub(crate) fn into_record(self) -> NonNull<()> {
-        ManuallyDrop::new(self).record
+        ManuallyDrop::new(self).record()
+    }
+
+    #[inline(always)]
+    pub(crate) fn record(&self) -> NonNull<()> {
+        self.record
+    }
+
+    /// Whether it is a run that belongs to no heap.
+    pub(crate) fn is_loose(&self) -> bool {
+        self.inspect(|piece| matches!(piece, Piece::Run(run) if run.is_loose())).unwrap_or(false)
     }
 
     /// # Safety

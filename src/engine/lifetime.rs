@@ -19,7 +19,7 @@ use super::state::{Engine, Handle, Serves, Shared};
 use crate::{
     error::AllocError,
     heap::RunShape,
-    meta::{boxed, unbox},
+    meta::{OnceBox, boxed, unbox},
     pages::{Geometry, Pages},
     shard::{Notice, Shard, Shards, Template},
     slab::{ClassTable, SizeClasses, Slabs},
@@ -38,9 +38,9 @@ impl<S: Storage> Handle<S> {
             stagger_bytes: if pages.is_on_host() { alignment } else { 0 },
             pads: pages.is_on_host() && pages.limits.max_bytes.is_none(),
         };
-        let [in_flight, credit, peak_need, least_idle, failures] = [0; 5].map(AtomicU64::new);
+        let [in_flight, credit, peak_need, failures] = [0; 4].map(AtomicU64::new);
         let handles = AtomicU64::new(1);
-        let shared = Shared { handles, in_flight, credit, peak_need, least_idle, failures };
+        let shared = Shared { handles, in_flight, credit, peak_need, failures };
         let (slabs, shards) = (Slabs::new(sizes)?, Shards::new()?);
         let slot = shards.near_slot();
         let (this, shared) = (NonNull::dangling(), CachePadded::new(shared));
@@ -51,6 +51,7 @@ impl<S: Storage> Handle<S> {
             shape,
             this,
             shared,
+            timer: OnceBox::new(),
             shards,
         })?;
         // SAFETY: nobody else has the engine yet.
@@ -80,8 +81,9 @@ impl<S: Storage> Drop for Handle<S> {
         for run in self.shards.iter().flat_map(|shard| shard.inbox.take(Notice::Closed)) {
             run.into_pages().0.into_iter().for_each(|run| self.pages.give_back(run));
         }
-        // Buffers may keep the engine for long, and nobody can use its idle memory again.
-        if self.pages.taken_bytes() > 0 {
+        let timer = self.timer.get().inspect(|timer| timer.stop());
+        // Buffers or the timer may keep the engine for a while, and nobody can use its idle memory again.
+        if self.pages.taken_bytes() > 0 || timer.is_some() {
             self.pages.trim();
         }
     }
@@ -89,6 +91,16 @@ impl<S: Storage> Drop for Handle<S> {
 
 /// Keeps an engine alive as a taken page does, and frees it if nothing else is left.
 pub(super) struct Pin<S: Storage>(NonNull<Engine<S>>);
+
+// SAFETY: as for a `Handle`.
+unsafe impl<S: Storage> Send for Pin<S> {}
+
+impl<S: Storage> Pin<S> {
+    pub(super) fn engine(&self) -> &Engine<S> {
+        // SAFETY: the pin keeps the engine alive.
+        unsafe { self.0.as_ref() }
+    }
+}
 
 impl<S: Storage> Drop for Pin<S> {
     fn drop(&mut self) {
@@ -108,7 +120,7 @@ impl<S: Storage> Engine<S> {
         Some(Handle { engine: self.this, slot: self.shards.near_slot() })
     }
 
-    /// For a caller that holds a block or a run. The pin must outlive every reference to the engine.
+    /// For a caller that holds a handle, a block or a run. The pin must outlive every reference to the engine.
     pub(super) fn pin(&self) -> Pin<S> {
         self.pages.pin();
         Pin(self.this)
@@ -140,8 +152,7 @@ impl<S: Storage> Engine<S> {
             })
         };
         if let Some(Some(pin)) = pin {
-            // SAFETY: the pin keeps the engine alive.
-            unsafe { pin.0.as_ref() }.pages.trim();
+            pin.engine().pages.trim();
         }
     }
 }

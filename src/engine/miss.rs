@@ -45,6 +45,17 @@ impl<S: Storage> Engine<S> {
         self.serve_and_count(bytes, placement)
     }
 
+    /// Lends a run of `bytes` if that takes no new memory. The caller has a handle.
+    pub(crate) fn idle_run(&self, bytes: u64) -> Option<Lease<S>> {
+        let request = Request { bytes, kind: Kind::Run, avoid: &[] };
+        self.check_size(bytes).ok()?;
+        self.register();
+        let idle = || Some(self.take(request, Source::Idle).ok()?.memory);
+        self.take_cached(request)
+            .or_else(idle)
+            .inspect(|lease| lease.count(self.shards.tally(), true))
+    }
+
     #[inline(never)]
     fn serve_and_count(
         &self,
@@ -118,6 +129,9 @@ impl<S: Storage> Engine<S> {
             let was_contended = self.is_contended();
             let mut result = self.take(request, Source::Any);
             if result.as_ref().is_err_and(storage_is_short) && self.trim() > 0 {
+                result = self.take(request, Source::Any);
+            }
+            if result.as_ref().is_err_and(storage_is_short) && self.pages.unmap_free(0) {
                 result = self.take(request, Source::Any);
             }
             // Other threads may be holding, for a moment, the memory that would do.

@@ -9,6 +9,7 @@ mod idle_cap;
 mod lease;
 mod lifetime;
 mod miss;
+mod paging;
 mod preallocate;
 mod report;
 mod resize;
@@ -16,6 +17,7 @@ mod retention;
 mod revoke;
 mod state;
 mod take;
+mod timer;
 
 pub(crate) use self::{
     lease::Lease,

@@ -6,7 +6,12 @@ use super::{
     state::Engine,
     take::{Kind, Request},
 };
-use crate::{heap::Heap, policy::most_to_reserve, shard::Reach, storage::Storage};
+use crate::{
+    heap::Heap,
+    policy::most_to_reserve,
+    shard::{Reach, Shard},
+    storage::Storage,
+};
 
 impl<S: Storage> Engine<S> {
     /// Gives every idle page back to the storage, and returns their bytes.
@@ -20,30 +25,83 @@ impl<S: Storage> Engine<S> {
         released
     }
 
+    /// Gives back all idle memory and free address space, if that could let the system serve another's
+    /// request for `bytes`, and says whether any went.
+    pub(crate) fn make_way_for(&self, bytes: u64) -> bool {
+        bytes <= self.shape.max_bytes
+            && self.pages.could_serve_after_a_trim(bytes, self.readings().lent_bytes)
+            && (self.trim() > 0) | self.pages.unmap_free(0)
+    }
+
+    /// Releases idle memory until `idle_bytes` are left, the longest unused first, and returns how much.
+    pub(crate) fn trim_to(&self, idle_bytes: u64) -> u64 {
+        if idle_bytes == 0 {
+            return self.trim();
+        }
+        let _in_flight = self.in_flight();
+        self.pages.storage.flush();
+        let excess = || {
+            let idle = self.pages.budget.reserved().saturating_sub(self.readings().lent_bytes);
+            self.pages.geometry.whole_pages(idle.saturating_sub(idle_bytes))
+        };
+        let evict = |shard: &Shard, heap: &mut Heap, bytes: u64| {
+            self.collect(shard, heap);
+            heap.evict_oldest(bytes, |run| self.pages.give_back(run));
+        };
+        let mut released = 0;
+        // What each step leaves in the map goes before the next takes more.
+        let mut release_after = |step: &dyn Fn(u64)| {
+            if let bytes @ 1.. = excess() {
+                step(bytes);
+                released += self.pages.release_oldest(bytes);
+            }
+        };
+
+        // 1. Pages that no heap has asked for.
+        release_after(&|_| ());
+        // 2. The runs of threads that have paused or exited.
+        release_after(&|bytes| {
+            let left = || bytes.saturating_sub(self.pages.idle_bytes());
+            self.shards.revoke(Reach::Paused, |shard, heap| evict(shard, heap, left()));
+        });
+        // 3. The same share of each other heap's, so that none loses what it uses while another keeps more.
+        release_after(&|bytes| {
+            let share = bytes as f64 / (bytes + idle_bytes) as f64;
+            self.for_each_heap(|shard, heap| {
+                self.collect(shard, heap);
+                let own_bytes = (heap.free_run_bytes() as f64 * share) as u64;
+                evict(shard, heap, self.pages.geometry.whole_pages(own_bytes));
+            });
+        });
+        // 4. Blocks too.
+        release_after(&|_| self.empty_all_heaps());
+
+        self.pages.storage.flush();
+        self.forget_released_peak(released)
+    }
+
     /// Releases the memory that no request has used since the last call.
     pub(crate) fn decay(&self) {
         let _in_flight = self.in_flight();
-        let mut unused_bytes = self.shared.least_idle.load(Relaxed).min(self.pages.idle_bytes());
-        let mut evict = |heap: &mut Heap| {
-            heap.evict_unused(|run| {
-                unused_bytes += run.bytes();
-                self.pages.give_back(run);
-            });
-        };
-        self.with_heap(|shard, heap| (self.collect(shard, heap), evict(heap)));
-        self.shards.revoke(Reach::All, |shard, heap| (self.collect(shard, heap), evict(heap)).1);
-        if unused_bytes > 0 {
-            self.pages.release(unused_bytes);
-            self.shared.peak_need.fetch_min(self.pages.budget.reserved(), Relaxed);
-        }
-        self.shared.least_idle.store(self.pages.idle_bytes(), Relaxed);
+        self.pages.storage.flush();
+        self.for_each_heap(|shard, heap| {
+            self.collect(shard, heap);
+            // Their slabs then age in the map, unless the thread takes them again.
+            heap.drain_blocks(|blocks| self.free_blocks(blocks));
+            heap.evict_unused(|run| self.pages.give_back_unused(run));
+            if heap.is_empty() {
+                self.deactivate(shard, heap);
+            }
+        });
+        self.forget_released_peak(self.pages.release_unused());
+        self.pages.storage.flush();
     }
 
-    /// Called after pages were taken from the map.
-    pub(super) fn note_idle_bytes(&self) {
-        if let least @ 1.. = self.shared.least_idle.load(Relaxed) {
-            self.shared.least_idle.store(least.min(self.pages.idle_bytes()), Relaxed);
+    fn forget_released_peak(&self, released_bytes: u64) -> u64 {
+        if released_bytes > 0 {
+            self.shared.peak_need.fetch_min(self.pages.budget.reserved(), Relaxed);
         }
+        released_bytes
     }
 
     /// Releases the idle memory for which the retention rule has no room once the pool has grown for

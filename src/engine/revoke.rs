@@ -59,6 +59,12 @@ impl<S: Storage> Engine<S> {
         self.revoke(Reach::All);
     }
 
+    /// Runs `work` on every active heap that is not in use at this moment.
+    pub(super) fn for_each_heap(&self, mut work: impl FnMut(&Shard, &mut Heap)) {
+        self.with_heap(&mut work);
+        self.shards.revoke(Reach::All, work);
+    }
+
     /// Passes on all that a heap holds.
     pub(super) fn drain(&self, heap: &mut Heap) {
         heap.drain_blocks(|blocks| self.free_blocks(blocks));
@@ -76,7 +82,7 @@ impl<S: Storage> Engine<S> {
         self.shared.in_flight.load(Relaxed) > 1 || self.shards.others().next().is_some()
     }
 
-    fn deactivate(&self, shard: &Shard, heap: &mut Heap) {
+    pub(super) fn deactivate(&self, shard: &Shard, heap: &mut Heap) {
         // Before the notice, so that whoever finds the notice makes the shard active again.
         self.shards.deactivate(shard);
         let bytes = heap.collect(shard.inbox.take(Notice::Inactive));

@@ -8,11 +8,12 @@ use crossbeam_utils::CachePadded;
 
 use crate::{
     heap::RunShape,
+    meta::OnceBox,
     pages::{Address, Pages},
     shard::{NearSlot, Shards},
     slab::{ClassTable, Slabs},
     storage::Storage,
-    sync::AtomicU64,
+    sync::{AtomicU64, Timer},
 };
 
 pub(crate) struct Engine<S: Storage> {
@@ -23,6 +24,7 @@ pub(crate) struct Engine<S: Storage> {
     /// This engine, with the right to free it.
     pub(super) this: NonNull<Self>,
     pub(super) shared: CachePadded<Shared>,
+    pub(super) timer: OnceBox<Timer>,
     /// Last, since it ends the pool's hold on its thread-local slot.
     pub(super) shards: Shards,
 }
@@ -36,8 +38,6 @@ pub(super) struct Shared {
     pub(super) credit: AtomicU64,
     /// The most bytes that the pool has needed lately. It only steers releases.
     pub(super) peak_need: AtomicU64,
-    /// The fewest idle bytes in the page map since the last decay. It only steers releases.
-    pub(super) least_idle: AtomicU64,
     pub(super) failures: AtomicU64,
 }
 

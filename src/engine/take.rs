@@ -59,16 +59,14 @@ impl<S: Storage> Engine<S> {
     ) -> Result<Grant<Lease<S>>, Refusal> {
         let Request { bytes, kind, avoid } = request;
         let whole_pages = self.pages.geometry.whole_pages(bytes);
-        let grant = match kind {
+        match kind {
             Kind::Block(class) => self.take_block(request, class, source),
             Kind::Run => self.take_run(request, source),
             Kind::Loose(zone) => {
                 self.lend_loose(self.pages.take(whole_pages, (zone, avoid), source)?, bytes)
             }
             Kind::Segment => self.lend_loose(self.pages.take_segment(whole_pages, source)?, bytes),
-        };
-        self.note_idle_bytes();
-        grant
+        }
     }
 
     /// The zone in which the calling thread's runs lie.
@@ -195,7 +193,7 @@ impl<S: Storage> Engine<S> {
         Lease::of_block(block, class, bytes, self.shards.near_slot())
     }
 
-    fn lend_run(&self, run: Lent) -> Lease<S> {
+    pub(super) fn lend_run(&self, run: Lent) -> Lease<S> {
         Lease::of_run(run, self.shards.near_slot())
     }
 }

@@ -187,6 +187,12 @@ impl GpuPoolBuilder {
         Self { limits: self.limits.max_idle_bytes(bytes), ..self }
     }
 
+    /// Destroys buffers that have been empty for `period`, from a thread of the pool's own: see
+    /// [`PoolBuilder::release_after`].
+    pub fn release_after(self, period: std::time::Duration) -> Self {
+        Self { limits: self.limits.release_after(period), ..self }
+    }
+
     /// Sets the buffers' usages, `STORAGE` by default. `COPY_SRC` and `COPY_DST` are always added.
     pub fn usages(mut self, usages: wgpu::BufferUsages) -> Self {
         self.settings.usages = usages;

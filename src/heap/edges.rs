@@ -17,7 +17,12 @@ impl Edges {
     /// Makes the first buckets, or more if the chains have grown long.
     pub(super) fn reserve(&mut self) -> Result<(), AllocError> {
         if self.len >= self.buckets.len() {
-            let buckets = Array::new((4 * self.len).max(8).next_power_of_two(), |_| None)?;
+            let buckets = match Array::new((4 * self.len).max(8).next_power_of_two(), |_| None) {
+                Ok(buckets) => buckets,
+                // Long chains will do, and releasing memory must work when there is none.
+                Err(_) if !self.buckets.is_empty() => return Ok(()),
+                Err(error) => return Err(error),
+            };
             let old = std::mem::replace(self, Self { buckets, len: 0 });
             for mut chain in old.buckets.iter().copied() {
                 while let Some(edge) = chain {

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     error::AllocError,
+    meta::least_age,
     pages::{Place, Run},
 };
 
@@ -22,6 +23,8 @@ pub(super) struct Index {
     pub(super) nodes: Nodes,
     edges: Edges,
     page_bytes: u64,
+    /// A count of the runs coalesced, which wraps.
+    frees: u32,
     by_size: BySize,
 }
 
@@ -37,6 +40,7 @@ impl Index {
         nodes: Nodes::EMPTY,
         edges: Edges::EMPTY,
         page_bytes: 0,
+        frees: 0,
         by_size: BySize::EMPTY,
     };
 
@@ -84,6 +88,7 @@ impl Index {
     #[inline(always)]
     pub(super) fn coalesce(&mut self, node: NodeRef) {
         let (mut left, right, mut start) = (node.left.get(), node.right.get(), node.start());
+        self.frees = self.frees.wrapping_add(1);
         if left.is_free() {
             self.unlist(left);
             self.nodes.put(left);
@@ -92,11 +97,13 @@ impl Index {
         if right.is_free() {
             self.nodes.put(node);
             link(left, right);
+            right.freed_at.set(self.frees);
             self.move_start(right, start);
         } else {
             link(left, node);
             node.start.set(start);
             node.unused_from.set(node.end());
+            node.freed_at.set(self.frees);
             self.list(node);
         }
     }
@@ -185,6 +192,22 @@ impl Index {
                 index.take_tail(node, unused_bytes).map(&mut each);
             }
         });
+    }
+
+    /// Takes out `bytes` of free runs, a whole number of pages, those that were freed longest ago first.
+    pub(super) fn evict_oldest(&mut self, mut bytes: u64, mut each: impl FnMut(Run)) {
+        let now = self.frees;
+        let age = |node: NodeRef| now.wrapping_sub(node.freed_at.get());
+        let least = least_age(bytes, |least| {
+            let free = self.by_size.from(self.page_bytes).chain(self.top_run());
+            free.filter(|&node| age(node) >= least).map(|node| node.bytes()).sum()
+        });
+        for least in [least.saturating_add(1), least] {
+            self.for_each_free(|index, node| {
+                let run = (bytes > 0 && age(node) >= least).then(|| index.take_tail(node, bytes));
+                run.flatten().inspect(|run| bytes -= run.bytes()).map(&mut each);
+            });
+        }
     }
 
     /// Calls `evict` on each free run, of which it may take a part or all.

@@ -175,6 +175,14 @@ impl Heap {
         });
     }
 
+    /// Passes on up to `bytes` of free runs, a whole number of pages, the longest unused first.
+    pub(crate) fn evict_oldest(&mut self, bytes: u64, mut each: impl FnMut(Run)) {
+        self.runs.index().evict_oldest(bytes, |run| {
+            self.room += run.bytes() as i64;
+            each(run);
+        });
+    }
+
     /// Passes on the free pages that no request has used since the last call.
     pub(crate) fn evict_unused(&mut self, mut each: impl FnMut(Run)) {
         self.runs.index().evict_unused(|run| {

@@ -53,6 +53,8 @@ pub(crate) struct Node {
     pub(super) previous: Cell<Option<NodeRef>>,
     /// The pages of a free run from here on have not been used since the last decay.
     pub(super) unused_from: Cell<Place>,
+    /// When a part of a free run was last freed, by the index's count of frees.
+    pub(super) freed_at: Cell<u32>,
     /// The address that a place in this segment is added to.
     pub(super) origin: Cell<Address>,
     /// Zero once the holder has taken the pages for itself.
@@ -73,6 +75,7 @@ impl Node {
             next: Cell::new(None),
             previous: Cell::new(None),
             unused_from: Cell::new(Place(0)),
+            freed_at: Cell::new(0),
             origin: Cell::new(Address::NONE),
             requested_bytes: Cell::new(0),
             home,
@@ -88,6 +91,16 @@ impl Node {
     #[inline(always)]
     pub(crate) fn bytes(&self) -> u64 {
         self.end().0 - self.start().0
+    }
+
+    /// How far into the run its buffer starts.
+    pub(crate) fn skip_bytes(&self) -> u64 {
+        self.skip_bytes.get().into()
+    }
+
+    /// Whether the run belongs to no heap.
+    pub(crate) fn is_loose(&self) -> bool {
+        self.home.shard.0.is_null()
     }
 
     /// The bytes from the buffer's start to the run's end.
@@ -174,13 +187,40 @@ pub(crate) struct Lent(pub(super) NodeRef);
 impl Lent {
     /// Lends a run that belongs to no heap.
     pub(crate) fn loose(pool: Address, run: Run, requested_bytes: u64) -> Result<Self, Run> {
-        let Ok(node) = boxed(Node::new(Home { pool, shard: Address::NONE })) else {
-            return Err(run);
-        };
-        let node = NodeRef(node);
-        node.set_run(run);
-        node.requested_bytes.set(requested_bytes);
-        Ok(Self(node))
+        match Self::without_pages(pool) {
+            Ok(loose) => Ok(loose.with_pages(run, 0, requested_bytes)),
+            Err(_) => Err(run),
+        }
+    }
+
+    /// The record for such a run, ahead of its pages.
+    pub(crate) fn without_pages(pool: Address) -> Result<Self, AllocError> {
+        boxed(Node::new(Home { pool, shard: Address::NONE })).map(|node| Self(NodeRef(node)))
+    }
+
+    /// Gives the record its pages, with a buffer `skip_bytes` into them.
+    pub(crate) fn with_pages(self, run: Run, skip_bytes: u64, requested_bytes: u64) -> Self {
+        self.set_run(run);
+        self.skip_bytes.set(skip_bytes as u32);
+        self.requested_bytes.set(requested_bytes);
+        self
+    }
+
+    /// Makes a run that belongs to no heap end after `bytes`, with `more` if that is longer, and returns
+    /// the pages that it no longer has.
+    pub(crate) fn resize_loose(
+        &mut self,
+        (bytes, requested_bytes): (u64, u64),
+        more: Option<Run>,
+    ) -> Option<Run> {
+        let (end, old_end) = (self.start().plus(bytes), more.map_or(self.end(), |more| more.end()));
+        assert!(end <= old_end && self.is_loose());
+        self.end.set(end);
+        self.requested_bytes.set(requested_bytes);
+        // SAFETY: this value held these pages, and no longer does.
+        (end < old_end).then(|| unsafe {
+            Run::from_held(end, self.origin.get().plus(end.0), old_end.0 - end.0)
+        })
     }
 
     #[inline(always)]
@@ -206,10 +246,10 @@ impl Lent {
         let has_pages = self.requested_bytes.replace(0) > 0;
         // SAFETY: this value held the pages, and its heap will see that they are gone.
         let run = has_pages.then(|| unsafe { self.to_run() });
-        if !self.home.shard.0.is_null() {
+        if !self.is_loose() {
             return (run, Some(self));
         }
-        // SAFETY: `loose` boxed it, and nothing links to it.
+        // SAFETY: `without_pages` boxed it, and nothing links to it.
         unsafe { unbox(self.0.0) };
         (run, None)
     }

@@ -3,6 +3,8 @@
 //! They take memory from `System` and never from the global allocator, which may be the very pool
 //! that they belong to, and they report failure instead of aborting.
 
+#[cfg(feature = "std")]
+mod age;
 mod array;
 #[cfg(feature = "std")]
 mod id_set;
@@ -14,6 +16,7 @@ mod table;
 pub(crate) use self::array::Array;
 #[cfg(feature = "std")]
 pub(crate) use self::{
+    age::least_age,
     array::{allocate, boxed, unbox},
     id_set::IdSet,
     once_box::OnceBox,

@@ -50,12 +50,21 @@ impl<T> OnceBox<T> {
     #[cold]
     #[inline(never)]
     fn fill(&self, make: impl FnOnce() -> Result<T, AllocError>) -> Result<&T, AllocError> {
-        let value = boxed(make()?)?;
+        Ok(self.put(boxed(make()?)?))
+    }
+
+    /// Fills the box with what `spare` has, unless it is full. This allocates nothing.
+    pub(crate) fn get_or_take(&self, spare: Self) -> Option<&T> {
+        let take = || NonNull::new(spare.value.swap(ptr::null_mut(), Relaxed));
+        self.get().or_else(|| Some(self.put(take()?)))
+    }
+
+    fn put(&self, value: NonNull<T>) -> &T {
         if self.value.compare_exchange(ptr::null_mut(), value.as_ptr(), Release, Relaxed).is_err() {
             // SAFETY: nobody else has seen it.
             unsafe { unbox(value) };
         }
-        Ok(self.get().expect("filled by this thread or the one that beat it"))
+        self.get().expect("filled by this thread or the one that beat it")
     }
 }
 

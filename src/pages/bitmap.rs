@@ -10,7 +10,11 @@ use std::{
 };
 
 use super::summary::{Summary, Want};
-use crate::{error::AllocError, meta::Array, sync::AtomicU64};
+use crate::{
+    error::AllocError,
+    meta::Array,
+    sync::{AtomicU32, AtomicU64},
+};
 
 /// Pages to a word. The models use tiny words and groups, so that short runs span them.
 const WORD_PAGES: u32 = if cfg!(loom) { 4 } else { 64 };
@@ -21,6 +25,25 @@ const FULL: u64 = u64::MAX >> (64 - WORD_PAGES);
 struct Word {
     taken: AtomicU64,
     backed: AtomicU64,
+    /// When one of the pages was last in use. It only steers releases.
+    used_at: AtomicU32,
+}
+
+/// Selects the pages that were last in use at least so long before `now`, on a clock that wraps.
+#[derive(Clone, Copy)]
+pub(super) struct Age {
+    pub(super) now: u32,
+    pub(super) least: u32,
+}
+
+impl Age {
+    pub(super) const ANY: Self = Self { now: 0, least: 0 };
+
+    fn selects(self, word: &Word) -> bool {
+        // A use after `now` makes the difference negative.
+        self.least == 0
+            || self.now.wrapping_sub(word.used_at.load(Relaxed)) as i32 as i64 >= self.least.into()
+    }
 }
 
 pub(super) struct Bitmap {
@@ -32,7 +55,11 @@ pub(super) struct Bitmap {
 impl Bitmap {
     /// A map in which the caller has taken every page, and none is backed.
     pub(super) fn new(pages: u32) -> Result<Self, AllocError> {
-        let word = |_| Word { taken: AtomicU64::new(FULL), backed: AtomicU64::new(0) };
+        let word = |_| Word {
+            taken: AtomicU64::new(FULL),
+            backed: AtomicU64::new(0),
+            used_at: AtomicU32::new(0),
+        };
         Ok(Self {
             words: Array::new(pages.div_ceil(WORD_PAGES) as usize, word)?,
             groups: Array::new(pages.div_ceil(GROUP_PAGES) as usize, |_| Summary::new())?,
@@ -105,6 +132,29 @@ impl Bitmap {
         self.runs(pages, move |word| word.backed.load(Relaxed) ^ flip)
     }
 
+    pub(super) fn backed_pages(&self, pages: Range<u32>) -> u32 {
+        self.stretches(pages, true).map(|run| run.len() as u32).sum()
+    }
+
+    pub(super) fn set_used(&self, pages: Range<u32>, now: u32) {
+        masks(pages).for_each(|(index, _)| self.words[index].used_at.store(now, Relaxed));
+    }
+
+    /// Whether every backed page has this age.
+    pub(super) fn is_all(&self, age: Age) -> bool {
+        age.least == 0
+            || self.words.iter().all(|word| word.backed.load(Relaxed) == 0 || age.selects(word))
+    }
+
+    /// The runs of idle pages of this age within `pages`, as they stand.
+    pub(super) fn idle_runs(
+        &self,
+        pages: Range<u32>,
+        age: Age,
+    ) -> impl Iterator<Item = Range<u32>> {
+        self.runs(pages, move |word| if age.selects(word) { wanted(word, Want::Idle) } else { 0 })
+    }
+
     /// The runs of wanted pages within `pages`, as they stand.
     pub(super) fn free_runs(
         &self,
@@ -114,10 +164,10 @@ impl Bitmap {
         self.runs(pages, move |word| wanted(word, want))
     }
 
-    /// The first idle run within `pages`, cut to `max` pages.
-    pub(super) fn next_idle(&self, pages: Range<u32>, max: u32) -> Option<Range<u32>> {
+    /// The first idle run of this age within `pages`, cut to `max` pages.
+    pub(super) fn next_idle(&self, pages: Range<u32>, max: u32, age: Age) -> Option<Range<u32>> {
         let start = self.find(Want::Idle, 1)?.start.max(pages.start);
-        let run = self.free_runs(start.min(pages.end)..pages.end, Want::Idle).next()?;
+        let run = self.idle_runs(start.min(pages.end)..pages.end, age).next()?;
         Some(run.start..run.end.min(run.start + max))
     }
 

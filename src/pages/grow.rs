@@ -1,17 +1,17 @@
 //! Taking pages, with more memory from the storage where the caller allows it.
 
-use std::ops::Range;
+use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
 use super::{
     budget::Charge,
-    map::{Claim, Pages},
+    map::Pages,
     run::{Address, Place, Run},
-    segment::{Segment, Zone},
+    segment::{Claim, Segment, Zone},
     summary::Want,
 };
 use crate::{
     error::{AllocError, StorageError, StorageErrorKind},
-    policy::{self, SEGMENTS_IN_A_LIMIT},
+    policy::{self, SEGMENTS_IN_A_LIMIT, SEGMENTS_IN_THE_ADDRESS_SPACE},
     storage::Storage,
 };
 
@@ -107,9 +107,8 @@ impl<S: Storage> Pages<S> {
     ) -> Result<Grant, Refusal> {
         let segment = &self.segments[place.segment()];
         let want = if source == Source::Idle { Want::Idle } else { Want::Free };
-        let pages =
-            self.find_at(place, bytes, want).filter(|pages| segment.bitmap.claim(pages.clone()));
-        let claim = Claim { segment, pages: pages.ok_or(Refusal::NotFound)? };
+        let claim = self.find_at(place, bytes, want).and_then(|pages| segment.claim(pages));
+        let claim = claim.ok_or(Refusal::NotFound)?;
         if !claim.is_backed() {
             self.check_growth(bytes, source)?;
         }
@@ -163,7 +162,8 @@ impl<S: Storage> Pages<S> {
         let (lazy, max_bytes) = (self.geometry.lazy, self.budget.max_bytes());
         let zone_bytes = self.bytes_of(|segment| segment.zone() == zone);
         let limit = match lazy {
-            true => max_bytes.saturating_mul(SEGMENTS_IN_A_LIMIT),
+            true => (max_bytes.saturating_mul(SEGMENTS_IN_A_LIMIT))
+                .min(self.address_limit().unwrap_or(u64::MAX) / SEGMENTS_IN_THE_ADDRESS_SPACE),
             false => {
                 let tightest = max_bytes.min(self.limits.max_idle_bytes.unwrap_or(u64::MAX));
                 (tightest / SEGMENTS_IN_A_LIMIT).min(self.budget.headroom())
@@ -175,7 +175,11 @@ impl<S: Storage> Pages<S> {
 
     fn bytes_of(&self, counts: impl Fn(&&Segment<S::Segment>) -> bool) -> u64 {
         let segments = self.shared_segments().filter(counts);
-        segments.map(|segment| self.geometry.bytes(segment.pages())).sum()
+        segments
+            .map(|segment| {
+                self.geometry.bytes(segment.pages().saturating_sub(segment.retired_pages()))
+            })
+            .sum()
     }
 
     /// Refuses what no release could make room for, before anything is released for it.
@@ -206,13 +210,14 @@ impl<S: Storage> Pages<S> {
                 dirty_bytes -= gap_bytes;
             }
             charge.keep(gap_bytes);
-            bitmap.set_backed(gap, true);
+            bitmap.set_backed(gap.clone(), true);
+            self.place_huge_pages(&claim, gap);
         }
         Ok(Grant { memory: self.issue(claim), dirty_bytes, missed: true })
     }
 
     /// Charges `bytes`, releasing idle memory to make room.
-    fn charge(&self, bytes: u64) -> Result<Charge<'_>, Refusal> {
+    pub(super) fn charge(&self, bytes: u64) -> Result<Charge<'_>, Refusal> {
         loop {
             if let Some(charge) = self.budget.charge(bytes) {
                 return Ok(charge);
@@ -225,6 +230,7 @@ impl<S: Storage> Pages<S> {
     }
 
     /// Adds a segment of `segment_bytes` or, failing that, fewer, and takes its first `bytes`.
+    #[allow(unsafe_code)]
     fn add_segment(
         &self,
         bytes: u64,
@@ -234,18 +240,23 @@ impl<S: Storage> Pages<S> {
         let mut loan = loop {
             match self.borrow_segment(segment_bytes, bytes) {
                 Err(refusal) if segment_bytes > bytes && refusal.is_shortage() => {
-                    segment_bytes = self.geometry.whole_pages(segment_bytes / 2).max(bytes);
+                    // The refusal may have shown a limit on address space.
+                    let smaller = (segment_bytes / 2).min(self.segment_bytes(zone));
+                    segment_bytes = self.geometry.whole_pages(smaller).max(bytes);
                 }
                 result => break result?,
             }
         };
-        let mut rest = self.record_segment(&mut loan, segment_bytes, zone)?;
-        rest.segment.bitmap.set_backed(0..self.geometry.pages(loan.backed_bytes), true);
+        let base = self.base(loan.segment.as_ref().expect(LENT));
+        let record = self.vacant_record(segment_bytes)?;
+        let resource = (loan.segment.take().expect(LENT), base);
+        // SAFETY: the record is vacant, and this thread's.
+        let mut claim = unsafe { self.open(record, resource, segment_bytes, zone) };
+        claim.segment.bitmap.set_backed(0..self.geometry.pages(loan.backed_bytes), true);
         loan.charge.keep(loan.backed_bytes);
-        rest.pages.start = self.geometry.pages(bytes);
-        let claim = Claim { segment: rest.segment, pages: 0..rest.pages.start };
-        drop(rest);
+        claim.keep_first(self.geometry.pages(bytes));
         self.summary.outdate();
+        self.place_huge_pages(&claim, claim.pages.clone());
         let dirty_bytes = if self.commits_zeroed { 0 } else { bytes };
         Ok(Grant { memory: self.issue(claim), dirty_bytes, missed: true })
     }
@@ -263,32 +274,46 @@ impl<S: Storage> Pages<S> {
         Ok(loan)
     }
 
+    pub(super) fn base(&self, resource: &S::Segment) -> Address {
+        self.base_of.map_or(Address::NONE, |base_of| base_of(&self.storage, resource))
+    }
+
+    /// A record for a segment of `bytes`, which the caller opens or marks vacant again.
+    pub(super) fn vacant_record(&self, bytes: u64) -> Result<&Segment<S::Segment>, AllocError> {
+        let pages = self.geometry.pages(bytes);
+        if let Some(id) = self.vacant.take(|id| pages <= self.segments[id].bitmap.capacity()) {
+            return Ok(&self.segments[id]);
+        }
+        self.segments.push(|id| {
+            if id >= Place::MAX_SEGMENTS {
+                Err(StorageError::fixed(StorageErrorKind::Other, "too many segments"))?;
+            }
+            self.shared.reserve(id)?;
+            self.vacant.reserve(id)?;
+            Segment::new(id, pages)
+        })
+    }
+
     /// Moves a segment of `bytes` into a record, and claims all of it.
+    ///
+    /// # Safety
+    ///
+    /// The caller has the record from [`vacant_record`](Self::vacant_record), and opens it once.
     #[allow(unsafe_code)]
-    fn record_segment(
+    pub(super) unsafe fn open<'a>(
         &self,
-        loan: &mut Loan<'_, S>,
+        segment: &'a Segment<S::Segment>,
+        (resource, base): (S::Segment, Address),
         bytes: u64,
         zone: Zone,
-    ) -> Result<Claim<'_, S::Segment>, AllocError> {
-        let resource = loan.segment.as_ref().expect(LENT);
-        let base = self.base_of.map_or(Address::NONE, |base_of| base_of(&self.storage, resource));
+    ) -> Claim<'a, S::Segment> {
         let pages = self.geometry.pages(bytes);
-        let segment = match self.vacant.take(|id| pages <= self.segments[id].bitmap.capacity()) {
-            Some(id) => &self.segments[id],
-            None => self.segments.push(|id| {
-                if id >= Place::MAX_SEGMENTS {
-                    Err(StorageError::fixed(StorageErrorKind::Other, "too many segments"))?;
-                }
-                self.shared.reserve(id)?;
-                self.vacant.reserve(id)?;
-                Segment::new(id, pages)
-            })?,
-        };
-        // SAFETY: the record was just made, or taken as vacant.
-        unsafe { segment.open(loan.segment.take().expect(LENT), base, pages, zone) };
+        // SAFETY: the caller's promise.
+        unsafe { segment.open(resource, base, pages, zone) };
+        // What an earlier segment left there would look like the age of this one's pages.
+        segment.bitmap.set_used(0..pages, self.last_decay.load(Relaxed));
         self.shared.insert(segment.id);
-        Ok(Claim { segment, pages: 0..pages })
+        Claim { segment, pages: 0..pages }
     }
 }
 

@@ -16,7 +16,7 @@ pub(crate) enum PageState {
 pub(crate) struct SegmentView {
     pub(crate) id: u32,
     pub(crate) bytes: u64,
-    /// The byte ranges that are not taken.
+    /// The byte ranges that nobody holds.
     pub(crate) free: Vec<(Range<u64>, PageState)>,
 }
 
@@ -24,13 +24,10 @@ impl<S: Storage> Pages<S> {
     pub(crate) fn views(&self) -> impl Iterator<Item = SegmentView> {
         self.segments.iter().filter_map(|(id, segment)| {
             let (bitmap, pages) = (&segment.bitmap, segment.pages());
-            let mut free = Vec::new();
-            for run in bitmap.free_runs(0..pages, Want::Free) {
-                for (backed, state) in [(true, PageState::Idle), (false, PageState::Unbacked)] {
-                    let stretches = bitmap.stretches(run.clone(), backed);
-                    free.extend(stretches.map(|pages| (self.byte_range(&pages), state)));
-                }
-            }
+            let idle = bitmap.free_runs(0..pages, Want::Idle).map(|run| (run, PageState::Idle));
+            let unbacked = bitmap.stretches(0..pages, false).map(|run| (run, PageState::Unbacked));
+            let free =
+                idle.chain(unbacked).map(|(run, state)| (self.byte_range(&run), state)).collect();
             (pages > 0).then(|| SegmentView { id, bytes: self.geometry.bytes(pages), free })
         })
     }

@@ -11,15 +11,17 @@ use crossbeam_utils::CachePadded;
 use super::{
     budget::Budget,
     geometry::Geometry,
+    huge::HugePages,
     run::{Address, Place, Run},
-    segment::{Segment, Zone},
+    segment::{Claim, Segment, Zone},
     summary::{Summary, Want},
+    trust::Trust,
 };
 use crate::{
     error::AllocError,
     meta::{IdSet, Table},
-    storage::{HostStorage, Storage},
-    sync::AtomicU64,
+    storage::{AsPaging, HostStorage, Paging, Storage, os},
+    sync::{AtomicU32, AtomicU64},
 };
 
 /// One pin, above any number of pages: their bitmaps would take 256 GiB.
@@ -30,6 +32,7 @@ const PIN: u64 = 1 << 40;
 pub(crate) struct Limits {
     pub(crate) max_bytes: Option<u64>,
     pub(crate) max_idle_bytes: Option<u64>,
+    pub(crate) huge_pages: HugePages,
 }
 
 pub(crate) struct Pages<S: Storage> {
@@ -38,6 +41,8 @@ pub(crate) struct Pages<S: Storage> {
     pub(crate) storage: S,
     /// `None` if the CPU cannot reach the memory.
     pub(super) base_of: Option<fn(&S, &S::Segment) -> Address>,
+    /// Gives `None` unless the memory is the operating system's.
+    pub(super) paging_of: fn(&S::Segment) -> Option<&dyn Paging>,
     pub(super) commits_zeroed: bool,
     pub(super) segments: Table<Segment<S::Segment>>,
     /// The segments worth searching: all but the dedicated ones in use. Only a thread that holds
@@ -48,40 +53,20 @@ pub(crate) struct Pages<S: Storage> {
     /// Spares a growing pool a search of every segment. It does not hear of pages that come back from
     /// a failed claim, so a request at a limit ignores it.
     pub(super) summary: Summary,
+    /// The summary's count of frees at the last decay.
+    pub(super) last_decay: AtomicU32,
+    pub(super) trust: [Trust; Zone::COUNT],
     pub(crate) budget: Budget,
     /// The pages of all runs that are held, and the pins.
     held: CachePadded<AtomicU64>,
 }
 
-/// Pages that this thread has set in a bitmap. They are freed on drop, even in a panic.
-pub(super) struct Claim<'a, T> {
-    pub(super) segment: &'a Segment<T>,
-    pub(super) pages: Range<u32>,
-}
-
-impl<T> Claim<'_, T> {
-    #[allow(unsafe_code)]
-    pub(super) fn resource(&self) -> &T {
-        // SAFETY: a claim holds at least one page, and the reference borrows it.
-        unsafe { self.segment.resource() }
-    }
-
-    pub(super) fn is_backed(&self) -> bool {
-        self.segment.bitmap.stretches(self.pages.clone(), false).next().is_none()
-    }
-}
-
-impl<T> Drop for Claim<'_, T> {
-    fn drop(&mut self) {
-        self.segment.bitmap.free(self.pages.clone());
-    }
-}
-
-impl<S: HostStorage> Pages<S> {
+impl<S: HostStorage<Segment: AsPaging>> Pages<S> {
     /// Pages whose runs have real addresses.
     pub(crate) fn on_host(storage: S, limits: Limits) -> Result<Self, AllocError> {
         let mut pages = Self::new(storage, limits)?;
         pages.base_of = Some(|storage, segment| Address(storage.base(segment).as_ptr()));
+        pages.paging_of = AsPaging::paging;
         pages.commits_zeroed = pages.geometry.lazy && pages.storage.commits_zeroed();
         Ok(pages)
     }
@@ -96,11 +81,14 @@ impl<S: Storage> Pages<S> {
             limits,
             storage,
             base_of: None,
+            paging_of: |_| None,
             commits_zeroed: false,
             segments: Table::new(),
             shared: IdSet::new(),
             vacant: IdSet::new(),
             summary: Summary::new(),
+            last_decay: AtomicU32::new(0),
+            trust: std::array::from_fn(|_| Trust::new()),
             budget: Budget::new(max_bytes),
             held: CachePadded::new(AtomicU64::new(PIN)),
         })
@@ -110,18 +98,53 @@ impl<S: Storage> Pages<S> {
         self.base_of.is_some()
     }
 
+    /// Whether the memory at `place` is the operating system's.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the page there.
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn is_paged(&self, place: Place) -> bool {
+        // SAFETY: the caller's promise.
+        (self.paging_of)(unsafe { self.segment(place) }).is_some()
+    }
+
+    pub(super) fn paging<'a>(&self, claim: &'a Claim<'_, S::Segment>) -> Option<&'a dyn Paging> {
+        (self.paging_of)(claim.resource())
+    }
+
+    /// The limit on the address space that lazy segments take up, if there is one.
+    pub(super) fn address_limit(&self) -> Option<u64> {
+        (self.is_on_host() && self.geometry.lazy).then(os::address_limit)?
+    }
+
     /// Makes a run idle.
     pub(crate) fn give_back(&self, run: Run) {
+        let claim = self.redeem(run);
+        claim.segment.bitmap.set_used(claim.pages.clone(), self.summary.frees().wrapping_add(1));
+        self.make_idle(claim);
+    }
+
+    /// Like [`give_back`](Self::give_back), for a run that has been out of use since the last decay.
+    pub(crate) fn give_back_unused(&self, run: Run) {
+        self.make_idle(self.redeem(run));
+    }
+
+    fn make_idle(&self, claim: Claim<'_, S::Segment>) {
+        if claim.pages.len() as u32 == claim.segment.pages() {
+            self.shared.insert(claim.segment.id);
+        }
+        drop(claim);
+        self.summary.outdate();
+    }
+
+    /// Undoes [`issue`](Self::issue).
+    pub(super) fn redeem(&self, run: Run) -> Claim<'_, S::Segment> {
         let (first, len) =
             (self.geometry.pages(run.place().offset()), self.geometry.pages(run.bytes()));
-        let segment = &self.segments[run.place().segment()];
-        if len == segment.pages() {
-            self.shared.insert(segment.id);
-        }
         // Before the pages are free, so that the count stays within the reserved bytes.
         self.held.fetch_sub(len.into(), Relaxed);
-        segment.bitmap.free(first..first + len);
-        self.summary.outdate();
+        Claim { segment: &self.segments[run.place().segment()], pages: first..first + len }
     }
 
     pub(crate) fn taken_bytes(&self) -> u64 {

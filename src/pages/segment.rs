@@ -7,7 +7,11 @@
 
 #![allow(unsafe_code)]
 
-use std::{ops::Range, sync::atomic::Ordering::Relaxed};
+use std::{
+    mem::ManuallyDrop,
+    ops::Range,
+    sync::atomic::Ordering::{AcqRel, Relaxed},
+};
 
 use super::{bitmap::Bitmap, run::Address, summary::Want};
 use crate::{
@@ -25,6 +29,12 @@ impl Zone {
     pub(crate) const SLABS: Self = Self(ZONES);
     pub(super) const DEDICATED: Self = Self(ZONES + 1);
 
+    pub(super) const COUNT: usize = ZONES as usize + 2;
+
+    pub(super) fn index(self) -> usize {
+        self.0 as usize
+    }
+
     /// The zone for the runs of the thread with this number.
     pub(crate) fn of_thread(number: u32) -> Self {
         Self(number % ZONES)
@@ -37,8 +47,48 @@ pub(super) struct Segment<T> {
     zone: AtomicU32,
     /// Zero while there is no resource.
     pages: AtomicU32,
+    retired_pages: AtomicU32,
+    /// The first page of the chunk that has run ahead. It only steers.
+    ahead: AtomicU32,
     base: AtomicPtr<u8>,
     resource: UnsafeCell<Option<T>>,
+}
+
+const NO_PAGE: u32 = u32::MAX;
+
+/// Pages that this thread has set in a bitmap. They are freed on drop, even in a panic.
+pub(super) struct Claim<'a, T> {
+    pub(super) segment: &'a Segment<T>,
+    pub(super) pages: Range<u32>,
+}
+
+impl<T> Claim<'_, T> {
+    pub(super) fn resource(&self) -> &T {
+        // SAFETY: a claim holds at least one page, and the reference borrows it.
+        unsafe { self.segment.resource() }
+    }
+
+    pub(super) fn is_backed(&self) -> bool {
+        self.segment.bitmap.stretches(self.pages.clone(), false).next().is_none()
+    }
+
+    /// Takes over a claim on the pages just before or after.
+    pub(super) fn join(&mut self, neighbour: Self) {
+        let Range { start, end } = ManuallyDrop::new(neighbour).pages;
+        self.pages = self.pages.start.min(start)..self.pages.end.max(end);
+    }
+
+    /// Frees all but the first `len` pages.
+    pub(super) fn keep_first(&mut self, len: u32) {
+        let end = self.pages.start + len;
+        self.segment.bitmap.free(end..std::mem::replace(&mut self.pages.end, end));
+    }
+}
+
+impl<T> Drop for Claim<'_, T> {
+    fn drop(&mut self) {
+        self.segment.bitmap.free(self.pages.clone());
+    }
 }
 
 // SAFETY: threads share the resource and hand it over as the module describes.
@@ -53,6 +103,8 @@ impl<T> Segment<T> {
             id,
             zone: AtomicU32::new(Zone::DEDICATED.0),
             pages: AtomicU32::new(0),
+            retired_pages: AtomicU32::new(0),
+            ahead: AtomicU32::new(NO_PAGE),
             base: AtomicPtr::new(Address::NONE.0),
             resource: UnsafeCell::new(None),
         })
@@ -70,6 +122,37 @@ impl<T> Segment<T> {
 
     pub(super) fn zone(&self) -> Zone {
         Zone(self.zone.load(Relaxed))
+    }
+
+    pub(super) fn retired_pages(&self) -> u32 {
+        self.retired_pages.load(Relaxed)
+    }
+
+    /// Gives up `len` held pages for good, and says whether they were the last.
+    pub(super) fn retire(&self, len: u32) -> bool {
+        let pages = self.pages();
+        // Every use of the resource comes before its end.
+        self.retired_pages.fetch_add(len, AcqRel) + len == pages
+    }
+
+    pub(super) fn ahead(&self) -> Option<u32> {
+        Some(self.ahead.load(Relaxed)).filter(|&page| page != NO_PAGE)
+    }
+
+    pub(super) fn replace_ahead(&self, page: Option<u32>) -> Option<u32> {
+        Some(self.ahead.swap(page.unwrap_or(NO_PAGE), Relaxed)).filter(|&page| page != NO_PAGE)
+    }
+
+    /// Takes exactly `pages`, if there are any and all are free.
+    pub(super) fn claim(&self, pages: Range<u32>) -> Option<Claim<'_, T>> {
+        (!pages.is_empty() && self.bitmap.claim(pages.clone()))
+            .then(|| Claim { segment: self, pages })
+    }
+
+    /// The same, if none of them is backed.
+    pub(super) fn claim_unbacked(&self, pages: Range<u32>) -> Option<Claim<'_, T>> {
+        let is_unbacked = || self.bitmap.backed_pages(pages.clone()) == 0;
+        is_unbacked().then(|| self.claim(pages.clone()))?.filter(|_| is_unbacked())
     }
 
     /// Installs a resource. The caller keeps every page.
@@ -108,9 +191,11 @@ impl<T> Segment<T> {
     /// The caller holds every page.
     pub(super) unsafe fn close(&self) -> Option<(T, u32)> {
         let pages = 0..self.pages();
-        let backed = self.bitmap.stretches(pages.clone(), true).map(|run| run.len() as u32).sum();
+        let backed = self.bitmap.backed_pages(pages.clone());
         self.bitmap.set_backed(pages, false);
         self.pages.store(0, Relaxed);
+        self.retired_pages.store(0, Relaxed);
+        self.ahead.store(NO_PAGE, Relaxed);
         // SAFETY: the caller holds every page.
         let resource = self.resource.with_mut(|slot| unsafe { (*slot).take() });
         Some((resource?, backed))

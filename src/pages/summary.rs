@@ -51,6 +51,11 @@ impl Summary {
         self.notes[want as usize].store(note, Relaxed);
     }
 
+    /// A count that rises with each free, and wraps.
+    pub(super) fn frees(&self) -> u32 {
+        self.frees.load(Relaxed)
+    }
+
     /// Voids the notes, after bits were cleared.
     pub(super) fn outdate(&self) {
         self.frees.fetch_add(1, Release);

@@ -35,6 +35,8 @@ const REVOKE_BATCH: usize = if cfg!(loom) { 4 } else { 64 };
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reach {
     /// Those that are not busy, or whose thread has exited.
+    Paused,
+    /// Those too that are between jobs, if the caller is about to start one.
     Idle,
     All,
 }
@@ -167,7 +169,8 @@ impl Shards {
     pub(crate) fn revoke(&self, reach: Reach, mut work: impl FnMut(&Shard, &mut Heap)) -> bool {
         let mut time = None;
         // Workers that take turns pass one heap along, whole, and so interleave nothing.
-        let starts_a_job = self.own().is_none_or(|own| own.counters.is_between_jobs());
+        let starts_a_job =
+            reach == Reach::Idle && self.own().is_none_or(|own| own.counters.is_between_jobs());
         let within_reach = |shard: &&Shard| {
             let mut is_busy = || {
                 let now = *time.get_or_insert_with(|| self.clock.nanoseconds());

@@ -4,7 +4,11 @@
 
 use std::{any::Any, ops::Range, ptr::NonNull};
 
-use super::traits::{HostStorage, Storage};
+use super::{
+    SystemStorage,
+    paging::{AsPaging, Paging},
+    traits::{HostStorage, Storage},
+};
 use crate::{error::StorageError, sanitizer};
 
 type AnySegment = Box<dyn Any + Send + Sync>;
@@ -50,6 +54,12 @@ impl<S: HostStorage> Erased for S {
 pub(crate) struct HostSegment {
     inner: AnySegment,
     bytes: u64,
+}
+
+impl AsPaging for HostSegment {
+    fn paging(&self) -> Option<&dyn Paging> {
+        self.inner.downcast_ref::<<SystemStorage as Storage>::Segment>()?.paging()
+    }
 }
 
 /// A boxed host storage with what a `Buffer` needs: offsets aligned to 64, sizes within `isize`.

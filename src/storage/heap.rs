@@ -6,12 +6,15 @@ use std::{ops::Range, ptr::NonNull};
 
 use super::{
     arena::Arena,
+    paging::AsPaging,
     traits::{HostStorage, Storage},
 };
 use crate::error::{StorageError, StorageErrorKind};
 
 /// An eager storage whose segments are heap allocations.
 pub(crate) struct HeapStorage;
+
+impl AsPaging for Arena {}
 
 impl Storage for HeapStorage {
     type Segment = Arena;

@@ -6,6 +6,12 @@ mod erased;
 #[cfg(all(feature = "std", any(loom, not(any(unix, windows)))))]
 mod heap;
 #[cfg(feature = "std")]
+pub(crate) mod os;
+#[cfg(feature = "std")]
+mod paging;
+#[cfg(feature = "std")]
+pub(crate) mod sparse;
+#[cfg(feature = "std")]
 mod traits;
 #[cfg(all(feature = "std", not(loom), any(unix, windows)))]
 mod virtual_memory;
@@ -15,6 +21,8 @@ pub(crate) use arena::Arena;
 pub(crate) use erased::AnyHost;
 #[cfg(all(feature = "std", any(loom, not(any(unix, windows)))))]
 pub(crate) use heap::HeapStorage as SystemStorage;
+#[cfg(feature = "std")]
+pub(crate) use paging::{AsPaging, HugePaging, Paging, Released};
 #[cfg(feature = "std")]
 pub use traits::{HostStorage, Storage};
 #[cfg(all(feature = "std", not(loom), any(unix, windows)))]

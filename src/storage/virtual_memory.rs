@@ -2,21 +2,22 @@
 
 #![allow(unsafe_code)]
 
-#[cfg_attr(unix, path = "unix.rs")]
-#[cfg_attr(windows, path = "windows.rs")]
-mod os;
-
 use std::{ops::Range, ptr::NonNull};
 
-use super::traits::{HostStorage, Storage};
-use crate::error::StorageError;
+use super::{
+    os,
+    paging::{AsPaging, Paging},
+    traits::{HostStorage, Storage},
+};
+use crate::error::{StorageError, StorageErrorKind};
 
 /// A lazy storage whose segments are reservations of address space.
 pub(crate) struct VirtualMemory;
 
-/// Ranges lie within a segment, whose size fitted a `usize`.
-fn narrow(range: Range<u64>) -> Range<usize> {
-    range.start as usize..range.end as usize
+impl AsPaging for os::Mapping {
+    fn paging(&self) -> Option<&dyn Paging> {
+        Some(self)
+    }
 }
 
 impl Storage for VirtualMemory {
@@ -42,20 +43,24 @@ impl Storage for VirtualMemory {
     fn release(&self, _segment: os::Mapping) {}
 
     fn commit(&self, segment: &os::Mapping, range: Range<u64>) -> Result<(), StorageError> {
-        segment.commit(narrow(range))
+        segment.commit(range)
     }
 
     fn decommit(&self, segment: &os::Mapping, range: Range<u64>) -> Result<(), StorageError> {
         // SAFETY: this type is private to the crate, and the pool decommits only whole pages of the
         // segment that it has claimed, so nothing refers to them.
-        unsafe { segment.decommit(narrow(range)) }
+        unsafe { segment.decommit(range) }.then_some(()).ok_or(StorageError::fixed(
+            StorageErrorKind::Other,
+            "the system refused to release pages",
+        ))
     }
 
     fn resource(&self, _: &os::Mapping, _: Range<u64>) {}
 }
 
 // SAFETY: a mapping is private, page-aligned memory that stays until it is dropped. Its pages are
-// zero at first, and again after each successful decommit.
+// zero at first, and again after each successful decommit. Where a failed one may unmap its range,
+// `Paging::failed_decommit` tells the pool so.
 unsafe impl HostStorage for VirtualMemory {
     fn base(&self, segment: &os::Mapping) -> NonNull<u8> {
         segment.start()

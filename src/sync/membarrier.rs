@@ -43,20 +43,57 @@ pub(crate) fn heavy() -> bool {
     done
 }
 
-#[cfg(any(target_os = "linux", target_os = "android"))]
+#[cfg(any(target_os = "linux", target_os = "android", target_os = "freebsd"))]
+#[allow(unsafe_code)]
 mod os {
-    use rustix::thread::{MembarrierCommand, membarrier};
+    use core::ffi::c_int;
+
+    // FreeBSD took over Linux's commands.
+    const PRIVATE_EXPEDITED: c_int = 1 << 3;
+    const REGISTER_PRIVATE_EXPEDITED: c_int = 1 << 4;
+
+    fn membarrier(command: c_int) -> bool {
+        #[cfg(not(target_os = "freebsd"))]
+        let number = libc::SYS_membarrier;
+        // Before 14.1 the call would raise a signal.
+        #[cfg(target_os = "freebsd")]
+        let number = {
+            unsafe extern "C" {
+                safe fn getosreldate() -> c_int;
+            }
+            if getosreldate() < 1_401_000 {
+                return false;
+            }
+            584
+        };
+        // SAFETY: the call accesses no memory.
+        unsafe { libc::syscall(number, command, 0, 0) == 0 }
+    }
 
     pub(super) fn register() -> bool {
-        membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
+        membarrier(REGISTER_PRIVATE_EXPEDITED)
     }
 
     pub(super) fn barrier() -> bool {
-        membarrier(MembarrierCommand::PrivateExpedited).is_ok()
+        membarrier(PRIVATE_EXPEDITED)
     }
 }
 
-#[cfg(not(any(target_os = "linux", target_os = "android")))]
+#[cfg(windows)]
+#[allow(unsafe_code)]
+mod os {
+    pub(super) fn register() -> bool {
+        true
+    }
+
+    pub(super) fn barrier() -> bool {
+        // SAFETY: the call accesses no memory.
+        unsafe { windows_sys::Win32::System::Threading::FlushProcessWriteBuffers() };
+        true
+    }
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "android", target_os = "freebsd", windows)))]
 mod os {
     /// A target with one thread has nobody to fence against.
     const ONE_THREAD: bool = cfg!(all(target_family = "wasm", not(target_feature = "atomics")));

@@ -1,4 +1,4 @@
-//! The only door to atomics, cells, thread-locals, fences and time.
+//! The only door to atomics, cells, thread-locals, fences, threads and time.
 //!
 //! `loom-tests` compiles every other module unchanged against a twin of this one.
 
@@ -6,6 +6,8 @@
 mod clock;
 #[cfg(feature = "std")]
 pub(crate) mod membarrier;
+#[cfg(feature = "std")]
+mod timer;
 
 pub(crate) use alloc::sync::Arc;
 pub(crate) use crossbeam_utils::Backoff;
@@ -15,6 +17,7 @@ pub(crate) use {
     clock::Clock,
     portable_atomic::{AtomicBool, AtomicPtr, fence},
     std::{cell::Cell, thread::yield_now, thread_local},
+    timer::Timer,
 };
 
 /// A `static`. The models make theirs anew for each execution.

@@ -13,7 +13,7 @@ use super::Payload;
 use crate::{
     error::StorageError,
     pages::Limits,
-    storage::{Arena, HostStorage, Storage},
+    storage::{Arena, AsPaging, HostStorage, HugePaging, Paging, Released, Storage},
 };
 
 pub(super) const PAGE: u64 = 128;
@@ -38,9 +38,10 @@ pub(super) struct Segment {
     arena: Arena,
     payloads: Vec<Payload>,
     committed: Vec<Cell<bool>>,
+    unmapped: Vec<Cell<bool>>,
 }
 
-pub(super) struct Handle(Rc<Segment>);
+pub(super) struct Handle(Rc<Segment>, Memory);
 
 // SAFETY: loom runs all of a model's threads on one real thread.
 unsafe impl Send for Memory {}
@@ -73,7 +74,7 @@ impl Memory {
     }
 
     pub(super) fn limits(&self) -> Limits {
-        Limits { max_bytes: Some(self.max_bytes()), max_idle_bytes: None }
+        Limits { max_bytes: Some(self.max_bytes()), ..Limits::default() }
     }
 
     pub(super) fn held_bytes(&self) -> u64 {
@@ -105,6 +106,7 @@ impl Memory {
         committed: bool,
     ) {
         for unit in units {
+            assert!(!segment.unmapped[unit].get(), "the address is somebody else's");
             assert_ne!(segment.committed[unit].replace(committed), committed);
             segment.payloads[unit].touch();
             self.0.frame.iter().for_each(Payload::touch);
@@ -136,15 +138,16 @@ impl Storage for Memory {
             arena: Arena::new(bytes, PAGE).unwrap(),
             payloads: units(0..bytes).map(|_| Payload::new()).collect(),
             committed: units(0..bytes).map(|_| Cell::new(false)).collect(),
+            unmapped: units(0..bytes).map(|_| Cell::new(false)).collect(),
         });
         if !self.0.lazy {
             self.set_committed(&segment, units(0..bytes), true);
         }
         self.0.segments.borrow_mut().push(Rc::clone(&segment));
-        Ok(Handle(segment))
+        Ok(Handle(segment, self.clone()))
     }
 
-    fn release(&self, Handle(segment): Handle) {
+    fn release(&self, Handle(segment, _): Handle) {
         let committed = (0..segment.committed.len()).filter(|&unit| segment.committed[unit].get());
         self.set_committed(&segment, committed, false);
         self.0.segments.borrow_mut().retain(|other| !Rc::ptr_eq(other, &segment));
@@ -168,6 +171,33 @@ impl Storage for Memory {
 
     fn resource(&self, segment: &Handle, range: Range<u64>) -> *const u8 {
         self.base(segment).as_ptr().wrapping_add(range.start as usize)
+    }
+}
+
+impl AsPaging for Handle {
+    fn paging(&self) -> Option<&dyn Paging> {
+        Some(self)
+    }
+}
+
+impl Paging for Handle {
+    fn failed_decommit(&self) -> Released {
+        unreachable!("no decommit fails")
+    }
+
+    unsafe fn unmap(&self, range: Range<u64>) -> bool {
+        let Self(segment, memory) = self;
+        let committed = units(range.clone()).filter(|&unit| segment.committed[unit].get());
+        memory.set_committed(segment, committed, false);
+        units(range)
+            .for_each(|unit| assert!(!segment.unmapped[unit].replace(true), "unmapped twice"));
+        true
+    }
+
+    fn disown(&self) {}
+
+    fn huge_pages(&self) -> Option<&dyn HugePaging> {
+        None
     }
 }
 

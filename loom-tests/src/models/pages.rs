@@ -4,10 +4,13 @@ use std::{cell::Cell, rc::Rc};
 
 use super::{
     check,
-    memory::{Memory, PAGE},
+    memory::{Handle, Memory, PAGE},
     race,
 };
-use crate::pages::{Pages, Run, Source, Zone};
+use crate::{
+    pages::{Pages, Run, Source, Zone},
+    storage::{Paging, Storage},
+};
 
 struct Heap(Pages<Memory>);
 
@@ -211,6 +214,63 @@ fn a_dedicated_segment_changes_hands() {
         race(&heap, 2, move |heap, index| match index {
             0 => heap.cycle(1),
             _ => cycle(heap),
+        });
+        heap.assert_balanced();
+    });
+}
+
+/// Whoever retires the last page closes the segment, after every other thread has done with it.
+#[test]
+fn a_segment_is_unmapped_piece_by_piece() {
+    check(3, || {
+        let heap = Heap::idle(8);
+        let runs = [heap.reuse(3), heap.reuse(3)].map(Cell::new);
+        race(&Rc::new((Rc::clone(&heap), runs)), 2, |(heap, runs), index| {
+            heap.free(runs[index].take().unwrap());
+            heap.0.unmap_free(0);
+        });
+        heap.assert_balanced();
+    });
+}
+
+#[test]
+fn unmapping_races_a_reuse_and_growth() {
+    check(3, || {
+        let heap = Heap::idle(8);
+        let live = heap.reuse(1).unwrap();
+        race(&heap, 2, |heap, index| match index {
+            0 => _ = heap.0.unmap_free(0),
+            _ => heap.free(heap.take(5).expect("the budget has room")),
+        });
+        heap.free(live);
+        heap.assert_balanced();
+    });
+}
+
+/// The record of a segment whose pages have moved can pass to another while a trim looks at it.
+#[test]
+#[allow(unsafe_code)]
+fn moving_a_run_to_a_new_segment_races_a_trim() {
+    check(3, || {
+        let heap = Heap::idle(4);
+        let run = Cell::new(heap.reuse(2));
+        race(&Rc::new((Rc::clone(&heap), run)), 2, |(heap, run), index| {
+            let Some(old) = (index == 1).then(|| run.take()).flatten() else {
+                heap.0.trim();
+                return;
+            };
+            let memory = &heap.0.storage;
+            memory.set_owned(old.address().0, old.bytes(), false);
+            let mover = |segment: &Handle, range| {
+                // SAFETY: the mock only keeps accounts.
+                unsafe { segment.unmap(range) };
+                memory.allocate(4 * PAGE).ok().filter(|new| memory.commit(new, 0..3 * PAGE).is_ok())
+            };
+            let (from, to) = ((old.place(), old.bytes()), (3 * PAGE, 4 * PAGE));
+            // SAFETY: the run is held, and passed on next.
+            let new = unsafe { heap.0.move_to_new_segment(from, to, mover) }.unwrap();
+            heap.0.moved_out(old);
+            heap.free(heap.own(new));
         });
         heap.assert_balanced();
     });

@@ -1,6 +1,6 @@
 //! The whole `Pool`: revocation, thread exit, teardown and the budget.
 
-use std::rc::Rc;
+use std::{rc::Rc, time::Duration};
 
 use super::{
     check, check_on,
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     api::pool::Pool,
-    sync::{locals, membarrier::System},
+    sync::{Timer, locals, membarrier::System},
 };
 
 #[test]
@@ -29,6 +29,32 @@ fn a_trim_revokes_a_heap_whose_owner_is_at_work() {
             });
         }
     }
+}
+
+#[test]
+fn a_partial_trim_takes_from_a_heap_whose_owner_is_at_work() {
+    check(2, || {
+        let user = Rc::new(User::new(24));
+        drop([user.take(RUN), user.take(RUN)]);
+        race(&user, 2, |user, index| match index {
+            0 => user.cycle(RUN),
+            _ => _ = user.pool.trim_to(RUN),
+        });
+        user.assert_balanced();
+    });
+}
+
+/// The timer's thread may be the one that closes the pool, and the one that ends it.
+#[test]
+fn a_timer_decays_the_pool_while_it_is_used_and_dropped() {
+    check(2, || {
+        let user = User::with(Pool::builder().release_after(Duration::ZERO), 24);
+        user.cycle(RUN);
+        let (held, memory) = (user.take(RUN), user.memory.clone());
+        drop((user, held));
+        Timer::join_all();
+        assert_eq!(memory.segments(), 0);
+    });
 }
 
 #[test]

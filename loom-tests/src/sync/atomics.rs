@@ -86,6 +86,7 @@ macro_rules! integer {
             $name,
             $type,
             |value: $type| value ^ 0x5A5A_5A5A,
+            swap = |_, new| new,
             fetch_add = <$type>::wrapping_add,
             fetch_sub = <$type>::wrapping_sub,
             fetch_max = <$type>::max,

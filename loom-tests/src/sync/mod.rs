@@ -5,6 +5,9 @@ pub(crate) mod globals;
 pub(crate) mod locals;
 pub(crate) mod membarrier;
 
+use std::{cell::RefCell, io, time::Duration};
+
+use loom::thread::JoinHandle;
 pub(crate) use loom::{
     cell::Cell,
     sync::{Arc, atomic::fence},
@@ -48,6 +51,33 @@ impl Clock {
 
     pub(crate) fn nanoseconds(&self) -> u64 {
         0
+    }
+
+    pub(crate) fn coarse_nanoseconds(&self) -> u64 {
+        0
+    }
+}
+
+/// Does its work once, at any moment, on a thread that the model joins when it ends.
+pub(crate) struct Timer;
+
+std::thread_local! {
+    static TIMERS: RefCell<Vec<JoinHandle<()>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Timer {
+    pub(crate) fn start(_: Duration, mut work: impl FnMut() + 'static) -> io::Result<Self> {
+        let thread = loom::thread::spawn(move || (work(), drop(work), locals::destroy()).0);
+        TIMERS.with_borrow_mut(|timers| timers.push(thread));
+        Ok(Self)
+    }
+
+    pub(crate) fn set_period(&self, _: Duration) {}
+
+    pub(crate) fn stop(&self) {}
+
+    pub(crate) fn join_all() {
+        TIMERS.take().into_iter().for_each(|thread| thread.join().unwrap());
     }
 }
 

@@ -61,10 +61,27 @@ impl Directory {
 
     #[cold]
     pub(super) fn make(&self, start: *mut u8) -> Option<&Entry> {
-        fn at<T: Default>(level: &Level<T>, index: usize) -> Option<&T> {
-            level.get_or_fill(|| Array::new(FAN_OUT, |_| T::default())).ok()?.get(index)
-        }
+        self.make_with(start, Spare::new()?)
+    }
+
+    /// Allocates nothing, and so fails only for an address of more bits than systems give unasked.
+    pub(super) fn make_with(&self, start: *mut u8, spare: Spare) -> Option<&Entry> {
         let [high, middle, low] = path(start);
-        at(at(at(&self.0, high)?, middle)?, low)
+        let level = self.0.get_or_take(spare.0)?.get(high)?;
+        level.get_or_take(spare.1)?.get(middle)?.get_or_take(spare.2)?.get(low)
+    }
+}
+
+/// All that one more entry can need.
+pub(super) struct Spare(Level<Level<Level<Entry>>>, Level<Level<Entry>>, Level<Entry>);
+
+impl Spare {
+    pub(super) fn new() -> Option<Self> {
+        fn level<T: Default>() -> Option<Level<T>> {
+            let level = Level::new();
+            level.get_or_fill(|| Array::new(FAN_OUT, |_| T::default())).ok()?;
+            Some(level)
+        }
+        Some(Self(level()?, level()?, level()?))
     }
 }

@@ -5,10 +5,12 @@
 mod decay;
 mod directory;
 mod pooled;
+mod realloc;
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     fmt, ptr,
+    time::Duration,
 };
 
 use self::{
@@ -16,7 +18,10 @@ use self::{
     pooled::{Found, Pooled},
 };
 use super::stats::Stats;
-use crate::{meta::OnceBox, sync::membarrier};
+use crate::{
+    error::AllocError, meta::OnceBox, pages::HugePages, storage::os::keeping_last_error,
+    sync::membarrier,
+};
 
 /// A global allocator that serves requests of 64 KiB and more from pooled pages, and passes the
 /// rest to an inner allocator.
@@ -34,10 +39,11 @@ use crate::{meta::OnceBox, sync::membarrier};
 /// The inner allocator also gets what the pages cannot serve: alignments above a page, any request
 /// once the system refuses memory, and everything on a target without virtual memory.
 ///
-/// There is no background thread. Memory that has not been needed for a second or two is released
-/// in the course of later calls.
+/// Memory that has not been needed for a second or two is released in the course of later allocations,
+/// however small. There is no thread unless [`release_after`](Self::release_after) asks for one.
 pub struct PoolAlloc<A = System> {
     inner: A,
+    huge_pages: HugePages,
     pooled: OnceBox<Pooled>,
 }
 
@@ -51,7 +57,35 @@ impl PoolAlloc {
 impl<A> PoolAlloc<A> {
     /// An allocator that passes small requests to `inner`.
     pub const fn with_inner(inner: A) -> Self {
-        Self { inner, pooled: OnceBox::new() }
+        Self { inner, huge_pages: HugePages::Earned, pooled: OnceBox::new() }
+    }
+
+    /// Says when to ask for huge pages: by default, [`HugePages::Earned`]. It has no effect once the
+    /// allocator has been used.
+    #[must_use]
+    pub const fn huge_pages(mut self, when: HugePages) -> Self {
+        self.huge_pages = when;
+        self
+    }
+
+    /// Gives back memory that has not been needed for `period`, and no sooner, even while the program
+    /// makes no call. It goes before twice that time has passed.
+    ///
+    /// The first call starts one sleeping thread, and later ones change its period.
+    ///
+    /// ```
+    /// #[global_allocator]
+    /// static ALLOC: tensorpool::PoolAlloc = tensorpool::PoolAlloc::new();
+    ///
+    /// ALLOC.release_after(std::time::Duration::from_secs(10))?;
+    /// # Ok::<(), tensorpool::AllocError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`AllocError::Storage`] if the system has no thread to give. Memory then goes back as before.
+    pub fn release_after(&'static self, period: Duration) -> Result<(), AllocError> {
+        self.pooled()?.engine.decay_every(period)
     }
 
     /// The counters of the pooled requests. A failure is a request that fell back to the inner allocator.
@@ -64,26 +98,57 @@ impl<A> PoolAlloc<A> {
         self.pooled.get().map_or(0, |pooled| pooled.engine.trim())
     }
 
-    /// A pooled allocation, and the offset from which it is known to be zero.
+    /// Like [`Pool::trim_to`](crate::Pool::trim_to).
+    pub fn trim_to(&self, idle_bytes: u64) -> u64 {
+        self.pooled.get().map_or(0, |pooled| pooled.engine.trim_to(idle_bytes))
+    }
+
     #[inline]
-    fn pooled(&self, layout: Layout) -> Option<(*mut u8, usize)> {
+    fn pooled(&self) -> Result<&Pooled, AllocError> {
+        self.pooled.get_or_fill(|| Pooled::new(self.huge_pages))
+    }
+
+    /// Serves a request of `bytes` with `pooled` if it is large, or else with `inner`.
+    #[inline(always)]
+    fn serve(
+        &self,
+        bytes: usize,
+        pooled: impl FnOnce(&Pooled) -> Option<*mut u8>,
+        inner: impl Fn() -> *mut u8,
+    ) -> *mut u8 {
         if !cfg!(any(unix, windows)) {
-            return None;
+            return inner();
         }
-        if decay::should_look() {
-            self.look_at_the_clock();
-        }
-        if layout.size() < MIN_BYTES {
-            return None;
-        }
-        never_unwind(|| self.pooled.get_or_fill(Pooled::new).ok()?.allocate(layout))
+        keeping_last_error(|| {
+            if decay::should_look() {
+                self.look_at_the_clock();
+            }
+            let large = (bytes >= MIN_BYTES).then(|| never_unwind(|| pooled(self.pooled().ok()?)));
+            match large.flatten().unwrap_or_else(&inner) {
+                start if start.is_null() && self.make_room(bytes) => inner(),
+                start => start,
+            }
+        })
     }
 
     #[cold]
+    #[inline(never)]
     fn look_at_the_clock(&self) {
-        // A program's first call comes before its second thread, while this is instant.
-        membarrier::prepare();
-        never_unwind(|| self.pooled.get().map(Pooled::decay_if_due));
+        decay::look_later();
+        match self.pooled.get() {
+            Some(pooled) => never_unwind(|| pooled.decay_if_due()),
+            // A program's first call comes before its second thread, while this is instant.
+            None => membarrier::prepare(),
+        }
+    }
+
+    /// Gives back what may have kept the inner allocator from serving `bytes`, and says whether there was any.
+    #[cold]
+    #[inline(never)]
+    fn make_room(&self, bytes: usize) -> bool {
+        never_unwind(|| {
+            self.pooled.get().is_some_and(|pooled| pooled.engine.make_way_for(bytes as u64))
+        })
     }
 
     /// Runs `work` on a pooled allocation. A large request may have fallen back to the inner allocator.
@@ -100,7 +165,8 @@ impl<A> PoolAlloc<A> {
     ) -> Option<R> {
         let pooled = (layout.size() >= MIN_BYTES).then(|| self.pooled.get())??;
         // SAFETY: the caller's promise.
-        never_unwind(|| Some(work(pooled, unsafe { pooled.find(start, layout) }?)))
+        let find = || unsafe { pooled.find(start, layout) };
+        never_unwind(|| keeping_last_error(|| Some(work(pooled, find()?))))
     }
 }
 
@@ -126,18 +192,15 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for PoolAlloc<A> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises hold for the inner allocator too.
-        self.pooled(layout).map_or_else(|| unsafe { self.inner.alloc(layout) }, |(start, _)| start)
+        let inner = || unsafe { self.inner.alloc(layout) };
+        self.serve(layout.size(), |pooled| Some(pooled.allocate(layout)?.0), inner)
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        let Some((start, dirty_bytes)) = self.pooled(layout) else {
-            // SAFETY: as in `alloc`.
-            return unsafe { self.inner.alloc_zeroed(layout) };
-        };
-        // SAFETY: the dirty bytes are within the new allocation.
-        unsafe { start.write_bytes(0, dirty_bytes) };
-        start
+        // SAFETY: as in `alloc`.
+        let inner = || unsafe { self.inner.alloc_zeroed(layout) };
+        self.serve(layout.size(), |pooled| pooled.allocate_zeroed(layout), inner)
     }
 
     #[inline]
@@ -154,28 +217,32 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for PoolAlloc<A> {
     unsafe fn realloc(&self, start: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         // SAFETY: the caller promises that the new size makes a valid layout.
         let new_layout = unsafe { Layout::from_size_align_unchecked(new_size, layout.align()) };
-        let resize = |pooled: &Pooled, found: Found<'_>| {
-            new_size >= MIN_BYTES && pooled.resize(found, new_size)
+        let copy_to = |moved: *mut u8| {
+            if !moved.is_null() {
+                // SAFETY: two live allocations, each at least this long. The old one is the caller's.
+                unsafe {
+                    ptr::copy_nonoverlapping(start, moved, layout.size().min(new_size));
+                    self.dealloc(start, layout);
+                }
+            }
+            moved
         };
         // SAFETY: the caller's promise.
-        let moved = match unsafe { self.if_pooled(start, layout, resize) } {
-            Some(true) => return start,
+        if unsafe { self.if_pooled(start, layout, |_, _| ()) }.is_some() {
+            let pooled = |pooled: &Pooled| {
+                // SAFETY: as above.
+                pooled.reallocate(unsafe { pooled.find(start, layout) }?, new_layout)
+            };
             // SAFETY: the caller promises that the new size is not zero.
-            Some(false) => unsafe { self.alloc(new_layout) },
-            None => match self.pooled(new_layout) {
-                Some((moved, _)) => moved,
-                // SAFETY: the inner allocator made it.
-                None => return unsafe { self.inner.realloc(start, layout, new_size) },
-            },
-        };
-        if !moved.is_null() {
-            // SAFETY: two live allocations, each at least this long. The old one is the caller's.
-            unsafe {
-                ptr::copy_nonoverlapping(start, moved, layout.size().min(new_size));
-                self.dealloc(start, layout);
-            }
+            let inner = || copy_to(unsafe { self.inner.alloc(new_layout) });
+            return self.serve(new_size, pooled, inner);
         }
-        moved
+        // A large one is the inner allocator's because the pages could not serve it, and stays there.
+        let is_small = layout.size() < MIN_BYTES;
+        let pooled =
+            |pooled: &Pooled| is_small.then(|| Some(copy_to(pooled.allocate(new_layout)?.0)))?;
+        // SAFETY: the inner allocator made it.
+        self.serve(new_size, pooled, || unsafe { self.inner.realloc(start, layout, new_size) })
     }
 }
 

@@ -8,32 +8,35 @@
 use std::{alloc::Layout, mem::ManuallyDrop};
 
 use super::{
-    decay::Timer,
+    decay::Schedule,
     directory::{Directory, Entry},
 };
 use crate::{
     engine::{Handle, Lease, Placement, Serves},
     error::AllocError,
-    pages::{Limits, Pages},
-    storage::SystemStorage,
+    pages::{HugePages, Limits, Pages},
+    policy::GIANT_BYTES,
+    storage::{SystemStorage, sparse},
 };
 
 /// A live allocation.
 pub(super) struct Found<'a> {
-    entry: &'a Entry,
-    lease: ManuallyDrop<Lease<SystemStorage>>,
+    pub(super) entry: &'a Entry,
+    pub(super) lease: ManuallyDrop<Lease<SystemStorage>>,
 }
 
 pub(super) struct Pooled {
     pub(super) engine: Handle<SystemStorage>,
-    directory: Directory,
-    timer: Timer,
+    pub(super) directory: Directory,
+    pub(super) huge_pages: HugePages,
+    schedule: Schedule,
 }
 
 impl Pooled {
-    pub(super) fn new() -> Result<Self, AllocError> {
-        let engine = Handle::new(Pages::on_host(SystemStorage, Limits::default())?, Serves::Runs)?;
-        Ok(Self { engine, directory: Directory::default(), timer: Timer::new() })
+    pub(super) fn new(huge_pages: HugePages) -> Result<Self, AllocError> {
+        let limits = Limits { huge_pages, ..Limits::default() };
+        let engine = Handle::new(Pages::on_host(SystemStorage, limits)?, Serves::Runs)?;
+        Ok(Self { engine, directory: Directory::default(), huge_pages, schedule: Schedule::new() })
     }
 
     /// An allocation, and the offset from which it is known to be zero.
@@ -44,6 +47,14 @@ impl Pooled {
             Some(lease) => Some((self.enter(lease)?, layout.size())),
             None => self.allocate_slowly(bytes, alignment),
         }
+    }
+
+    /// A zeroed allocation.
+    #[inline]
+    pub(super) fn allocate_zeroed(&self, layout: Layout) -> Option<*mut u8> {
+        let (start, dirty_bytes) = self.allocate(layout)?;
+        // SAFETY: the dirty bytes are within the new allocation, which is never freed after an error.
+        unsafe { sparse::clear(start, dirty_bytes) }.ok().map(|()| start)
     }
 
     #[inline(never)]
@@ -62,7 +73,7 @@ impl Pooled {
 
     /// Puts a lease in the directory, and returns its address.
     #[inline(always)]
-    fn enter(&self, lease: Lease<SystemStorage>) -> Option<*mut u8> {
+    pub(super) fn enter(&self, lease: Lease<SystemStorage>) -> Option<*mut u8> {
         let (start, record) = (lease.address(), lease.into_record());
         let Some(entry) = self.directory.get(start).or_else(|| self.directory.make(start)) else {
             // SAFETY: it is the lease from above.
@@ -96,16 +107,17 @@ impl Pooled {
     #[inline]
     pub(super) fn free(found: Found<'_>) {
         found.entry.clear();
-        drop(ManuallyDrop::into_inner(found.lease));
-    }
-
-    /// Changes the size of an allocation without moving it, if the pages after it allow.
-    pub(super) fn resize(&self, mut found: Found<'_>, bytes: usize) -> bool {
-        self.engine.resize(&mut found.lease, bytes as u64)
+        let bytes = found.lease.requested_bytes();
+        // A table that is sparse in other places each time would end up resident all over.
+        // SAFETY: the bytes are the lease's, which is never freed after an error.
+        let thin = || unsafe { sparse::thin(found.lease.address(), bytes as usize) };
+        if bytes < GIANT_BYTES || thin().is_ok() {
+            drop(ManuallyDrop::into_inner(found.lease));
+        }
     }
 
     pub(super) fn decay_if_due(&self) {
-        if self.timer.is_due() {
+        if !self.engine.has_timer() && self.schedule.is_due() {
             self.engine.decay();
         }
     }

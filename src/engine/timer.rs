@@ -1,0 +1,35 @@
+//! Decay without any call from the program.
+
+use std::time::Duration;
+
+use super::state::Handle;
+use crate::{
+    error::{AllocError, StorageError, StorageErrorKind},
+    policy::LEAST_PERIOD,
+    storage::Storage,
+    sync::{Timer, catch_panic},
+};
+
+impl<S: Storage> Handle<S> {
+    /// Has the pool's one thread decay it once in each `period`, until it closes.
+    pub(crate) fn decay_every(&self, period: Duration) -> Result<(), AllocError> {
+        let period = period.max(LEAST_PERIOD);
+        let start = || {
+            // A handle would keep the pool open.
+            let pin = self.pin();
+            // A panic in the storage leaves the pool whole, and has gone to the panic hook.
+            let decay = move || {
+                _ = catch_panic(|| pin.engine().upgrade().into_iter().for_each(|pool| pool.decay()))
+            };
+            Timer::start(period, decay).map_err(|error| {
+                let message = format!("could not start the thread that releases memory: {error}");
+                StorageError::new(StorageErrorKind::Other, message).into()
+            })
+        };
+        self.timer.get_or_fill(start).map(|timer| timer.set_period(period))
+    }
+
+    pub(crate) fn has_timer(&self) -> bool {
+        self.timer.get().is_some()
+    }
+}

@@ -1,0 +1,87 @@
+//! Giving the memory behind claimed pages back, so that the system really has it.
+
+use std::ops::Range;
+
+use super::{map::Pages, segment::Claim};
+use crate::storage::{Released, Storage};
+
+impl<S: Storage> Pages<S> {
+    /// Decommits what it can of a claim, and returns those bytes.
+    #[allow(unsafe_code)]
+    pub(super) fn decommit(&self, mut claim: Claim<'_, S::Segment>) -> u64 {
+        self.end_probe(&claim);
+        let chunks = self.huge_paging(&claim).map(|(_, chunks)| chunks);
+        if let Some(chunks) = chunks {
+            // With the rest of a chunk that has nothing else in it, a huge page goes whole.
+            let Range { start, end } = claim.pages;
+            for rest in [chunks.floor(start)..start, end..chunks.ceil(end)] {
+                claim.segment.claim_unbacked(rest).into_iter().for_each(|rest| claim.join(rest));
+            }
+            self.split_edges(&claim);
+        }
+        let (released, mut outcome) = self.decommit_stretches(&claim);
+        if let Some((paging, chunks)) = self.huge_paging(&claim) {
+            let full = chunks.within(&claim.pages);
+            if outcome == Released::Yes && !full.is_empty() {
+                // SAFETY: the claim holds these pages.
+                outcome = unsafe { paging.reset(self.byte_range(&full)) };
+            }
+        }
+        if outcome == Released::Lost {
+            return released + self.retire(claim);
+        }
+        // The chunk that ran ahead may have left resident pages that are not backed.
+        let (segment, pages) = (claim.segment, claim.pages.clone());
+        if let (Some(chunks), Some(ahead)) = (chunks, segment.ahead())
+            && (chunks.floor(pages.start)..pages.end).contains(&ahead)
+            && segment.replace_ahead(None).is_some()
+        {
+            let chunk = chunks.around(ahead);
+            let held = chunk.start.max(pages.start)..chunk.end.min(pages.end);
+            _ = self.storage.decommit(claim.resource(), self.byte_range(&held));
+            self.take_back_ahead(&claim, ahead);
+        }
+        released
+    }
+
+    /// Decommits the unbacked pages of the chunk that ran ahead from `chunk_start`.
+    pub(super) fn take_back_ahead(&self, claim: &Claim<'_, S::Segment>, chunk_start: u32) {
+        let Some((_, chunks)) = self.huge_paging(claim) else { return };
+        for pages in claim.segment.bitmap.stretches(chunks.around(chunk_start), false) {
+            if let Some(unbacked) = claim.segment.claim_unbacked(pages) {
+                self.split_edges(&unbacked);
+                _ = self.storage.decommit(unbacked.resource(), self.byte_range(&unbacked.pages));
+            }
+        }
+    }
+
+    /// Splits the huge pages that a claim has only a part of.
+    fn split_edges(&self, claim: &Claim<'_, S::Segment>) {
+        let Some((paging, chunks)) = self.huge_paging(claim) else { return };
+        let Range { start, end } = claim.pages;
+        let edges = if chunks.floor(start) == chunks.floor(end - 1) { 1 } else { 2 };
+        for page in [start, end - 1].into_iter().take(edges) {
+            let chunk = chunks.around(page);
+            if chunk.start < start || end < chunk.end {
+                paging.split(self.byte_range(&chunk), self.geometry.bytes(page));
+            }
+        }
+    }
+
+    /// The bytes that went, and what became of the rest.
+    fn decommit_stretches(&self, claim: &Claim<'_, S::Segment>) -> (u64, Released) {
+        let (bitmap, mut released, mut outcome) = (&claim.segment.bitmap, 0, Released::Yes);
+        for pages in bitmap.stretches(claim.pages.clone(), true) {
+            let bytes = self.geometry.bytes(pages.len() as u32);
+            if self.storage.decommit(claim.resource(), self.byte_range(&pages)).is_ok() {
+                bitmap.set_backed(pages, false);
+                self.budget.refund(bytes);
+                released += bytes;
+            } else {
+                outcome =
+                    self.paging(claim).map_or(Released::No, |paging| paging.failed_decommit());
+            }
+        }
+        (released, outcome)
+    }
+}

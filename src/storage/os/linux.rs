@@ -1,0 +1,124 @@
+//! What only Linux has: transparent huge pages, and moving pages to another address.
+
+use std::{
+    ffi::{c_int, c_void},
+    mem::MaybeUninit,
+    ops::Range,
+    ptr::NonNull,
+    sync::atomic::Ordering::Relaxed,
+};
+
+use libc::{MADV_HUGEPAGE, MADV_NOHUGEPAGE, PROT_NONE};
+
+use super::{Mapping, address_limit, page_bytes, replace};
+use crate::{
+    policy::LEAD_BYTES,
+    storage::paging::{HugePaging, Released},
+};
+
+// The `libc` crate has these for some Linux targets only.
+const MADV_COLD: c_int = 20;
+const MADV_POPULATE_WRITE: c_int = 23;
+const MREMAP_MAYMOVE: c_int = 1;
+const RUSAGE_THREAD: c_int = 1;
+
+/// What one page of 8-byte page-table entries covers: 2 MiB with 4 KiB pages, 512 MiB with 64 KiB.
+fn chunk_bytes() -> usize {
+    page_bytes() / 8 * page_bytes()
+}
+
+/// A new mapping of `bytes` should start at an address that is `.1` modulo `.0`.
+pub(super) fn alignment(bytes: usize) -> (usize, usize) {
+    match bytes > chunk_bytes() && address_limit().is_none() {
+        true => (chunk_bytes(), (LEAD_BYTES as usize).wrapping_neg()),
+        false => (page_bytes(), 0),
+    }
+}
+
+/// For advice that changes no contents, and that a kernel may not know.
+pub(super) fn advise(start: *mut c_void, bytes: usize, advice: c_int) {
+    // SAFETY: no caller's advice changes what any address holds.
+    unsafe { libc::madvise(start, bytes, advice) };
+}
+
+/// The calling thread's page faults so far.
+fn faults() -> usize {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: it writes one `rusage`, and zeros are a valid one.
+    unsafe {
+        libc::getrusage(RUSAGE_THREAD, usage.as_mut_ptr());
+        usage.assume_init().ru_minflt as usize
+    }
+}
+
+impl HugePaging for Mapping {
+    fn chunk_bytes(&self) -> u64 {
+        chunk_bytes() as u64
+    }
+
+    fn advise(&self, range: Range<u64>) {
+        self.is_advised.store(true, Relaxed);
+        let (start, bytes) = self.span(range);
+        advise(start, bytes, MADV_HUGEPAGE);
+    }
+
+    fn split(&self, chunk: Range<u64>, page: u64) {
+        if self.is_advised.load(Relaxed) {
+            // The kernel would fill the hole again to make a huge page.
+            let (start, bytes) = self.span(chunk);
+            advise(start, bytes, MADV_NOHUGEPAGE);
+            // It frees no part of a huge page until it has split it, which this makes it do.
+            advise(self.span(page..page).0, page_bytes(), MADV_COLD);
+        }
+    }
+
+    fn is_written(&self, end: u64) -> bool {
+        // A page that was only read is the shared page of zeros, and takes a fault to become writable.
+        const SAMPLE_PAGES: usize = 8;
+        let (start, bytes) =
+            self.span(end.saturating_sub((SAMPLE_PAGES * page_bytes()) as u64)..end);
+        let before = faults();
+        advise(start, bytes, MADV_POPULATE_WRITE);
+        faults().wrapping_sub(before) <= SAMPLE_PAGES / 2
+    }
+
+    unsafe fn reset(&self, range: Range<u64>) -> Released {
+        let (start, bytes) = self.span(range);
+        // SAFETY: the caller's promise.
+        let released = unsafe { replace(start, bytes, PROT_NONE) };
+        if released == Released::Yes {
+            advise(start, bytes, MADV_NOHUGEPAGE);
+        }
+        released
+    }
+}
+
+impl Mapping {
+    /// Moves the pages of `range` to the start of a new mapping, which is committed up to `rest` and
+    /// ends with it. If that fails, nothing has moved.
+    ///
+    /// # Safety
+    ///
+    /// `range` is whole committed pages that nothing else refers to, and no longer than `rest.start`.
+    /// If they move, the caller disowns this mapping and never uses their addresses again.
+    pub(crate) unsafe fn move_out(
+        &self,
+        range: Range<u64>,
+        rest: Range<u64>,
+        huge: bool,
+    ) -> Option<Self> {
+        let ((start, bytes), new_bytes) = (self.span(range), usize::try_from(rest.end).ok()?);
+        // Only a range with the same advice throughout can grow.
+        self.is_advised.fetch_or(huge, Relaxed);
+        advise(start, bytes, if huge { MADV_HUGEPAGE } else { MADV_NOHUGEPAGE });
+        // SAFETY: the caller's promise, and the kernel chooses the address, so nothing is replaced.
+        let moved = unsafe { libc::mremap(start, bytes, new_bytes, MREMAP_MAYMOVE) };
+        let moved = NonNull::new(moved.cast()).filter(|_| moved != libc::MAP_FAILED)?;
+        let mapping = Self::new(moved, new_bytes, [0; 2]);
+        mapping.is_advised.store(true, Relaxed);
+        let (start, bytes) = mapping.span(rest);
+        // SAFETY: within the new mapping, where nothing is in use. A failure only leaves it charged.
+        unsafe { libc::mprotect(start, bytes, PROT_NONE) };
+        Some(mapping)
+    }
+}

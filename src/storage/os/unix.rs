@@ -1,0 +1,237 @@
+//! Address space and pages through `mmap`.
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+#[path = "linux.rs"]
+mod linux;
+
+use std::{
+    ffi::{c_int, c_void},
+    io,
+    ops::Range,
+    ptr::{self, NonNull},
+    sync::atomic::Ordering::Relaxed,
+};
+
+use libc::{MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
+
+use crate::{
+    error::{StorageError, StorageErrorKind},
+    sanitizer,
+    storage::paging::{HugePaging, Paging, Released},
+    sync::AtomicBool,
+};
+
+const IS_LINUX: bool = cfg!(any(target_os = "linux", target_os = "android"));
+const WRITABLE: c_int = PROT_READ | PROT_WRITE;
+
+/// Whether a mapping has been refused because `mlockall` is in force. It only steers.
+static IS_LOCKED: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn page_bytes() -> usize {
+    // SAFETY: it only reads a constant.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// The most address space that the process may have, if there is a limit.
+pub(crate) fn address_limit() -> Option<u64> {
+    #[allow(clippy::unnecessary_cast)] // The type of a limit varies by system.
+    let limit = |resource| {
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: it writes one `rlimit`.
+        unsafe { libc::getrlimit(resource, &mut limit) };
+        (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as u64)
+    };
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    if IS_LOCKED.load(Relaxed) {
+        return limit(libc::RLIMIT_MEMLOCK);
+    }
+    #[cfg(not(target_os = "openbsd"))]
+    return limit(libc::RLIMIT_AS);
+    #[cfg(target_os = "openbsd")]
+    limit(libc::RLIMIT_DATA)
+}
+
+/// Sets the lowest bit of a flag for each resident page from `start` on, and says whether it could.
+pub(crate) fn find_resident(start: *mut u8, flags: &mut [u8]) -> bool {
+    #[cfg(not(target_os = "openbsd"))]
+    // SAFETY: it writes one flag for each page, and does not access the pages.
+    return unsafe {
+        libc::mincore(start.cast(), flags.len() * page_bytes(), flags.as_mut_ptr().cast()) == 0
+    };
+    #[cfg(target_os = "openbsd")]
+    false
+}
+
+/// Gives pages back. They stay committed, and read as zero.
+///
+/// # Safety
+///
+/// They are whole committed pages of a [`Mapping`], and nothing else refers to them.
+pub(crate) unsafe fn discard(start: *mut u8, bytes: usize) -> Released {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match IS_LINUX {
+            true if libc::madvise(start.cast(), bytes, libc::MADV_DONTNEED) == 0 => Released::Yes,
+            true => Released::No,
+            // Elsewhere `MADV_DONTNEED` does not clear.
+            false => replace(start.cast(), bytes, WRITABLE),
+        }
+    }
+}
+
+/// Maps new pages over old ones. POSIX lets a failure leave the range unmapped.
+///
+/// # Safety
+///
+/// They are whole pages of a [`Mapping`], and nothing else refers to them.
+unsafe fn replace(start: *mut c_void, bytes: usize, access: c_int) -> Released {
+    // SAFETY: the caller's promise.
+    match unsafe { libc::mmap(start, bytes, access, MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0) } {
+        MAP_FAILED => Released::Lost,
+        _ => Released::Yes,
+    }
+}
+
+/// Here only a system call that fails changes `errno`, as with `malloc`.
+#[inline(always)]
+pub(crate) fn keeping_last_error<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+/// A reservation. Only its committed pages are writable, so that strict overcommit, `ulimit -d` and
+/// `mlockall` charge for little else.
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+    /// What was mapped before and after, in order to align it.
+    slack_bytes: [usize; 2],
+    /// Set by a thread that holds some of the pages, and so before the thread that drops it has all.
+    is_disowned: AtomicBool,
+    /// Whether any of it was ever advised to be huge. It only steers.
+    #[cfg_attr(not(any(target_os = "linux", target_os = "android")), allow(dead_code))]
+    is_advised: AtomicBool,
+}
+
+// SAFETY: a mapping belongs to the process, and this value never accesses its bytes.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+fn out_of_memory(message: &'static str) -> StorageError {
+    StorageError::fixed(StorageErrorKind::OutOfMemory, message)
+}
+
+impl Mapping {
+    pub(crate) fn reserve(bytes: usize) -> Result<Self, StorageError> {
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        let (period, phase) = linux::alignment(bytes);
+        #[cfg(not(any(target_os = "linux", target_os = "android")))]
+        let (period, phase) = (page_bytes(), 0_usize);
+        let slack = period - page_bytes();
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let mapped = unsafe {
+            libc::mmap(ptr::null_mut(), bytes + slack, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0)
+        };
+        if mapped == MAP_FAILED && io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN) {
+            IS_LOCKED.store(true, Relaxed);
+        }
+        let mapped = (NonNull::new(mapped.cast::<u8>()).filter(|_| mapped != MAP_FAILED))
+            .ok_or(out_of_memory("mmap found no address space"))?;
+        let before = phase.wrapping_sub(mapped.addr().get()) & (period - 1);
+        // SAFETY: between two page-aligned addresses, `before` is within the slack.
+        let mapping = Self::new(unsafe { mapped.add(before) }, bytes, [before, slack - before]);
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        linux::advise(mapped.as_ptr().cast(), bytes + slack, libc::MADV_NOHUGEPAGE);
+        Ok(mapping)
+    }
+
+    fn new(start: NonNull<u8>, bytes: usize, slack_bytes: [usize; 2]) -> Self {
+        let [is_disowned, is_advised] = [false; 2].map(AtomicBool::new);
+        Self { start, bytes, slack_bytes, is_disowned, is_advised }
+    }
+
+    pub(crate) fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub(crate) fn commit(&self, range: Range<u64>) -> Result<(), StorageError> {
+        let (start, bytes) = self.span(range);
+        // SAFETY: within the mapping, and access only widens.
+        match unsafe { libc::mprotect(start, bytes, WRITABLE) } {
+            0 => Ok(()),
+            _ => Err(out_of_memory("mprotect could not commit memory")),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `range` is whole pages of this mapping, and nothing refers to them.
+    pub(crate) unsafe fn decommit(&self, range: Range<u64>) -> bool {
+        let (start, bytes) = self.span(range);
+        // SAFETY: the caller's promise.
+        let released = unsafe {
+            if IS_LINUX { discard(start.cast(), bytes) } else { replace(start, bytes, PROT_NONE) }
+        };
+        released == Released::Yes
+    }
+
+    /// Only Linux can move pages.
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    #[cfg(not(any(target_os = "linux", target_os = "android")))]
+    pub(crate) unsafe fn move_out(&self, _: Range<u64>, _: Range<u64>, _: bool) -> Option<Self> {
+        None
+    }
+
+    /// Ranges lie within the mapping, whose size fitted a `usize`.
+    fn span(&self, range: Range<u64>) -> (*mut c_void, usize) {
+        let start = self.start.as_ptr().wrapping_add(range.start as usize);
+        (start.cast(), (range.end - range.start) as usize)
+    }
+}
+
+impl Paging for Mapping {
+    fn failed_decommit(&self) -> Released {
+        if IS_LINUX { Released::No } else { Released::Lost }
+    }
+
+    unsafe fn unmap(&self, range: Range<u64>) -> bool {
+        let (start, bytes) = self.span(range);
+        sanitizer::unpoison(start.cast(), bytes);
+        // SAFETY: the caller's promise.
+        unsafe { libc::munmap(start, bytes) == 0 }
+    }
+
+    fn disown(&self) {
+        self.is_disowned.store(true, Relaxed);
+    }
+
+    fn huge_pages(&self) -> Option<&dyn HugePaging> {
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        return Some(self);
+        #[cfg(not(any(target_os = "linux", target_os = "android")))]
+        None
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let ([before, after], start) = (self.slack_bytes, self.start.as_ptr());
+        let first = start.wrapping_sub(before);
+        let owned = match self.is_disowned.load(Relaxed) {
+            true => [(first, before), (start.wrapping_add(self.bytes), after)],
+            false => [(first, before + self.bytes + after), (start, 0)],
+        };
+        for (start, bytes) in owned.into_iter().filter(|&(_, bytes)| bytes > 0) {
+            // SAFETY: these addresses are this value's own, and nothing in them is live.
+            unsafe {
+                // At the limit on mappings `munmap` can fail. Then only addresses are lost.
+                if libc::munmap(start.cast(), bytes) != 0 {
+                    libc::madvise(start.cast(), bytes, libc::MADV_DONTNEED);
+                }
+            }
+        }
+    }
+}

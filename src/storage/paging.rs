@@ -1,0 +1,63 @@
+//! What the operating system's memory can do beyond a [`Storage`](super::Storage).
+
+use std::ops::Range;
+
+/// What became of pages that the system was asked to take back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(any(unix, windows)), allow(dead_code))]
+pub(crate) enum Released {
+    Yes,
+    /// They are as they were.
+    No,
+    /// Their addresses may now be somebody else's, and must never be used or unmapped.
+    Lost,
+}
+
+/// A segment that is a mapping of the process. Ranges are whole pages of it, in bytes.
+#[allow(unsafe_code)]
+pub(crate) trait Paging {
+    /// What a range is after the storage has failed to decommit it.
+    fn failed_decommit(&self) -> Released;
+
+    /// Gives back the addresses, and says whether the system could.
+    ///
+    /// # Safety
+    ///
+    /// Nothing refers to the range, or will if this succeeds.
+    unsafe fn unmap(&self, range: Range<u64>) -> bool;
+
+    /// Leaves all unmapping to the caller from now on, since some of the addresses are gone.
+    fn disown(&self);
+
+    fn huge_pages(&self) -> Option<&dyn HugePaging>;
+}
+
+/// A mapping on a system with transparent huge pages. A *chunk* is an aligned range of their size.
+#[allow(unsafe_code)]
+pub(crate) trait HugePaging {
+    fn chunk_bytes(&self) -> u64;
+
+    /// Asks for huge pages. The system uses them for the chunks that lie whole in advised ranges.
+    fn advise(&self, range: Range<u64>);
+
+    /// Keeps a chunk in small pages, so that the part of it at `page` can be released.
+    fn split(&self, chunk: Range<u64>, page: u64);
+
+    /// Whether the pages just before `end`, which are resident, have been written and not only read.
+    fn is_written(&self, end: u64) -> bool;
+
+    /// Makes a decommitted range as it was when reserved: not charged to the process, and with no
+    /// page table that would stand in the way of a huge page.
+    ///
+    /// # Safety
+    ///
+    /// Nothing refers to the range.
+    unsafe fn reset(&self, range: Range<u64>) -> Released;
+}
+
+/// A host storage's segment.
+pub(crate) trait AsPaging {
+    fn paging(&self) -> Option<&dyn Paging> {
+        None
+    }
+}

@@ -1,0 +1,176 @@
+//! Clearing and copying the system's memory without bringing in pages that nobody wrote.
+//!
+//! Residency only chooses between ways to get the same contents: a page that is absent may be in
+//! swap, and one that is resident may be the shared page of zeros.
+
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{c_int, c_void},
+    hint::black_box,
+    ops::Range,
+};
+
+use super::{os, paging::Released};
+use crate::{
+    error::{StorageError, StorageErrorKind},
+    policy::{DENSE_STEP_PAGES, MOVE_STEP_BYTES},
+};
+
+const LOST: StorageError =
+    StorageError::fixed(StorageErrorKind::OutOfMemory, "the system could not renew released pages");
+
+/// The offsets of the whole pages among `bytes` at `start`.
+fn whole_pages(start: *mut u8, bytes: usize) -> Range<usize> {
+    let page_bytes = os::page_bytes();
+    let first = (start.addr().wrapping_neg() % page_bytes).min(bytes);
+    first..first + (bytes - first) / page_bytes * page_bytes
+}
+
+/// How many of the `bytes` at `start` come before the first stretch that is not mostly resident, if
+/// the system tells. It does not access them.
+pub(crate) fn dense_bytes(start: *mut u8, bytes: usize) -> Option<usize> {
+    let (page_bytes, pages) = (os::page_bytes(), whole_pages(start, bytes));
+    let mut flags = [0; 32 * DENSE_STEP_PAGES];
+    let mut offset = pages.start;
+    while offset < pages.end {
+        let count = flags.len().min((pages.end - offset) / page_bytes);
+        os::find_resident(start.wrapping_add(offset), &mut flags[..count]).then_some(())?;
+        for step in flags[..count].chunks(DENSE_STEP_PAGES) {
+            let is_resident = |flag: &&u8| *flag & 1 == 1;
+            if 4 * step.iter().filter(is_resident).count() < 3 * step.len() {
+                return Some(offset + step.iter().take_while(is_resident).count() * page_bytes);
+            }
+            offset += step.len() * page_bytes;
+        }
+    }
+    Some(bytes)
+}
+
+/// Gives back the whole pages after the dense ones, and returns their offsets.
+///
+/// # Errors
+///
+/// The memory must then never be used or freed.
+///
+/// # Safety
+///
+/// The bytes are committed memory of a system's mapping, and the caller's alone.
+pub(crate) unsafe fn thin(start: *mut u8, bytes: usize) -> Result<Range<usize>, StorageError> {
+    let dense = dense_bytes(start, bytes).unwrap_or(bytes);
+    // SAFETY: the caller's promise.
+    let rest = unsafe { discard(start.add(dense), bytes - dense) }?;
+    Ok(dense + rest.start..dense + rest.end)
+}
+
+/// Gives back the whole pages, and returns the offsets of those that went.
+///
+/// # Safety
+///
+/// As for [`thin`].
+unsafe fn discard(start: *mut u8, bytes: usize) -> Result<Range<usize>, StorageError> {
+    let pages = whole_pages(start, bytes);
+    // SAFETY: the caller's promise.
+    match (!pages.is_empty()).then(|| unsafe { os::discard(start.add(pages.start), pages.len()) }) {
+        Some(Released::Yes) => Ok(pages),
+        Some(Released::No) | None => Ok(bytes..bytes),
+        Some(Released::Lost) => Err(LOST),
+    }
+}
+
+/// Sets the bytes to zero.
+///
+/// # Errors
+///
+/// As [`thin`].
+///
+/// # Safety
+///
+/// As for [`thin`].
+pub(crate) unsafe fn clear(start: *mut u8, bytes: usize) -> Result<(), StorageError> {
+    // SAFETY: the caller's promise, and every range is within the bytes.
+    unsafe {
+        // Memory that was written all over needs no system call. A short look at each page tells.
+        let looks_unwritten =
+            |page: &Range<usize>| is_zero(start, page.start..page.end.min(page.start + 64));
+        let written = pages(start, 0..bytes).find(looks_unwritten).map_or(bytes, |page| page.start);
+        start.write_bytes(0, written);
+        let gone = thin(start.add(written), bytes - written)?;
+        for kept in [written..written + gone.start, written + gone.end..bytes] {
+            for page in pages(start, kept).filter(|page| !is_zero(start, page.clone())) {
+                start.add(page.start).write_bytes(0, page.len());
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Copies `bytes`. Where that brings in pages it gives back their source, so that the two together
+/// stay as small as one.
+///
+/// # Errors
+///
+/// The copy is whole, but the source must never be used or freed.
+///
+/// # Safety
+///
+/// As for [`thin`], at both addresses. They do not overlap.
+pub(crate) unsafe fn move_bytes(
+    from: *mut u8,
+    to: *mut u8,
+    bytes: usize,
+) -> Result<(), StorageError> {
+    let (mut offset, mut result) = (0, Ok(()));
+    while offset < bytes {
+        // SAFETY: the caller's promise, and each step is within the bytes.
+        unsafe {
+            let (from, to) = (from.add(offset), to.add(offset));
+            // Aligned steps give back whole huge pages.
+            let step = (MOVE_STEP_BYTES - from.addr() % MOVE_STEP_BYTES).min(bytes - offset);
+            let is_fresh =
+                bytes >= MOVE_STEP_BYTES && dense_bytes(to, step).is_none_or(|dense| dense < step);
+            from.copy_to_nonoverlapping(to, step);
+            if is_fresh {
+                result = result.and(discard(from, step).map(drop));
+            }
+            offset += step;
+        }
+    }
+    result
+}
+
+/// The smallest page of any system.
+const PAGE_BYTES: usize = 4096;
+
+/// `offsets`, cut where pages begin.
+fn pages(start: *mut u8, offsets: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let mut next = offsets.start;
+    std::iter::from_fn(move || {
+        let end = (next + PAGE_BYTES - (start.addr() + next) % PAGE_BYTES).min(offsets.end);
+        Some(std::mem::replace(&mut next, end)..end).filter(|page| !page.is_empty())
+    })
+}
+
+/// Whether the hardware holds zeros there.
+///
+/// An earlier owner may have left the bytes uninitialised, so Rust must not read them. To the
+/// compiler, a foreign call that it cannot see into may as well have initialised them.
+///
+/// # Safety
+///
+/// The offsets are within one page, and within memory that is the caller's alone.
+unsafe fn is_zero(start: *mut u8, offsets: Range<usize>) -> bool {
+    type Compare = unsafe extern "C" fn(*const c_void, *const c_void, usize) -> c_int;
+    unsafe extern "C" {
+        fn memcmp(left: *const c_void, right: *const c_void, bytes: usize) -> c_int;
+    }
+    static ZEROS: [u8; PAGE_BYTES] = [0; PAGE_BYTES];
+    // SAFETY: the caller's promise, and `ZEROS` is a page.
+    unsafe {
+        black_box::<Compare>(memcmp)(
+            start.add(offsets.start).cast(),
+            ZEROS.as_ptr().cast(),
+            offsets.len(),
+        ) == 0
+    }
+}
