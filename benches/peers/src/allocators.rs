@@ -1,13 +1,14 @@
 //! The host allocators, behind one trait. Each is asked only for what `Vec<f32>` asks.
 
 use std::{
-    alloc::{GlobalAlloc, Layout},
+    alloc::{GlobalAlloc, Layout, System},
+    ptr::null_mut,
     sync::Mutex,
 };
 
 use crossbeam_utils::CachePadded;
 
-pub trait Allocator: Sync + 'static {
+pub trait Allocator: Trim + Sync + 'static {
     /// Frees itself on drop.
     type Buffer: Send;
 
@@ -56,7 +57,7 @@ pub struct Allocation<A: GlobalAlloc + 'static> {
 // SAFETY: it owns its memory, which a global allocator frees on any thread.
 unsafe impl<A: GlobalAlloc + Sync> Send for Allocation<A> {}
 
-impl<A: GlobalAlloc + Sync + 'static> Allocator for Malloc<A> {
+impl<A: GlobalAlloc + Trim + Sync + 'static> Allocator for Malloc<A> {
     type Buffer = Allocation<A>;
 
     #[inline(always)]
@@ -116,6 +117,48 @@ impl Drop for Listed {
     #[inline(always)]
     fn drop(&mut self) {
         self.1.lock().unwrap().push(std::mem::take(&mut self.0));
+    }
+}
+
+/// An allocator's own way to give its idle memory back to the system.
+pub trait Trim {
+    fn trim(&self);
+}
+
+macro_rules! trims {
+    ($($allocator:ty: |$this:pat_param| $trim:expr;)*) => {$(
+        impl Trim for $allocator {
+            fn trim(&self) {
+                let $this = self;
+                _ = $trim;
+            }
+        }
+    )*};
+}
+
+trims! {
+    tensorpool::Pool: |pool| pool.trim();
+    tensorpool::PoolAlloc: |pool| pool.trim();
+    zeropool::ZeroPool: |pool| (pool.drain(), System.trim());
+    LockedLists: |lists| (lists.0.iter().for_each(|list| list.lock().unwrap().clear()), System.trim());
+    // SAFETY: it takes no pointer.
+    System: |_| unsafe { libc::malloc_trim(0) };
+    mimalloc::MiMalloc: |_| mimalloc::collect(true);
+    // SAFETY: this command, for all arenas, reads and writes nothing.
+    tikv_jemallocator::Jemalloc: |_| unsafe {
+        tikv_jemalloc_sys::mallctl(c"arena.4096.purge".as_ptr(), null_mut(), null_mut(), null_mut(), 0)
+    };
+}
+
+impl Trim for snmalloc_rs::SnMalloc {
+    fn trim(&self) {
+        panic!("snmalloc has no call that gives memory back");
+    }
+}
+
+impl<A: Trim> Trim for Malloc<A> {
+    fn trim(&self) {
+        self.0.trim();
     }
 }
 

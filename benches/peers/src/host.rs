@@ -13,7 +13,8 @@ use std::{
 };
 
 use crossbeam_utils::CachePadded;
-use tensorpool::{Pool, PoolAlloc};
+use peers::back_free_memory;
+use tensorpool::{HugePages, Pool, PoolAlloc};
 use testkit::{process::ResidentPeak, random::Random, trace::Trace};
 
 use crate::{
@@ -30,7 +31,7 @@ pub enum Workload {
     Pair { bytes: usize, threads: usize },
     Replay { trace: &'static str, threads: usize },
     NewThreads { trace: &'static str, threads: usize },
-    Cold { trace: &'static str },
+    Cold { trace: &'static str, after_trim: bool },
     Footprint { trace: &'static str, threads: usize, passes: usize },
     HandOff { bytes: usize },
     Replace { threads: usize, live: usize, max_bytes: usize },
@@ -54,7 +55,10 @@ impl Workload {
             "jemalloc" => self.on(&Malloc(tikv_jemallocator::Jemalloc)),
             "zeropool" => self.on(leak(zeropool::ZeroPool::new())),
             "mutex lists" => self.on(leak(LockedLists::default())),
-            other => panic!("unknown allocator {other}"),
+            other => match self {
+                Self::Cold { trace, .. } if other == "limit" => cold_limit(&Trace::recorded(trace)),
+                _ => panic!("unknown allocator {other}"),
+            },
         }
     }
 
@@ -75,7 +79,9 @@ impl Workload {
             Self::NewThreads { trace, threads } => {
                 new_threads(allocator, &Trace::recorded(trace), threads)
             }
-            Self::Cold { trace } => cold(allocator, &Trace::recorded(trace)),
+            Self::Cold { trace, after_trim } => {
+                cold(allocator, &Trace::recorded(trace), after_trim)
+            }
             Self::Footprint { trace, threads, passes } => {
                 footprint(allocator, &Trace::recorded(trace), threads, passes)
             }
@@ -142,22 +148,33 @@ fn new_threads<A: Allocator>(allocator: &'static A, trace: &Trace, threads: usiz
     vec![time_first(threads, 10, || pass(allocator, trace))]
 }
 
-/// Writes to memory and unmaps it, as huge pages and as small ones. A hypervisor may have taken the
-/// guest's free memory away, and then its faults cost many times the kernel's, at random.
-fn back_free_memory(bytes: usize) {
-    let mut huge = Pool::new().scratch_of::<u8>(bytes).unwrap();
-    huge.fill(1);
-    black_box((huge, vec![1_u8; bytes]));
-}
-
-/// Microseconds per allocation over one pass in a new process.
-fn cold<A: Allocator>(allocator: &'static A, trace: &Trace) -> Vec<f64> {
-    back_free_memory(2 * trace.peak_live_bytes as usize);
+/// Microseconds per allocation over one pass in a new process or, `after_trim`, over the next once all
+/// that the first left has gone back to the system.
+fn cold<A: Allocator>(allocator: &'static A, trace: &Trace, after_trim: bool) -> Vec<f64> {
     on_threads(1, |_| {
+        let pass = || trace.replay(|bytes| written(allocator, bytes, 4096), drop);
+        if after_trim {
+            pass();
+            allocator.trim();
+        }
+        back_free_memory(2 * trace.peak_live_bytes as usize);
         let start = Instant::now();
-        trace.replay(|bytes| written(allocator, bytes, 4096), drop);
+        pass();
         start.elapsed().as_secs_f64() * 1e6 / trace.allocations() as f64
     })
+}
+
+/// What no allocator can beat there: writing the trace's peak once, in fresh huge pages.
+fn cold_limit(trace: &Trace) -> Vec<f64> {
+    let (bytes, pool) =
+        (trace.peak_live_bytes as usize, Pool::builder().huge_pages(HugePages::Always));
+    let pool = leak(pool.build().unwrap());
+    back_free_memory(2 * bytes);
+    // Whole huge pages, past the small ones at the start of a segment.
+    let mut buffer = pool.scratch_of::<u8>(bytes + (4 << 20)).unwrap();
+    let (first, start) = (buffer.as_ptr().align_offset(2 << 20), Instant::now());
+    buffer[first..first + bytes].iter_mut().step_by(4096).for_each(|byte| *black_box(byte) = 1);
+    vec![start.elapsed().as_secs_f64() * 1e6 / trace.allocations() as f64]
 }
 
 /// Peak resident size over the most bytes live at once on all threads together.

@@ -1,6 +1,22 @@
-//! What the two benchmark programs share: running children in turn, and summing up their figures.
+//! What the benchmark programs share: running children in turn, and summing up their figures.
 
-use std::{env, fmt, path::PathBuf, process::Command};
+pub mod hub;
+
+use std::{env, fmt, hint::black_box, path::PathBuf, process::Command};
+
+use tensorpool::{HugePages, Pool};
+
+/// Writes to memory and unmaps it, as huge pages and as small ones. A hypervisor may have taken the
+/// guest's free memory away, and then its faults cost many times the kernel's, at random.
+pub fn back_free_memory(bytes: usize) {
+    let written = [HugePages::Always, HugePages::Never].map(|when| {
+        let pool = Pool::builder().huge_pages(when).build().unwrap();
+        let mut buffer = pool.scratch_of::<u8>(bytes).unwrap();
+        buffer.iter_mut().step_by(4096).for_each(|byte| *byte = 1);
+        buffer
+    });
+    black_box(written);
+}
 
 /// This program, as the Cargo profile `profile` built it.
 pub fn program(profile: &str) -> Result<PathBuf, String> {
@@ -51,6 +67,34 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{} ±{:.0}%", figure(self.median), self.spread * 100.0))
+    }
+}
+
+/// The geometric mean of ratios from paired runs, with its 95% confidence interval.
+#[derive(Clone, Copy)]
+pub struct Ratio {
+    pub mean: f64,
+    /// The interval's ends are the mean divided and multiplied by this.
+    pub factor: f64,
+}
+
+impl Ratio {
+    /// It takes three ratios or more.
+    pub fn of(ratios: impl IntoIterator<Item = f64>) -> Self {
+        let logs: Vec<f64> = ratios.into_iter().map(f64::ln).collect();
+        let (count, freedom) = (logs.len() as f64, logs.len() as f64 - 1.0);
+        let mean = logs.iter().sum::<f64>() / count;
+        let variance = logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / freedom;
+        // Student's t, by the first terms of its Cornish-Fisher expansion.
+        let t = 1.96 + 2.37 / freedom + 2.82 / freedom.powi(2) + 2.56 / freedom.powi(3);
+        Self { mean: mean.exp(), factor: (t * (variance / count).sqrt()).exp() }
+    }
+}
+
+impl fmt::Display for Ratio {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { mean, factor } = self;
+        f.pad(&format!("{mean:.2} ({:.2} to {:.2})", mean / factor, mean * factor))
     }
 }
 

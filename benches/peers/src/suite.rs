@@ -204,8 +204,19 @@ pub fn tables() -> Vec<Table> {
         Table::new(
             "cold",
             "Trace replay writing every page, from a cold start (µs per allocation)",
-            RECORDED.map(|trace| host(trace, Workload::Cold { trace })),
-        ),
+            RECORDED.map(|trace| host(trace, Workload::Cold { trace, after_trim: false })),
+        )
+        .ours(&["tensorpool", "limit"], 1)
+        .target(0.85, 1.15),
+        Table::new(
+            "trimmed",
+            "The same after a pass and a trim (µs per allocation)",
+            RECORDED.map(|trace| host(trace, Workload::Cold { trace, after_trim: true })),
+        )
+        // snmalloc has no trim.
+        .among(&["glibc", "mimalloc", "jemalloc", "zeropool", "mutex lists"])
+        .ours(&["tensorpool", "limit"], 1)
+        .target(0.85, 1.15),
         Table::new("small", "Random replacement of small buffers (ns)", small.map(replacement)),
         Table::new(
             "zeroed",
