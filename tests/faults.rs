@@ -9,7 +9,7 @@ use std::{
 
 use tensorpool::{AllocError, Buffer, Pool, StorageErrorKind};
 use testkit::{
-    process::{self, isolated, skip},
+    process::{self, isolated_on_linux, skip},
     random::Random,
     storage::{INJECTED, Mock, Shape},
     threads::beside_sleepers,
@@ -30,8 +30,9 @@ fn assert_whole(pool: &Pool) {
 fn exercise(pool: &Pool) {
     let (mut held, mut random) = (Vec::<Buffer<u8>>::new(), Random(7));
     for step in 0..60_u8 {
-        let outcome = catch_unwind(AssertUnwindSafe(|| match random.below(8) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| match random.below(9) {
             0 => _ = pool.trim(),
+            8 => _ = pool.trim_to(100_000),
             1 => _ = pool.preallocate(&[100, 50_000]),
             2 | 3 => held.truncate(held.len() / 2),
             _ => held.extend(pool.copied(&vec![step; random.log_uniform(64, MIB)])),
@@ -91,7 +92,7 @@ fn panic_from_now_on(storage: &Mock<true>) {
 
 #[test]
 fn a_panic_in_the_storage_as_a_thread_exits_does_not_abort() {
-    isolated(|| {
+    isolated_on_linux(|| {
         let storage = Mock::<true>::new(Shape { max_segment_bytes: 8 << 20, ..Shape::LAZY });
         let (pool, step) =
             (Pool::builder().build_on(storage.clone()).unwrap(), Arc::new(Barrier::new(2)));
@@ -178,7 +179,7 @@ fn many_threads_at_the_edge_of_the_budget() {
 
 #[test]
 fn a_small_address_space_serves_what_fits() {
-    isolated(|| {
+    isolated_on_linux(|| {
         process::cap_address_space(100 << 20);
         let (pool, mut held) = (Pool::new(), Vec::with_capacity(100));
         let error = (0..100).find_map(|_| pool.zeroed(MIB).map(|buffer| held.push(buffer)).err());
@@ -196,7 +197,7 @@ fn a_small_address_space_serves_what_fits() {
 
 #[test]
 fn without_membarrier_sleeping_caches_are_still_revoked() {
-    isolated(|| {
+    isolated_on_linux(|| {
         if !process::forbid_membarrier() {
             return skip("seccomp is not allowed");
         }
@@ -207,7 +208,7 @@ fn without_membarrier_sleeping_caches_are_still_revoked() {
 
 #[test]
 fn if_membarrier_stops_working_a_cache_is_stranded_only_until_its_thread_ends() {
-    isolated(|| {
+    isolated_on_linux(|| {
         let (pool, mut forbidden) = (Pool::new(), false);
         let meanwhile = || {
             forbidden = process::forbid_membarrier();
@@ -228,7 +229,7 @@ fn if_membarrier_stops_working_a_cache_is_stranded_only_until_its_thread_ends() 
 
 #[test]
 fn pages_that_the_kernel_will_not_release_stay_counted_and_dirty() {
-    isolated(|| {
+    isolated_on_linux(|| {
         let pool = Pool::new();
         let _keeps_the_segment = pool.scratch(32 << 10).unwrap();
         let buffer = pool.copied(&[9_u8; 128 << 10]).unwrap();

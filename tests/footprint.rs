@@ -4,7 +4,7 @@ use std::thread;
 
 use tensorpool::{BlockPool, Buffer, Pool};
 use testkit::{
-    process::{ResidentPeak, isolated, page_faults, resident_bytes, skip},
+    process::{ResidentPeak, isolated, isolated_on_linux, page_faults, resident_bytes, skip},
     trace::{RECORDED, Trace},
 };
 
@@ -96,7 +96,7 @@ fn a_cap_releases_idle_pages_as_they_are_freed() {
 
 #[test]
 fn preallocated_memory_takes_no_page_fault() {
-    isolated(|| {
+    isolated_on_linux(|| {
         let (pool, lens) = (Pool::new(), [1024, 1024, 100_000, 300_000]);
         pool.preallocate(&lens).unwrap();
         let mut buffers = lens.map(|len| pool.scratch(len).unwrap());

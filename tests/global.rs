@@ -5,8 +5,9 @@
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::RefCell,
+    fs::File,
     hint::black_box,
-    ptr, slice,
+    io, ptr, slice,
     sync::atomic::{AtomicIsize, AtomicPtr, Ordering::Relaxed},
     thread,
     time::Duration,
@@ -14,7 +15,7 @@ use std::{
 
 use tensorpool::{Pool, PoolAlloc};
 use testkit::{
-    process::{self, isolated},
+    process::{self, isolated, isolated_on_linux},
     random::Random,
 };
 
@@ -142,13 +143,18 @@ fn a_past_peak_is_released_in_the_course_of_later_calls() {
 }
 
 #[test]
-fn fresh_pages_are_not_cleared() {
-    isolated(|| {
-        let before = process::resident_bytes().unwrap();
-        let zeros = black_box(vec![0_u8; 200 * MIB]);
-        assert!(process::resident_bytes().unwrap() < before + (8 << 20));
-        assert!(ALLOC.stats().live_bytes >= zeros.len() as u64);
-    });
+fn allocating_keeps_the_last_error() {
+    for bytes in [100, MIB] {
+        // A thread's first calls take the slow paths.
+        let errors = thread::spawn(move || {
+            let expected = File::open("no such file").unwrap_err().raw_os_error();
+            let mut vector = black_box(vec![0_u8; bytes]);
+            vector.reserve(3 * bytes);
+            drop(black_box(vector));
+            (io::Error::last_os_error().raw_os_error(), expected)
+        });
+        assert_eq!(errors.join().unwrap(), (Some(2), Some(2)));
+    }
 }
 
 #[test]
@@ -164,7 +170,7 @@ fn with_no_address_space_it_falls_back_to_the_inner_allocator() {
             assert_eq!(start, self.0);
         }
     }
-    isolated(|| {
+    isolated_on_linux(|| {
         let mut reserve = vec![0; 64 * MIB];
         let allocator = PoolAlloc::with_inner(Reserve(reserve.as_mut_ptr()));
         process::cap_address_space(32 << 20);
@@ -211,7 +217,7 @@ fn memory_that_the_inner_allocator_cuts_from_a_pooled_chunk_has_one_owner() {
 
 #[test]
 fn a_refused_request_keeps_no_address_space() {
-    isolated(|| {
+    isolated_on_linux(|| {
         let before = process::status_bytes("VmSize").unwrap();
         let Ok(bytes) = usize::try_from(400_u64 << 30) else { return process::skip("32 bits") };
         if Vec::<u8>::new().try_reserve_exact(black_box(bytes)).is_ok() {

@@ -59,17 +59,17 @@ impl Clock {
 }
 
 /// Does its work once, at any moment, on a thread that the model joins when it ends.
-pub(crate) struct Timer;
+pub(crate) struct Timer(#[expect(dead_code, reason = "a box cannot be empty")] Duration);
 
 std::thread_local! {
     static TIMERS: RefCell<Vec<JoinHandle<()>>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Timer {
-    pub(crate) fn start(_: Duration, mut work: impl FnMut() + 'static) -> io::Result<Self> {
+    pub(crate) fn start(period: Duration, mut work: impl FnMut() + 'static) -> io::Result<Self> {
         let thread = loom::thread::spawn(move || (work(), drop(work), locals::destroy()).0);
         TIMERS.with_borrow_mut(|timers| timers.push(thread));
-        Ok(Self)
+        Ok(Self(period))
     }
 
     pub(crate) fn set_period(&self, _: Duration) {}

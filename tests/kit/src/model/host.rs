@@ -28,6 +28,7 @@ enum Op {
     Resize { choice: u8, size: Size },
     Preallocate(Size),
     Trim,
+    TrimTo(Size),
     Exit,
 }
 
@@ -144,6 +145,14 @@ pub fn check_pool(input: &[u8]) {
                         .iter()
                         .all(|segment| segment.largest_free_run_bytes == 0)
                 );
+            }
+            Op::TrimTo(size) => {
+                let (before, keep) = (pool.stats(), size.bytes(24));
+                let released = pool.trim_to(keep);
+                let pinned: u64 = pool.snapshot().classes.iter().map(|c| c.idle_bytes).sum();
+                let (idle, least) = (pool.stats().idle_bytes, keep.min(before.idle_bytes));
+                assert!(least < idle + 4096 && idle <= keep.max(pinned), "{idle} of {keep}");
+                assert_eq!(released, before.reserved_bytes - pool.stats().reserved_bytes);
             }
             Op::Exit => model.elsewhere.exit(),
         }

@@ -26,7 +26,7 @@ enum Op {
     FreeMany(u8),
     Preallocate(Size),
     Fail { after: u8, calls: u8 },
-    Trim,
+    TrimTo(Option<Size>),
     Exit,
 }
 
@@ -144,9 +144,10 @@ impl Model {
                 let first = ledger.calls + u64::from(after % 8);
                 ledger.failing.extend(first..first + u64::from(calls % 32));
             }
-            Op::Trim => {
+            Op::TrimTo(size) => {
                 let reserved = pool.stats().reserved_bytes;
-                assert_eq!(pool.trim(), reserved - pool.stats().reserved_bytes);
+                let released = pool.trim_to(size.map_or(0, |size| size.bytes(28)));
+                assert_eq!(released, reserved - pool.stats().reserved_bytes);
             }
             Op::Exit => self.elsewhere.exit(),
         }
