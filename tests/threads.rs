@@ -54,16 +54,18 @@ fn a_thread_that_only_frees_hoards_little() {
 }
 
 #[test]
-fn five_thousand_threads_hold_a_buffer_each() {
+fn thousands_of_threads_hold_a_buffer_each() {
+    // Wine needs several files for each thread.
+    const THREADS: usize = if cfg!(windows) { 200 } else { 5000 };
     isolated(|| {
-        let (pool, all) = (Pool::new(), Barrier::new(5001));
+        let (pool, all) = (Pool::new(), Barrier::new(THREADS + 1));
         thread::scope(|scope| {
-            for _ in 0..5000 {
+            for _ in 0..THREADS {
                 let hold = || (pool.zeroed(16), all.wait(), all.wait()).0.unwrap();
                 thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, hold).unwrap();
             }
             let live = (all.wait(), pool.stats().live_buffers, all.wait()).1;
-            assert_eq!(live, 5000);
+            assert_eq!(live, THREADS as u64);
         });
     });
 }
