@@ -1,6 +1,6 @@
 //! Why a request failed.
 
-use alloc::borrow::Cow;
+use alloc::{borrow::Cow, string::String};
 use core::{error::Error, fmt};
 
 /// Why a pool could not be built or a request could not be served.
@@ -21,15 +21,28 @@ pub enum AllocError {
     },
     /// No pool can have these settings; the text names the one at fault.
     InvalidConfig(&'static str),
-    /// The request does not fit the budget, even after idle memory was recovered.
+    /// The request does not fit the budget, a child's cap or a quota, even after idle memory was
+    /// recovered. The figures are those of that `limit`.
     #[non_exhaustive]
     BudgetExhausted {
         /// What was asked for.
         requested_bytes: u64,
         /// What live buffers had asked for at the time.
         live_bytes: u64,
-        /// The budget.
+        /// The value of the limit.
         max_bytes: u64,
+        /// Which limit it is.
+        limit: Limit,
+        /// What the request would have counted for. If that is above the limit, it can never fit.
+        cost_bytes: u64,
+        /// What rounding had added to the live buffers.
+        padding_bytes: u64,
+        /// Free memory that could not be released, for lying in a slab or a segment with live buffers.
+        pinned_bytes: u64,
+        /// What quotas had set aside, with their live buffers.
+        set_aside_bytes: u64,
+        /// For a quota, how many earlier ones were waiting.
+        waiting_quotas: u64,
     },
     /// The request is larger than a fixed limit allows.
     #[non_exhaustive]
@@ -45,7 +58,37 @@ pub enum AllocError {
     Storage(StorageError),
 }
 
+/// The limit that refused a request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// The pool's budget.
+    Budget,
+    /// The cap of the child with this name.
+    Child(String),
+    /// The size of a quota.
+    Quota,
+}
+
 impl AllocError {
+    /// Whether the same request could succeed once other buffers or quotas are gone.
+    ///
+    /// ```
+    /// # #[cfg(feature = "std")] {
+    /// let pool = tensorpool::Pool::builder().max_bytes(4 << 20).build().unwrap();
+    /// let held = pool.scratch(1 << 20).unwrap();
+    /// assert!(pool.scratch(1).unwrap_err().can_retry());
+    /// assert!(!pool.scratch(2 << 20).unwrap_err().can_retry());
+    /// # }
+    /// ```
+    pub fn can_retry(&self) -> bool {
+        match self {
+            Self::BudgetExhausted { cost_bytes, max_bytes, .. } => cost_bytes <= max_bytes,
+            Self::Storage(error) => error.kind == StorageErrorKind::OutOfMemory,
+            _ => false,
+        }
+    }
+
     pub(crate) const NO_METADATA: Self = Self::Storage(StorageError::fixed(
         StorageErrorKind::OutOfMemory,
         "no heap memory for the pool's metadata",
@@ -61,11 +104,43 @@ impl fmt::Display for AllocError {
                 "the element type is aligned to {required} bytes, and buffers only to {supported}"
             ),
             Self::InvalidConfig(cause) => write!(f, "invalid configuration: {cause}"),
-            Self::BudgetExhausted { requested_bytes, live_bytes, max_bytes } => write!(
-                f,
-                "budget exhausted: asked for {requested_bytes} bytes \
-                 with {live_bytes} live and a limit of {max_bytes}"
-            ),
+            &Self::BudgetExhausted {
+                requested_bytes,
+                live_bytes,
+                max_bytes,
+                ref limit,
+                cost_bytes,
+                padding_bytes,
+                pinned_bytes,
+                set_aside_bytes,
+                waiting_quotas,
+            } => {
+                write!(
+                    f,
+                    "budget exhausted: asked for {requested_bytes} bytes \
+                     with {live_bytes} live and a limit of {max_bytes}"
+                )?;
+                match limit {
+                    Limit::Budget => {}
+                    Limit::Child(name) => write!(f, " on the child {name:?}")?,
+                    Limit::Quota => f.write_str(" on a quota")?,
+                }
+                if cost_bytes > max_bytes {
+                    return write!(f, "; it counts for {cost_bytes}, and can never fit");
+                }
+                if live_bytes.saturating_add(requested_bytes) > max_bytes {
+                    return Ok(());
+                }
+                let rest = [
+                    (cost_bytes.saturating_sub(requested_bytes), "are the request's rounding"),
+                    (padding_bytes, "pad the live buffers"),
+                    (pinned_bytes, "are free but pinned by live buffers beside them"),
+                    (set_aside_bytes, "are set aside for quotas"),
+                    (waiting_quotas, "earlier quota(s) wait"),
+                ];
+                (rest.iter().filter(|(count, _)| *count > 0))
+                    .try_for_each(|(count, what)| write!(f, "; {count} {what}"))
+            }
             Self::TooLarge { requested_bytes, limit, limit_bytes } => {
                 write!(f, "asked for {requested_bytes} bytes, but {limit} is {limit_bytes}")
             }
@@ -75,6 +150,20 @@ impl fmt::Display for AllocError {
 }
 
 impl Error for AllocError {}
+
+/// A shortage becomes [`OutOfMemory`](std::io::ErrorKind::OutOfMemory), and keeps its cause.
+#[cfg(feature = "std")]
+impl From<AllocError> for std::io::Error {
+    fn from(error: AllocError) -> Self {
+        use std::io::ErrorKind;
+        let kind = match &error {
+            AllocError::Alignment { .. } | AllocError::InvalidConfig(_) => ErrorKind::InvalidInput,
+            AllocError::Storage(_) if !error.can_retry() => ErrorKind::Other,
+            _ => ErrorKind::OutOfMemory,
+        };
+        Self::new(kind, error)
+    }
+}
 
 impl From<StorageError> for AllocError {
     fn from(error: StorageError) -> Self {

@@ -30,6 +30,9 @@ mod heap;
 mod slab;
 
 #[cfg(feature = "std")]
+mod account;
+
+#[cfg(feature = "std")]
 mod pages;
 
 mod storage;
@@ -39,20 +42,24 @@ mod meta;
 mod error;
 #[cfg(feature = "std")]
 mod policy;
+#[cfg(feature = "std")]
+mod recording;
 mod sanitizer;
 mod sync;
 
 pub use api::block_pool::{Block, BlockPool, BlockPoolBuilder};
-pub use error::{AllocError, StorageError, StorageErrorKind};
+pub use error::{AllocError, Limit, StorageError, StorageErrorKind};
 #[cfg(feature = "std")]
 pub use {
     api::{
         buffer::Buffer,
         builder::PoolBuilder,
+        cast::CastError,
         global::PoolAlloc,
         offset_pool::{Allocation, OffsetPool},
         pool::Pool,
-        snapshot::{ClassSnapshot, SegmentSnapshot, Snapshot},
+        quota::Quota,
+        snapshot::{ChildSnapshot, ClassSnapshot, LargeSnapshot, SegmentSnapshot, Snapshot},
         stats::Stats,
     },
     pages::HugePages,

@@ -127,11 +127,28 @@ pub(crate) const LOW_TRUST_BYTES: u64 = 16 * MIB;
 /// cheap to copy, and thousands of them would use up the process's mappings.
 pub(crate) const REMAP_BYTES: u64 = 4 * MIB;
 
+/// A buffer in a quota has no capacity to spare, so it gets such a segment from this size up. With more,
+/// two that grow side by side spend most of their time copying.
+pub(crate) const QUOTA_REMAP_BYTES: u64 = 256 * KIB;
+
 /// The address space that such a segment has to spare. With none, growing in small steps would make a
 /// segment for each.
 pub(crate) fn spare_bytes_to_grow(bytes: u64) -> u64 {
-    bytes / 2
+    (bytes / 2).max(REMAP_BYTES / 2)
 }
+
+/// The capacity that a large buffer asks for when it needs `bytes`: a quarter more, with its rounding.
+pub(crate) fn roomy_bytes(bytes: u64, page_bytes: u64) -> u64 {
+    bytes.max(bytes.saturating_add(bytes / 4).saturating_sub(2 * page_bytes) & !(page_bytes - 1))
+}
+
+/// How many accounts a thread can have a tab with. A worker that serves more in turn keeps writing their
+/// shared counters.
+pub(crate) const TABS: usize = if cfg!(loom) { 2 } else { 32 };
+
+/// An account's allocations for each that opens a tab. With one, a child for a single small request would
+/// need a `membarrier` to close, and two that share a slot would keep evicting each other.
+pub(crate) const ALLOCATIONS_TO_A_TAB: u64 = if cfg!(loom) { 1 } else { 16 };
 
 /// From this size up, a vector that is full grows in huge pages. The one at its end wastes an eighth at most.
 pub(crate) const HUGE_VECTOR_BYTES: u64 = 16 * MIB;

@@ -4,10 +4,12 @@
 
 #![cfg(test)]
 // The models reach only part of the crate.
-#![allow(dead_code, unused_imports)]
+#![allow(dead_code, unused_imports, unexpected_cfgs)]
 
 extern crate alloc;
 
+#[path = "../../src/account/mod.rs"]
+mod account;
 #[path = "../../src/api/mod.rs"]
 mod api;
 #[path = "../../src/engine/mod.rs"]
@@ -22,6 +24,8 @@ mod meta;
 mod pages;
 #[path = "../../src/policy.rs"]
 mod policy;
+#[path = "../../src/recording.rs"]
+mod recording;
 #[path = "../../src/sanitizer.rs"]
 mod sanitizer;
 #[path = "../../src/shard/mod.rs"]

@@ -26,9 +26,10 @@ use crate::{
 
 /// An owned slice from a [`Pool`](crate::Pool), aligned to 64 bytes.
 ///
-/// It returns to the pool when dropped, on any thread, and can outlive the pool's handles. Its
-/// length can change within its capacity; it never moves to other memory. It is not `Clone`, because a
-/// budget may refuse: use [`Pool::copied`](crate::Pool::copied).
+/// It returns to the pool when dropped, on any thread, and can outlive the pool's handles. Its length can
+/// change within its capacity. It moves to other memory only in [`try_reserve`](Self::try_reserve), the
+/// methods that say that they call it, and [`shrink_to_fit`](Self::shrink_to_fit). It is not `Clone`,
+/// because a budget may refuse: use [`Pool::copied`](crate::Pool::copied).
 ///
 /// ```
 /// let pool = tensorpool::Pool::new();
@@ -48,20 +49,26 @@ use crate::{
 /// println!("{first}");
 /// ```
 pub struct Buffer<T: Pod = f32> {
-    lease: Lease<AnyHost>,
-    len: usize,
+    pub(super) lease: Lease<AnyHost>,
+    pub(super) len: usize,
     element: PhantomData<T>,
 }
 
 /// The size of `len` elements, if a buffer can hold them.
 #[inline(always)]
-pub(crate) fn bytes_of<T>(len: usize) -> Result<u64, AllocError> {
-    match len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize) {
-        None => Err(AllocError::Overflow),
-        Some(1..) if align_of::<T>() > AnyHost::ALIGNMENT => {
+pub(super) fn size_of_slice<T>(len: usize) -> Result<u64, AllocError> {
+    let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
+    bytes.map(|bytes| bytes as u64).ok_or(AllocError::Overflow)
+}
+
+/// The same, for a buffer with the usual alignment.
+#[inline(always)]
+pub(super) fn bytes_of<T>(len: usize) -> Result<u64, AllocError> {
+    match size_of_slice::<T>(len)? {
+        1.. if align_of::<T>() > AnyHost::ALIGNMENT => {
             Err(AllocError::Alignment { required: align_of::<T>(), supported: AnyHost::ALIGNMENT })
         }
-        Some(bytes) => Ok(bytes as u64),
+        bytes => Ok(bytes),
     }
 }
 
@@ -129,30 +136,68 @@ impl<T: Pod> Buffer<T> {
                 (lease.rebuilt(), dirty_bytes)
             }
         };
-        if cfg!(tensorpool_asan) {
-            sanitizer::unpoison(lease.address(), lease.capacity() as usize);
-        }
-        Ok((Self { lease, len, element: PhantomData }, dirty_bytes))
+        // SAFETY: it is aligned, and has room for `len`.
+        Ok((unsafe { Self::from_lease(lease, len) }, dirty_bytes))
     }
 
     #[cold]
     #[inline(never)]
     fn miss(engine: &Handle<AnyHost>, len: usize) -> Result<(Lease<AnyHost>, u64), AllocError> {
-        match bytes_of::<T>(len)? {
-            0 => Ok((Self::empty_lease(), 0)),
-            bytes => engine.miss(bytes, Placement::Apart(&[])),
+        let bytes = bytes_of::<T>(len)?;
+        match engine.hit_on_tab(bytes) {
+            Some(lease) => Ok((lease, bytes)),
+            None if bytes == 0 => Ok((engine.anchor(Self::ALIGNMENT), 0)),
+            None => engine.miss(bytes, Placement::Apart(&[])),
         }
     }
 
+    /// `len` elements at a multiple of `alignment`, and with `grows` placed so as to grow.
+    pub(super) fn placed(
+        engine: &Handle<AnyHost>,
+        len: usize,
+        alignment: usize,
+        grows: bool,
+    ) -> Result<Self, AllocError> {
+        if !alignment.is_power_of_two() {
+            return Err(AllocError::InvalidConfig("the alignment is not a power of two"));
+        } else if alignment > 1 << 30 {
+            return Err(AllocError::InvalidConfig("the alignment is above 1 GiB"));
+        }
+        let alignment = alignment.max(Self::ALIGNMENT);
+        let lease = match (size_of_slice::<T>(len)?, engine.placement(alignment as u64, grows)) {
+            (0, _) => engine.anchor(alignment),
+            (_, Placement::Apart(_)) => return Self::scratch(engine, len),
+            (bytes, placement) => engine.miss(bytes, placement)?.0,
+        };
+        // SAFETY: it is aligned, and has room for `len`.
+        Ok(unsafe { Self::from_lease(lease, len) })
+    }
+
+    const ALIGNMENT: usize =
+        if align_of::<T>() > AnyHost::ALIGNMENT { align_of::<T>() } else { AnyHost::ALIGNMENT };
+
+    /// # Safety
+    ///
+    /// The lease holds `len` elements, and is aligned for them wherever it moves.
+    #[inline(always)]
+    pub(super) unsafe fn from_lease(lease: Lease<AnyHost>, len: usize) -> Self {
+        if cfg!(tensorpool_asan) {
+            sanitizer::unpoison(lease.address(), lease.capacity() as usize);
+        }
+        Self { lease, len, element: PhantomData }
+    }
+
+    pub(super) fn into_lease(mut self) -> Lease<AnyHost> {
+        std::mem::replace(&mut self.lease, Self::empty_lease())
+    }
+
     fn empty_lease() -> Lease<AnyHost> {
-        Lease::empty(Address(std::ptr::without_provenance_mut(
-            align_of::<T>().max(AnyHost::ALIGNMENT),
-        )))
+        Lease::empty(Address(std::ptr::without_provenance_mut(Self::ALIGNMENT)))
     }
 
     /// The most elements that the buffer can hold: at least as many as were asked for.
     ///
-    /// Do not count on more. To have room for `n`, ask for `n` and then [`clear`](Self::clear).
+    /// Do not count on more. To have room for `n`, use [`Pool::with_capacity`](crate::Pool::with_capacity).
     pub fn capacity(&self) -> usize {
         (self.lease.capacity() as usize).checked_div(size_of::<T>()).unwrap_or(usize::MAX)
     }
@@ -240,7 +285,7 @@ impl<T: Pod> DerefMut for Buffer<T> {
     }
 }
 
-/// An empty buffer that belongs to no pool.
+/// An empty buffer that belongs to no pool, and so cannot grow.
 impl<T: Pod> Default for Buffer<T> {
     fn default() -> Self {
         Self { lease: Self::empty_lease(), len: 0, element: PhantomData }

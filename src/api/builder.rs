@@ -21,6 +21,7 @@ use crate::{
 pub struct PoolBuilder {
     pub(super) limits: Limits,
     release_after: Option<Duration>,
+    max_events: Option<u64>,
 }
 
 impl PoolBuilder {
@@ -67,8 +68,15 @@ impl PoolBuilder {
         self
     }
 
+    /// Records the first `max_events` allocations and frees, for [`write_trace`](crate::Pool::write_trace).
+    /// Each takes 16 bytes outside the budget, and every request some tens of nanoseconds more.
+    pub fn record(mut self, max_events: u64) -> Self {
+        self.max_events = Some(max_events);
+        self
+    }
+
     pub(super) fn start<S: Storage>(&self, pages: Pages<S>) -> Result<Handle<S>, AllocError> {
-        let engine = Handle::new(pages, Serves::AnySize)?;
+        let engine = Handle::new(pages, Serves::AnySize, self.max_events)?;
         self.release_after.map_or(Ok(()), |period| engine.decay_every(period)).map(|()| engine)
     }
 }

@@ -1,8 +1,13 @@
 //! The size-class front end for memory that the CPU need not be able to reach.
 
-use std::{fmt, ptr};
+use std::{fmt, io, time::Duration};
 
-use super::{builder::PoolBuilder, snapshot::Snapshot, stats::Stats};
+use super::{
+    builder::PoolBuilder,
+    quota::{Quota, block_on},
+    snapshot::Snapshot,
+    stats::Stats,
+};
 use crate::{
     engine::{Handle, Lease, Placement},
     error::AllocError,
@@ -37,8 +42,15 @@ impl<S: Storage> OffsetPool<S> {
     pub fn allocate(&self, bytes: u64) -> Result<Allocation<S>, AllocError> {
         match self.0.hit(bytes, 1) {
             Some(lease) => Ok(Allocation(lease)),
-            None => Ok(Allocation(self.place(bytes, Placement::Apart(&[]))?.0.rebuilt())),
+            None => Ok(Allocation(self.miss(bytes)?.0.rebuilt())),
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn miss(&self, bytes: u64) -> Result<Allocation<S>, AllocError> {
+        let hit = self.0.hit_on_tab(bytes).map(Allocation);
+        hit.map_or_else(|| self.place(bytes, Placement::Apart(&[])), Ok)
     }
 
     /// Takes a range in a segment that none of `others` lies in, for devices that track hazards by
@@ -93,9 +105,19 @@ impl<S: Storage> OffsetPool<S> {
         self.0.trim_to(idle_bytes)
     }
 
-    /// The pool's counters.
+    /// The counters of this pool, child or quota, and all below it.
     pub fn stats(&self) -> Stats {
-        Stats::new(self.0.readings())
+        Stats::new(self.0.stats())
+    }
+
+    /// See [`Pool::reset_peaks`](crate::Pool::reset_peaks).
+    pub fn reset_peaks(&self) {
+        self.0.reset_peaks();
+    }
+
+    /// See [`Pool::write_trace`](crate::Pool::write_trace).
+    pub fn write_trace(&self, output: impl io::Write) -> io::Result<()> {
+        self.0.write_trace(output)
     }
 
     /// Where the pool's memory is. This empties the threads' heaps into the pool.
@@ -113,9 +135,44 @@ impl<S: Storage> OffsetPool<S> {
         self.0.storage()
     }
 
-    /// Whether `allocation` came from this pool. An empty one belongs to every pool.
+    /// Whether `allocation` came from this pool, or from one on the same memory. An empty one belongs to every pool.
     pub fn owns(&self, allocation: &Allocation<S>) -> bool {
-        allocation.0.engine().is_none_or(|engine| ptr::eq(engine, &*self.0))
+        allocation.0.engine().is_none_or(|engine| engine.shares_pages_with(&self.0))
+    }
+}
+
+/// Sharing a budget, as with a [`Pool`](crate::Pool).
+///
+/// An eager storage cannot keep a quota's promise: all of a segment counts against the budget, so a
+/// request that fits its quota is still refused if the free memory is in gaps that are too small.
+impl<S: Storage> OffsetPool<S> {
+    /// See [`Pool::child`](crate::Pool::child).
+    pub fn child(&self, name: impl Into<String>, max_bytes: u64) -> Result<Self, AllocError> {
+        self.0.child(name.into(), max_bytes).map(Self)
+    }
+
+    /// See [`Pool::cost_of`](crate::Pool::cost_of).
+    pub fn cost_of(&self, bytes: u64) -> u64 {
+        self.0.cost_of(bytes)
+    }
+
+    /// See [`Pool::quota`](crate::Pool::quota).
+    pub fn quota(
+        &self,
+        bytes: u64,
+    ) -> impl Future<Output = Result<Quota<Self>, AllocError>> + Send + use<S> {
+        let waiting = self.0.quota(bytes);
+        async move { waiting.await.map(|handle| Quota(Self(handle))) }
+    }
+
+    /// See [`Pool::try_quota`](crate::Pool::try_quota).
+    pub fn try_quota(&self, bytes: u64) -> Result<Quota<Self>, AllocError> {
+        self.quota_blocking(bytes, Duration::ZERO)
+    }
+
+    /// See [`Pool::quota_blocking`](crate::Pool::quota_blocking).
+    pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota<Self>, AllocError> {
+        block_on(self.0.quota(bytes), timeout).map(|handle| Quota(Self(handle)))
     }
 }
 

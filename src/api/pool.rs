@@ -1,12 +1,13 @@
 //! The size-class front end on host memory.
 
-use std::fmt;
+use std::{fmt, io, time::Duration};
 
 use bytemuck::Pod;
 
 use super::{
     buffer::{Buffer, bytes_of, touch},
     builder::PoolBuilder,
+    quota::{Quota, block_on},
     snapshot::Snapshot,
     stats::Stats,
 };
@@ -21,7 +22,8 @@ use crate::{
 /// A pool of tensor buffers in host memory, for any number of threads to share.
 ///
 /// Clones are handles to the same pool. Its memory is released when the last handle and the last
-/// buffer are gone.
+/// buffer are gone. A [child](Self::child) or a [`Quota`] is a `Pool` too, with a limit and statistics of
+/// its own; its trims, snapshots and traces are the whole pool's.
 ///
 /// Every request can fail with [`AllocError::Overflow`], [`AllocError::BudgetExhausted`],
 /// [`AllocError::TooLarge`] or [`AllocError::Storage`], and one for another element type than `f32`
@@ -133,6 +135,37 @@ impl Pool {
         Buffer::copied(&self.0, values)
     }
 
+    /// Like [`scratch_of`](Self::scratch_of), at an address that is a multiple of `alignment`, also after
+    /// it has grown. Above 64 bytes it takes whole pages, and above a page it counts for `alignment` more.
+    ///
+    /// ```
+    /// let sector = tensorpool::Pool::new().scratch_aligned::<u8>(512, 4096)?;
+    /// assert_eq!(sector.as_ptr().addr() % 4096, 0);
+    /// # Ok::<(), tensorpool::AllocError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// See [`Pool`]; and [`AllocError::InvalidConfig`] unless `alignment` is a power of two, up to 1 GiB.
+    pub fn scratch_aligned<T: Pod>(
+        &self,
+        len: usize,
+        alignment: usize,
+    ) -> Result<Buffer<T>, AllocError> {
+        Buffer::placed(&self.0, len, alignment, false)
+    }
+
+    /// An empty buffer with room for `capacity` elements, which [`Buffer::try_reserve`] can grow.
+    ///
+    /// # Errors
+    ///
+    /// See [`Pool`].
+    pub fn with_capacity<T: Pod>(&self, capacity: usize) -> Result<Buffer<T>, AllocError> {
+        let mut buffer = Buffer::placed(&self.0, capacity, 1, true)?;
+        buffer.clear();
+        Ok(buffer)
+    }
+
     /// Reserves and touches memory, so that requests for these numbers of floats, all live at once,
     /// are hits and take no page fault. Repeats count; a later call does not add to this one.
     ///
@@ -182,14 +215,111 @@ impl Pool {
         self.0.trim_to(idle_bytes)
     }
 
-    /// The pool's counters.
+    /// The counters of this pool, child or quota, and all below it.
     pub fn stats(&self) -> Stats {
-        Stats::new(self.0.readings())
+        Stats::new(self.0.stats())
+    }
+
+    /// Lowers the peaks in [`stats`](Self::stats) to what is in use now.
+    pub fn reset_peaks(&self) {
+        self.0.reset_peaks();
     }
 
     /// Where the pool's memory is. This empties the threads' heaps into the pool.
     pub fn snapshot(&self) -> Snapshot {
         Snapshot::new(self.0.views())
+    }
+
+    /// Writes what [`PoolBuilder::record`] has recorded so far, as a trace for the `workers` example.
+    ///
+    /// ```
+    /// let pool = tensorpool::Pool::builder().record(1_000_000).build()?;
+    /// drop(pool.zeroed(256)?);
+    /// let mut trace = Vec::new();
+    /// pool.write_trace(&mut trace)?;
+    /// assert!(trace.ends_with(b"a 0 1024\nf 0\n"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of `output`, and [`InvalidInput`](io::ErrorKind::InvalidInput) if the pool does not record.
+    pub fn write_trace(&self, output: impl io::Write) -> io::Result<()> {
+        self.0.write_trace(output)
+    }
+}
+
+/// Sharing a budget.
+impl Pool {
+    /// A pool on this one's memory, whose buffers and quotas together count for at most `max_bytes`.
+    ///
+    /// A cap sets nothing aside, so caps may add up to more than the budget. A buffer counts for its size
+    /// with padding. Children nest, and are cheap enough to make one for each request.
+    ///
+    /// ```
+    /// let pool = tensorpool::Pool::new();
+    /// let tenant = pool.child("tenant-a", 1 << 20)?;
+    /// let held = tenant.zeroed_of::<u8>(1 << 20)?;
+    /// assert!(tenant.zeroed(1).is_err() && pool.zeroed(1).is_ok());
+    /// assert_eq!(tenant.stats().live_bytes, 1 << 20);
+    /// # Ok::<(), tensorpool::AllocError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`AllocError::Storage`] if there is no memory for its record.
+    pub fn child(&self, name: impl Into<String>, max_bytes: u64) -> Result<Self, AllocError> {
+        self.0.child(name.into(), max_bytes).map(Self)
+    }
+
+    /// The most that a request for `bytes` can count for, against a quota or a cap: whole pages.
+    ///
+    /// ```
+    /// let pool = tensorpool::Pool::new();
+    /// let quota = pool.try_quota(2 * pool.cost_of(100_000) + pool.cost_of(10))?;
+    /// let held = [quota.scratch(25_000)?, quota.scratch(25_000)?, quota.scratch(2)?];
+    /// assert!(quota.scratch(1).is_err());
+    /// # Ok::<(), tensorpool::AllocError>(())
+    /// ```
+    pub fn cost_of(&self, bytes: u64) -> u64 {
+        self.0.cost_of(bytes)
+    }
+
+    /// Waits until `bytes` can be set aside from this pool's cap and those above it.
+    ///
+    /// Quotas are granted in the order in which they are first polled, except that one which waits for a
+    /// child's cap delays none outside that child. Requests outside quotas do not wait their turn. The
+    /// future needs no particular runtime, and dropping it gives up its place.
+    ///
+    /// A job that holds one quota while it waits for another can deadlock, so ask once for all.
+    ///
+    /// # Errors
+    ///
+    /// [`AllocError::BudgetExhausted`], at once, if `bytes` is above one of the limits.
+    pub fn quota(
+        &self,
+        bytes: u64,
+    ) -> impl Future<Output = Result<Quota, AllocError>> + Send + use<> {
+        let waiting = self.0.quota(bytes);
+        async move { waiting.await.map(|handle| Quota(Self(handle))) }
+    }
+
+    /// Like [`quota`](Self::quota), if it need not wait.
+    ///
+    /// # Errors
+    ///
+    /// [`AllocError::BudgetExhausted`] if there is no room, or earlier quotas are waiting for it.
+    pub fn try_quota(&self, bytes: u64) -> Result<Quota, AllocError> {
+        self.quota_blocking(bytes, Duration::ZERO)
+    }
+
+    /// Like [`quota`](Self::quota), but it blocks the thread.
+    ///
+    /// # Errors
+    ///
+    /// As there, and [`AllocError::BudgetExhausted`] after `timeout`.
+    pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota, AllocError> {
+        block_on(self.0.quota(bytes), timeout).map(|handle| Quota(Self(handle)))
     }
 }
 

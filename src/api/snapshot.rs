@@ -1,19 +1,22 @@
-//! Where a pool's memory is, by size class and by segment.
+//! Where a pool's memory is, by size, by child and by segment.
 
-use std::{collections::BTreeMap, fmt, ops::Range};
+use std::{cmp::Reverse, collections::BTreeMap, fmt, ops::Range};
 
-use super::stats::Size;
+use super::stats::{Size, Stats};
 use crate::{
+    engine::Views,
     pages::{PageState, SegmentView},
-    slab::SlabView,
 };
 
 /// The width of a segment's occupancy map.
 const MAP_CELLS: u64 = 32;
+/// The most rows that print of the large buffers, and of the children.
+const MAX_ROWS: usize = 12;
 
-/// Where a pool's memory is. It prints as two tables, with an occupancy map of each segment.
+/// Where a pool's memory is. It prints as tables, with an occupancy map of each segment.
 ///
-/// Live bytes here include padding. The figures are exact when no thread is using the pool.
+/// Live bytes in classes and segments include padding. The figures are exact when no thread is using
+/// the pool. Taking one waits for threads that are in the middle of an operation.
 ///
 /// ```
 /// let pool = tensorpool::Pool::new();
@@ -29,8 +32,34 @@ const MAP_CELLS: u64 = 32;
 pub struct Snapshot {
     /// The size classes that have slabs, smallest first. Larger buffers are in no class.
     pub classes: Vec<ClassSnapshot>,
+    /// The live buffers that are in no class, by size. The size with the most bytes in all is first.
+    pub large: Vec<LargeSnapshot>,
+    /// The children that have a handle or a buffer. The one with the most live bytes is first.
+    pub children: Vec<ChildSnapshot>,
     /// The segments held from the storage.
     pub segments: Vec<SegmentSnapshot>,
+}
+
+/// The large buffers of one size in a [`Snapshot`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LargeSnapshot {
+    /// The bytes that each asked for.
+    pub buffer_bytes: u64,
+    /// How many are live.
+    pub live_buffers: u64,
+}
+
+/// One child in a [`Snapshot`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ChildSnapshot {
+    /// Its name after those of its ancestors, such as `tenant-a/request-7`.
+    pub name: String,
+    /// Its cap.
+    pub max_bytes: u64,
+    /// Its counters, with its quotas and children.
+    pub stats: Stats,
 }
 
 /// One size class in a [`Snapshot`].
@@ -63,9 +92,21 @@ pub struct SegmentSnapshot {
 }
 
 impl Snapshot {
-    pub(super) fn new(
-        (segments, slabs): (impl Iterator<Item = SegmentView>, impl Iterator<Item = SlabView>),
-    ) -> Self {
+    pub(super) fn new(Views { segments, slabs, mut runs, children }: Views) -> Self {
+        runs.sort_unstable();
+        let mut large: Vec<_> = (runs.chunk_by(u64::eq))
+            .map(|same| LargeSnapshot { buffer_bytes: same[0], live_buffers: same.len() as u64 })
+            .collect();
+        large.sort_by_key(|size| Reverse(size.buffer_bytes * size.live_buffers));
+        let mut children: Vec<_> = (children.into_iter())
+            .map(|(name, max_bytes, readings)| ChildSnapshot {
+                name,
+                max_bytes,
+                stats: Stats::new(readings),
+            })
+            .collect();
+        children.sort_by_key(|child| Reverse(child.stats.live_bytes));
+
         let mut classes = BTreeMap::<u64, ClassSnapshot>::new();
         let mut idle_in_slabs = BTreeMap::<u32, u64>::new();
         for slab in slabs {
@@ -81,10 +122,40 @@ impl Snapshot {
             class.idle_bytes += idle_bytes;
             *idle_in_slabs.entry(slab.segment).or_default() += idle_bytes;
         }
-        let segments = segments.map(|view| {
+        let segments = segments.into_iter().map(|view| {
             SegmentSnapshot::new(&view, idle_in_slabs.get(&view.id).copied().unwrap_or(0))
         });
-        Self { segments: segments.collect(), classes: classes.into_values().collect() }
+        Self {
+            segments: segments.collect(),
+            classes: classes.into_values().collect(),
+            large,
+            children,
+        }
+    }
+
+    fn print_large(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "\n{:>10} {:>10} {:>10}", "size", "buffers", "live")?;
+        let (shown, others) = self.large.split_at(self.large.len().min(MAX_ROWS));
+        let rows = shown.chunks(1).map(|size| (Size(size[0].buffer_bytes).to_string(), size));
+        for (name, sizes) in rows.chain((!others.is_empty()).then(|| ("others".into(), others))) {
+            let count: u64 = sizes.iter().map(|size| size.live_buffers).sum();
+            let live = Size(sizes.iter().map(|size| size.live_buffers * size.buffer_bytes).sum());
+            writeln!(f, "{name:>10} {count:>10} {live:>10}")?;
+        }
+        Ok(())
+    }
+
+    fn print_children(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "\n{:>10} {:>10} {:>10} {:>10}  child", "cap", "buffers", "live", "quotas")?;
+        for ChildSnapshot { name, max_bytes, stats } in self.children.iter().take(MAX_ROWS) {
+            let [cap, live, quotas] =
+                [*max_bytes, stats.live_bytes, stats.set_aside_bytes].map(Size);
+            writeln!(f, "{cap:>10} {:>10} {live:>10} {quotas:>10}  {name}", stats.live_buffers)?;
+        }
+        match self.children.len().saturating_sub(MAX_ROWS) {
+            0 => Ok(()),
+            others => writeln!(f, "{:>43}  and {others} more", ""),
+        }
     }
 }
 
@@ -146,6 +217,12 @@ impl fmt::Display for Snapshot {
             let [class, live, idle] =
                 [block_bytes, block_bytes * live_blocks, idle_bytes].map(Size);
             writeln!(f, "{class:>10} {slabs:>10} {live_blocks:>10} {live:>10} {idle:>10}")?;
+        }
+        if !self.large.is_empty() {
+            self.print_large(f)?;
+        }
+        if !self.children.is_empty() {
+            self.print_children(f)?;
         }
         write!(f, "\n{:>10} {:>10} {:>10} {:>10}", "segment", "live", "idle", "free run")?;
         f.write_str("  pages: # in use, + partly, . idle")?;

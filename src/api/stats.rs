@@ -7,7 +7,10 @@ use crate::engine::Readings;
 /// A pool's counters over all threads, exact when no thread is using the pool.
 ///
 /// `reserved_bytes` is `live_bytes + padding_bytes + idle_bytes`, and `allocations` is
-/// `hits + misses`. Requests for zero bytes are not counted.
+/// `hits + misses`. Requests for zero bytes are not counted. The last five fields never fall, even
+/// while threads are at work.
+///
+/// For a child or a quota, the reserved bytes are what its buffers count for. It has no idle ones.
 ///
 /// ```
 /// let pool = tensorpool::Pool::new();
@@ -24,7 +27,11 @@ pub struct Stats {
     pub live_buffers: u64,
     /// The bytes that they asked for.
     pub live_bytes: u64,
-    /// What rounding added to them.
+    /// The most that `live_bytes` has been. So that a hit need not track it, it includes the padding and
+    /// what threads kept for reuse at that time. It can miss small buffers that filled free blocks after
+    /// a reset.
+    pub peak_live_bytes: u64,
+    /// What rounding added to the live buffers.
     pub padding_bytes: u64,
     /// Reserved bytes that belong to no live buffer.
     pub idle_bytes: u64,
@@ -32,6 +39,8 @@ pub struct Stats {
     pub reserved_bytes: u64,
     /// The most that `reserved_bytes` has been.
     pub peak_reserved_bytes: u64,
+    /// The size of all quotas that have been granted and are not yet gone.
+    pub set_aside_bytes: u64,
     /// The pool's own bookkeeping, on the heap and outside the budget. An estimate.
     pub metadata_bytes: u64,
     /// Requests that succeeded.
@@ -42,7 +51,7 @@ pub struct Stats {
     pub misses: u64,
     /// Buffers that came back.
     pub returns: u64,
-    /// Requests that the budget or the storage could not serve.
+    /// Requests that a limit or the storage could not serve, quotas included.
     pub failures: u64,
 }
 
@@ -52,22 +61,24 @@ impl Stats {
         self.hits as f64 / self.allocations.max(1) as f64
     }
 
-    /// Clamps the readings so that the documented sums hold.
+    /// Clamps the gauges so that the documented sums hold.
     pub(super) fn new(readings: Readings) -> Self {
-        let Readings { misses, returns, failures, reserved_bytes, metadata_bytes, .. } = readings;
+        let Readings { hits, misses, returns, failures, reserved_bytes, .. } = readings;
         let live_bytes = readings.live_bytes.min(reserved_bytes);
         let lent_bytes = readings.lent_bytes.clamp(live_bytes, reserved_bytes);
-        let allocations = readings.allocations.max(returns).max(misses);
+        let peak_reserved_bytes = readings.peak_reserved_bytes.max(reserved_bytes);
         Self {
-            live_buffers: allocations - returns,
+            live_buffers: readings.live_buffers,
             live_bytes,
+            peak_live_bytes: readings.peak_live_bytes.clamp(live_bytes, peak_reserved_bytes),
             padding_bytes: lent_bytes - live_bytes,
             idle_bytes: reserved_bytes - lent_bytes,
             reserved_bytes,
-            peak_reserved_bytes: readings.peak_reserved_bytes.max(reserved_bytes),
-            metadata_bytes,
-            allocations,
-            hits: allocations - misses,
+            peak_reserved_bytes,
+            set_aside_bytes: readings.set_aside_bytes,
+            metadata_bytes: readings.metadata_bytes,
+            allocations: hits + misses,
+            hits,
             misses,
             returns,
             failures,
@@ -82,7 +93,14 @@ impl fmt::Display for Stats {
         let [reserved, peak, metadata] =
             [self.reserved_bytes, self.peak_reserved_bytes, self.metadata_bytes].map(Size);
         let Self { live_buffers, allocations, hits, misses, returns, failures, .. } = self;
-        writeln!(f, "live      {live} in {live_buffers} buffers, plus {padding} of padding")?;
+        let [peak_live, set_aside] = [self.peak_live_bytes, self.set_aside_bytes].map(Size);
+        writeln!(
+            f,
+            "live      {live} in {live_buffers} buffers, plus {padding} of padding; peak {peak_live}"
+        )?;
+        if self.set_aside_bytes > 0 {
+            writeln!(f, "quotas    {set_aside}")?;
+        }
         writeln!(
             f,
             "reserved  {reserved} (peak {peak}), of which {idle} idle; metadata {metadata}"

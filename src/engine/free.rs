@@ -2,16 +2,17 @@
 
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
+use std::{mem::MaybeUninit, ptr::NonNull};
 
 use super::{
     lease::{Lease, Parts, Piece},
     state::Engine,
 };
 use crate::{
+    account::Debit,
     heap::{Heap, Lent},
     pages::{Address, Run},
-    shard::{Notice, Shard},
+    shard::{Notice, Shard, Visit},
     slab::Block,
     storage::Storage,
 };
@@ -38,6 +39,15 @@ impl<S: Storage> Drop for Unfreed<'_, S> {
     }
 }
 
+/// A debit that is settled on drop, even in a panic. A quota's promise needs the memory to be free first.
+struct Unsettled<'a, S: Storage>(&'a Engine<S>, Debit);
+
+impl<S: Storage> Drop for Unsettled<'_, S> {
+    fn drop(&mut self) {
+        self.0.accounts.returned(self.1);
+    }
+}
+
 impl<S: Storage> Lease<S> {
     /// Frees the lease made of these [`Parts`].
     ///
@@ -51,65 +61,100 @@ impl<S: Storage> Lease<S> {
         address: Address,
         requested_bytes: u32,
         class: u8,
+        account: MaybeUninit<u16>,
     ) {
         // SAFETY: the caller's promise.
-        let lease = unsafe { Self::from_parts(Parts { record, address, requested_bytes, class }) };
-        // SAFETY: each step below either frees the piece and returns, or leaves it alone.
-        let piece = || unsafe { lease.piece() }.expect("it has an engine");
-        let Some(engine) = lease.engine() else { return };
+        let mut lease =
+            unsafe { Self::from_parts(Parts { record, address, requested_bytes, class, account }) };
+        // SAFETY: the lease or a pin keeps the pool alive for as long as this is used.
+        let Some(engine) =
+            lease.engine().map(|engine| unsafe { Engine::<S>::at(engine.address()) })
+        else {
+            return;
+        };
+        if class == Parts::ANCHOR {
+            // SAFETY: the anchor's own.
+            let _pin = unsafe { engine.forgotten_pin() };
+            return engine.accounts.release(lease.account());
+        }
+        engine.record(&lease, false);
 
         // 1. A hit after all, for a thread that needs a real fence or has very many pools.
-        if let Some(mut visit) = engine.shards.visit() {
-            let kept = match piece() {
-                Piece::Block { .. } => {
-                    lease.keep_block(&mut visit).then(|| visit.end_free()).is_some()
-                }
-                Piece::Run(run) => Self::keep_run(visit, run),
-            };
-            if kept {
-                return;
-            }
+        let visit = || engine.shards.visit().filter(|visit| !visit.shard().is_observed());
+        if lease.debit().is_some() && visit().is_some_and(|visit| lease.keep_on_tab(visit)) {
+            return;
+        }
+        let _settled_last = lease.take_debit().map(|debit| {
+            let pin = engine.pin();
+            (Unsettled(engine, debit), pin)
+        });
+        if visit().is_some_and(|visit| lease.keep_or_post(engine, visit)) {
+            return;
         }
         // That visit kept nothing, but a closing pool may have seen it and left the heap to this thread.
         engine.shards.empty_own_if_closed();
-        lease.count(engine.shards.tally(), false);
-
-        // 2. Another thread's run goes to its inbox, if that takes no accounting.
-        if let Piece::Run(run) = piece()
-            && let (Some(owner), Some(own_id)) = (owner(&run), engine.shards.own_id())
-            && owner.id != own_id
-            && engine.pages.limits.max_idle_bytes.is_none()
-            && owner.inbox.post(run, Notice::None).is_ok()
-        {
-            return;
-        }
+        lease.count_returned(engine.shards.tally());
 
         // 3. The rest needs the pool to stay as it is: open, or closed but alive.
+        // SAFETY: the lease ends here.
+        let piece = unsafe { lease.piece() }.expect("it has an engine");
         let Some(handle) = engine.upgrade() else {
             let _pin = engine.pin();
-            return engine.free_after_closing(piece());
+            return engine.free_after_closing(piece);
+        };
+        let most_freed_bytes = match &piece {
+            &Piece::Block { class, .. } => engine.slabs.sizes.slab_bytes(class),
+            Piece::Run(run) => run.bytes(),
         };
         handle.register();
-        handle.free(piece());
+        handle.free(piece);
+        handle.report_freed(most_freed_bytes);
         handle.release_above_cap();
+    }
+
+    /// Frees an uncharged lease within a visit, if it can. The pool may then be gone.
+    fn keep_or_post(&self, engine: *const Engine<S>, mut visit: Visit<'_>) -> bool {
+        // SAFETY: the caller forgets the lease if the piece is freed.
+        let Some(Piece::Run(run)) = (unsafe { self.piece() }) else {
+            return self.keep_block(&mut visit).then(|| visit.end_free()).is_some();
+        };
+        // SAFETY: the run keeps the pool alive.
+        let has_idle_cap = unsafe { &*engine }.pages.limits.max_idle_bytes.is_some();
+        match owner(&run).filter(|owner| owner.id != visit.shard().id) {
+            None => Self::keep_run(visit, run),
+            // 2. Another thread's run goes to its inbox, if that takes no accounting.
+            Some(owner) => {
+                let (bytes, requested_bytes) = (run.bytes(), run.requested_bytes());
+                let is_posted = !has_idle_cap && owner.inbox.post(run, Notice::None).is_ok();
+                if is_posted {
+                    visit.tally().returned_run(bytes, requested_bytes);
+                    visit.end_free();
+                }
+                is_posted
+            }
+        }
     }
 }
 
 impl<S: Storage> Engine<S> {
     /// Returns blocks to their slabs, and emptied slabs to the page map.
     pub(super) fn free_blocks(&self, blocks: impl Iterator<Item = Block>) {
-        self.slabs.free(blocks, |run| self.pages.give_back(run));
+        self.slabs.free(blocks, |run| self.give_back(run));
     }
 
     /// Gives a run's pages to the page map.
     pub(super) fn free_to_map(&self, run: Lent) {
-        self.take_pages(run).into_iter().for_each(|pages| self.pages.give_back(pages));
+        self.detach_pages(run).into_iter().for_each(|pages| self.give_back(pages));
     }
 
     /// Takes a run's pages, once its heap has been told: it must hear that before it can get them again.
-    pub(super) fn take_pages(&self, run: Lent) -> Option<Run> {
+    pub(super) fn detach_pages(&self, run: Lent) -> Option<Run> {
         let (pages, record) = run.into_pages();
-        record.into_iter().for_each(|record| self.post(record));
+        if record.is_loose() {
+            self.loose.put(record);
+        } else if self.is_open() {
+            self.post(record);
+        }
         pages
     }
 
@@ -170,9 +215,7 @@ impl<S: Storage> Engine<S> {
     fn free_after_closing(&self, piece: Piece) {
         match piece {
             Piece::Block { block, .. } => self.free_blocks([block].into_iter()),
-            Piece::Run(run) => {
-                run.into_pages().0.into_iter().for_each(|run| self.pages.give_back(run))
-            }
+            Piece::Run(run) => self.free_to_map(run),
         }
         self.pages.trim();
     }

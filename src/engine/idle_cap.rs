@@ -28,7 +28,7 @@ impl<S: Storage> Engine<S> {
         let kept = self.with_heap(|_, heap| {
             heap.add_credit(credit);
             let bytes = self.pages.geometry.whole_pages(shortfall(heap));
-            heap.evict(bytes, |run| self.pages.give_back(run));
+            heap.evict(bytes, |run| self.give_back(run));
         });
         if kept.is_none() {
             self.return_credit(credit);

@@ -2,10 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use std::{marker::PhantomData, mem::ManuallyDrop, ptr::NonNull};
+use std::{
+    marker::PhantomData,
+    mem::{self, ManuallyDrop, MaybeUninit},
+    ptr::NonNull,
+};
 
 use super::state::Engine;
 use crate::{
+    account::{AccountId, Debit},
     heap::{Lent, NodeRef},
     pages::{Address, Place},
     shard::{NearSlot, Tally},
@@ -19,12 +24,19 @@ pub(super) struct Parts {
     pub(super) address: Address,
     pub(super) requested_bytes: u32,
     pub(super) class: u8,
+    pub(super) account: MaybeUninit<u16>,
 }
 
 impl Parts {
     /// In place of a size class.
     pub(super) const RUN: u8 = u8::MAX;
     pub(super) const EMPTY: u8 = u8::MAX - 1;
+    /// Empty, with a pin on the pool that it can grow in, and a reference to an account there.
+    pub(super) const ANCHOR: u8 = u8::MAX - 2;
+    /// A run that is charged to a child or a quota.
+    pub(super) const CHARGED_RUN: u8 = u8::MAX - 3;
+    /// Added to the class of a block that is.
+    pub(super) const CHARGED: u8 = 64;
 }
 
 /// What a lease is made of.
@@ -35,15 +47,18 @@ pub(super) enum Piece {
 
 /// A block or a run, lent out until this value drops. Three words, so that it moves in registers.
 pub(crate) struct Lease<S: Storage> {
-    /// The block's slab, or the run's node.
+    /// The block's slab, the run's node, or the anchor's engine.
     record: NonNull<()>,
     address: Address,
-    /// For a block. A run's node has its own.
+    /// For a block. A run's node has its own, so here a run has the alignment that was asked for, if
+    /// any, and an anchor has its account.
     requested_bytes: u32,
     /// The record knows these two as well, but a free that had to wait for it to load could not
     /// overlap with the next allocation.
     class: u8,
     slot: NearSlot,
+    /// Only a charged block has it set, so that it costs the others nothing.
+    account: MaybeUninit<u16>,
     engine: PhantomData<NonNull<Engine<S>>>,
 }
 
@@ -80,7 +95,8 @@ impl<S: Storage> Lease<S> {
         class: u8,
         slot: NearSlot,
     ) -> Self {
-        Self { address, record, requested_bytes, class, slot, engine: PhantomData }
+        let account = MaybeUninit::uninit();
+        Self { address, record, requested_bytes, class, slot, account, engine: PhantomData }
     }
 
     /// The same lease, moved field by field, so that a hit need not pass through a slow call's
@@ -88,13 +104,14 @@ impl<S: Storage> Lease<S> {
     #[inline(always)]
     pub(crate) fn rebuilt(self) -> Self {
         let this = ManuallyDrop::new(self);
-        Self::new((this.address, this.record), this.requested_bytes, this.class, this.slot)
+        let Self { record, address, requested_bytes, class, slot, account, engine } = *this;
+        Self { record, address, requested_bytes, class, slot, account, engine }
     }
 
     #[inline(always)]
     pub(super) fn parts(&self) -> Parts {
-        let Self { record, address, requested_bytes, class, .. } = *self;
-        Parts { record, address, requested_bytes, class }
+        let Self { record, address, requested_bytes, class, account, .. } = *self;
+        Parts { record, address, requested_bytes, class, account }
     }
 
     /// # Safety
@@ -102,8 +119,17 @@ impl<S: Storage> Lease<S> {
     /// The parts are those of a lease that is forgotten.
     #[inline(always)]
     pub(super) unsafe fn from_parts(parts: Parts) -> ManuallyDrop<Self> {
-        let Parts { record, address, requested_bytes, class } = parts;
-        ManuallyDrop::new(Self::new((address, record), requested_bytes, class, NearSlot::NONE))
+        let (Parts { record, address, requested_bytes, class, account }, slot) =
+            (parts, NearSlot::NONE);
+        ManuallyDrop::new(Self {
+            record,
+            address,
+            requested_bytes,
+            class,
+            slot,
+            account,
+            engine: PhantomData,
+        })
     }
 
     /// # Safety
@@ -113,13 +139,15 @@ impl<S: Storage> Lease<S> {
     pub(super) unsafe fn piece(&self) -> Option<Piece> {
         // SAFETY: `class` says what the fields were made of.
         unsafe {
-            match usize::from(self.class) {
-                class @ ..CLASSES => Some(Piece::Block {
+            match self.class {
+                Parts::EMPTY | Parts::ANCHOR => None,
+                Parts::RUN | Parts::CHARGED_RUN => {
+                    Some(Piece::Run(Lent::from_raw(NodeRef::from_ptr(self.record.cast()))))
+                }
+                class => Some(Piece::Block {
                     block: Block::from_raw(self.address, self.record.cast()),
-                    class,
+                    class: usize::from(class % Parts::CHARGED),
                 }),
-                _ if self.class == Parts::EMPTY => None,
-                _ => Some(Piece::Run(Lent::from_raw(NodeRef::from_ptr(self.record.cast())))),
             }
         }
     }
@@ -139,6 +167,10 @@ impl<S: Storage> Lease<S> {
     #[inline(always)]
     pub(crate) fn record(&self) -> NonNull<()> {
         self.record
+    }
+
+    pub(super) fn is_run(&self) -> bool {
+        matches!(self.class, Parts::RUN | Parts::CHARGED_RUN)
     }
 
     /// Whether it is a run that belongs to no heap.
@@ -162,6 +194,34 @@ impl<S: Storage> Lease<S> {
             run.unstagger();
             self.address = run.buffer_address();
         }
+    }
+
+    /// Makes a new run's buffer one of `bytes` at a multiple of `alignment`, which it keeps if it moves.
+    pub(super) fn align(&mut self, alignment: u64, bytes: u64) {
+        // SAFETY: it is not freed.
+        if let Some(Piece::Run(mut run)) = unsafe { self.piece() } {
+            run.align(alignment, bytes);
+            (self.address, self.requested_bytes) = (run.buffer_address(), alignment as u32);
+        }
+    }
+
+    /// The alignment that was asked for, or zero.
+    pub(crate) fn alignment(&self) -> u64 {
+        match self.class {
+            Parts::RUN | Parts::CHARGED_RUN => self.requested_bytes.into(),
+            Parts::ANCHOR => self.address.0.addr() as u64,
+            _ => 0,
+        }
+    }
+
+    /// Has the lease of a run stand for `run`, which has the same buffer, and returns the old one.
+    pub(super) fn replace_run(&mut self, run: Lent) -> Lent {
+        // SAFETY: the lease lets go of it.
+        let Some(Piece::Run(old)) = (unsafe { self.piece() }) else { unreachable!("it is a run") };
+        run.account.set(old.account.get());
+        run.cost_bytes.set(old.cost_bytes.get());
+        (self.address, self.record) = (run.buffer_address(), run.into_raw().as_ptr().cast());
+        old
     }
 
     #[inline(always)]
@@ -195,15 +255,31 @@ impl<S: Storage> Lease<S> {
         .unwrap_or(0)
     }
 
-    /// Counts the lease as lent or, with `false`, as returned.
-    pub(super) fn count(&self, tally: Tally<'_>, is_lent: bool) {
+    pub(super) fn count_lent(&self, tally: Tally<'_>, missed: bool) {
         let bytes = self.requested_bytes();
-        self.inspect(|piece| match (piece, is_lent) {
-            (&Piece::Block { class, .. }, true) => tally.lent_block(class, bytes),
-            (&Piece::Block { class, .. }, false) => tally.returned_block(class, bytes),
-            (Piece::Run(run), true) => tally.lent_run(run.bytes(), bytes),
-            (Piece::Run(run), false) => tally.returned_run(run.bytes(), bytes),
+        self.inspect(|piece| match (piece, missed) {
+            (&Piece::Block { class, .. }, false) => tally.lent_block(class, bytes),
+            (Piece::Block { .. }, true) => tally.missed(false, self.capacity(), bytes),
+            (Piece::Run(run), false) => tally.lent_run(run.bytes(), bytes),
+            (Piece::Run(run), true) => tally.missed(true, run.bytes(), bytes),
         });
+    }
+
+    pub(super) fn count_returned(&self, tally: Tally<'_>) {
+        let bytes = self.requested_bytes();
+        self.inspect(|piece| match piece {
+            &Piece::Block { class, .. } => tally.returned_block(class, bytes),
+            Piece::Run(run) => tally.returned_run(run.bytes(), bytes),
+        });
+    }
+
+    /// A number that no other live lease of the pool has. A node's address is even.
+    pub(super) fn key(&self) -> u64 {
+        self.inspect(|piece| match piece {
+            Piece::Block { block, .. } => block.place().0 | 1,
+            Piece::Run(_) => self.record.addr().get() as u64,
+        })
+        .unwrap_or(0)
     }
 
     #[inline]
@@ -211,9 +287,11 @@ impl<S: Storage> Lease<S> {
         let pool = self.inspect(|piece| match piece {
             Piece::Block { block, .. } => block.slab().pool,
             Piece::Run(run) => run.home.pool,
-        })?;
-        // SAFETY: the lease's pages keep the engine alive.
-        Some(unsafe { Engine::at(pool) })
+        });
+        let anchor =
+            || (self.class == Parts::ANCHOR).then_some(Address(self.record.as_ptr().cast()));
+        // SAFETY: the lease's pages or its pin keep the pool alive.
+        Some(unsafe { Engine::at(pool.or_else(anchor)?) })
     }
 
     #[inline]
@@ -229,3 +307,79 @@ impl<S: Storage> Lease<S> {
         Some(unsafe { self.engine()?.pages.segment(self.place()?) })
     }
 }
+
+/// Whom a lease is charged to.
+impl<S: Storage> Lease<S> {
+    /// An empty lease that can grow in `account`. Its address is its `alignment`.
+    pub(super) fn anchor(engine: &Engine<S>, account: AccountId, alignment: usize) -> Self {
+        mem::forget(engine.pin());
+        engine.accounts.retain(account);
+        let address = Address(std::ptr::without_provenance_mut(alignment));
+        Self::new((address, NonNull::from(engine).cast()), account.0, Parts::ANCHOR, NearSlot::NONE)
+    }
+
+    /// The requests of other accounts are all runs.
+    pub(super) fn block_can_name(account: AccountId) -> bool {
+        u16::try_from(account.0).is_ok()
+    }
+
+    pub(super) fn account(&self) -> AccountId {
+        match self.class {
+            Parts::ANCHOR => AccountId(self.requested_bytes),
+            _ => self.debit().map_or(AccountId::ROOT, |debit| debit.account),
+        }
+    }
+
+    pub(super) fn debit(&self) -> Option<Debit> {
+        self.debit_in(|| self.engine().expect("it has a piece"))
+    }
+
+    /// The same, for a caller that has a quicker way to the lease's engine.
+    #[inline(always)]
+    pub(super) fn debit_in<'a>(&self, engine: impl FnOnce() -> &'a Engine<S>) -> Option<Debit> {
+        if self.class != Parts::CHARGED_RUN && self.class / Parts::CHARGED != 1 {
+            return None;
+        }
+        self.inspect(|piece| match piece {
+            &Piece::Block { class, .. } => Debit {
+                // SAFETY: `set_debit` has set it.
+                account: AccountId(unsafe { self.account.assume_init() }.into()),
+                cost_bytes: engine().block_costs[class].into(),
+                requested_bytes: self.requested_bytes.into(),
+            },
+            Piece::Run(run) => Debit {
+                account: run.account.get(),
+                cost_bytes: run.cost_bytes.get(),
+                requested_bytes: run.requested_bytes(),
+            },
+        })
+    }
+
+    /// For a block, the debit's account is one that it can name, and its cost that of the class.
+    #[inline(always)]
+    pub(super) fn set_debit(&mut self, debit: Debit) {
+        // SAFETY: it is not freed.
+        match unsafe { self.piece() } {
+            Some(Piece::Block { class, .. }) => {
+                (self.class, self.account) =
+                    (class as u8 + Parts::CHARGED, MaybeUninit::new(debit.account.0 as u16));
+            }
+            Some(Piece::Run(run)) => {
+                run.account.set(debit.account);
+                run.cost_bytes.set(debit.cost_bytes);
+                self.class = Parts::CHARGED_RUN;
+            }
+            None => {}
+        }
+    }
+
+    /// Leaves the debit for the caller to settle.
+    pub(super) fn take_debit(&mut self) -> Option<Debit> {
+        let debit = self.debit()?;
+        self.class =
+            if self.class == Parts::CHARGED_RUN { Parts::RUN } else { self.class - Parts::CHARGED };
+        Some(debit)
+    }
+}
+
+const _: () = assert!(CLASSES <= Parts::CHARGED as usize);

@@ -1,136 +1,204 @@
-//! An engine's start, its closing and its end.
+//! A pool's start, its closing and its end.
 //!
 //! It *closes* with its last handle: heaps are emptied, and later frees go straight to the storage.
 //! Every slow path in an open pool holds a handle, so none of them races the closing.
 //!
 //! It *ends* when it has closed and no page is taken. A buffer's pages stay taken while it sits in
-//! a heap, so a hit counts no references, and whoever holds a block or a run can rely on the engine.
+//! a heap, so a hit counts no references, and whoever holds a block or a run can rely on the pool.
 
 #![allow(unsafe_code)]
 
 use std::{
+    mem,
     ptr::NonNull,
     sync::atomic::Ordering::{AcqRel, Relaxed},
 };
 
 use crossbeam_utils::CachePadded;
 
-use super::state::{Engine, Handle, Serves, Shared};
+use super::{
+    queue::Queue,
+    state::{Core, Engine, Handle, Serves, Shared},
+};
 use crate::{
+    account::{AccountId, Accounts},
     error::AllocError,
-    heap::RunShape,
+    heap::{LooseRuns, RunShape},
     meta::{OnceBox, boxed, unbox},
     pages::{Geometry, Pages},
-    shard::{Notice, Shard, Shards, Template},
-    slab::{ClassTable, SizeClasses, Slabs},
+    recording::Recording,
+    shard::{NearSlot, Notice, Shard, Shards, Template},
+    slab::{CLASSES, ClassTable, SizeClasses, Slabs},
     storage::Storage,
     sync::AtomicU64,
 };
 
 impl<S: Storage> Handle<S> {
-    pub(crate) fn new(pages: Pages<S>, serves: Serves) -> Result<Self, AllocError> {
-        let Geometry { alignment, page_bytes, max_segment_bytes, .. } = pages.geometry;
-        let sizes = SizeClasses::new(&pages.geometry);
-        let shape = RunShape {
-            page_bytes,
-            max_block_bytes: if serves == Serves::Runs { 0 } else { sizes.max_block_bytes },
-            max_bytes: max_segment_bytes,
-            stagger_bytes: if pages.is_on_host() { alignment } else { 0 },
-            pads: pages.is_on_host() && pages.limits.max_bytes.is_none(),
-        };
-        let [in_flight, credit, peak_need, failures] = [0; 4].map(AtomicU64::new);
-        let handles = AtomicU64::new(1);
-        let shared = Shared { handles, in_flight, credit, peak_need, failures };
-        let (slabs, shards) = (Slabs::new(sizes)?, Shards::new()?);
-        let slot = shards.near_slot();
-        let (this, shared) = (NonNull::dangling(), CachePadded::new(shared));
-        let mut engine = boxed(Engine {
-            classes: ClassTable::EMPTY,
-            slabs,
+    pub(crate) fn new(
+        pages: Pages<S>,
+        serves: Serves,
+        max_events: Option<u64>,
+    ) -> Result<Self, AllocError> {
+        let [in_flight, credit, peak_need] = [0; 3].map(AtomicU64::new);
+        let (handles, (peak_live, failures)) = (AtomicU64::new(1), Default::default());
+        let shared = Shared { handles, in_flight, credit, peak_need, peak_live, failures };
+        let core = boxed(Core {
+            accounts: Accounts::new(pages.budget.max_bytes()),
             pages,
-            shape,
-            this,
-            shared,
+            queue: Queue::new(),
+            shared: CachePadded::new(shared),
             timer: OnceBox::new(),
-            shards,
+            recording: max_events.map(Recording::new),
+            plain: OnceBox::new(),
+            promised: OnceBox::new(),
         })?;
-        // SAFETY: nobody else has the engine yet.
-        let (this, new) = (engine, unsafe { engine.as_mut() });
-        new.this = this;
-        new.classes.fill(&new.slabs.sizes);
-        Ok(Self { engine, slot })
+        // The page map was made with this one. It is the handles' from here on.
+        let pin = Pin(core);
+        let handle =
+            pin.core().plain.get_or_fill(|| Engine::new(core, serves))?.handle(AccountId::ROOT);
+        mem::forget(pin);
+        Ok(handle)
+    }
+
+    /// A handle to a new account of this pool, which has counted it.
+    pub(super) fn of_new_account(engine: &Engine<S>, account: AccountId) -> Self {
+        engine.shared.handles.fetch_add(1, Relaxed);
+        engine.handle(account)
     }
 }
 
 impl<S: Storage> Clone for Handle<S> {
     fn clone(&self) -> Self {
         self.shared.handles.fetch_add(1, Relaxed);
+        if self.account != AccountId::ROOT {
+            self.accounts.get(self.account).add_handle();
+        }
         Self { ..*self }
     }
 }
 
 impl<S: Storage> Drop for Handle<S> {
     fn drop(&mut self) {
+        if self.account != AccountId::ROOT {
+            // What is left drops as a handle to the root, even if a waker panics.
+            let rest = Self { account: AccountId::ROOT, ..*self };
+            if rest.accounts.get(self.account).drop_handle() {
+                rest.close_account(self.account);
+            }
+            return;
+        }
         // Every use of a handle comes before the closing.
         if self.shared.handles.fetch_sub(1, AcqRel) != 1 {
             return;
         }
-        // The page map was made with this one.
-        let _pin = Pin(self.engine);
-        self.shards.close(|_, heap| self.drain(heap));
-        for run in self.shards.iter().flat_map(|shard| shard.inbox.take(Notice::Closed)) {
-            run.into_pages().0.into_iter().for_each(|run| self.pages.give_back(run));
+        let _pin = Pin(self.core);
+        for engine in self.engines() {
+            engine.shards.close(|_, heap| engine.drain(heap));
+            for run in engine.shards.iter().flat_map(|shard| shard.inbox.take(Notice::Closed)) {
+                run.into_pages().0.into_iter().for_each(|run| engine.give_back(run));
+            }
         }
-        let timer = self.timer.get().inspect(|timer| timer.stop());
-        // Buffers or the timer may keep the engine for a while, and nobody can use its idle memory again.
-        if self.pages.taken_bytes() > 0 || timer.is_some() {
+        self.timer.get().inspect(|timer| timer.stop());
+        // Buffers or the timer may keep the pool for a while, and nobody can use its idle memory again.
+        if self.pages.is_held_by_others() {
             self.pages.trim();
         }
     }
 }
 
-/// Keeps an engine alive as a taken page does, and frees it if nothing else is left.
-pub(super) struct Pin<S: Storage>(NonNull<Engine<S>>);
+/// Keeps a pool alive as a taken page does, and frees it if nothing else is left.
+pub(super) struct Pin<S: Storage>(NonNull<Core<S>>);
 
 // SAFETY: as for a `Handle`.
 unsafe impl<S: Storage> Send for Pin<S> {}
 
 impl<S: Storage> Pin<S> {
-    pub(super) fn engine(&self) -> &Engine<S> {
-        // SAFETY: the pin keeps the engine alive.
+    pub(super) fn core(&self) -> &Core<S> {
+        // SAFETY: the pin keeps the pool alive.
         unsafe { self.0.as_ref() }
     }
 }
 
 impl<S: Storage> Drop for Pin<S> {
     fn drop(&mut self) {
-        // SAFETY: the pin keeps the engine alive until it ends.
+        // SAFETY: the pin keeps the pool alive until it ends.
         if Pages::<S>::unpin(unsafe { self.0.as_ref() }.pages.pins()) {
-            // SAFETY: nothing else is left, and the engine was boxed.
+            // SAFETY: nothing else is left, and the core was boxed.
             unsafe { unbox(self.0) };
         }
     }
 }
 
 impl<S: Storage> Engine<S> {
-    /// A handle, unless the pool has closed.
+    fn new(core: NonNull<Core<S>>, serves: Serves) -> Result<Self, AllocError> {
+        // SAFETY: both callers keep the core alive.
+        let Core { pages, recording, .. } = unsafe { core.as_ref() };
+        let Geometry { alignment, page_bytes, max_segment_bytes, .. } = pages.geometry;
+        // Nothing in a quota may take more pages than it counts for.
+        let is_tight = serves == Serves::Quotas;
+        let (sizes, staggers) =
+            (SizeClasses::new(&pages.geometry, is_tight), pages.is_on_host() && !is_tight);
+        let shape = RunShape {
+            page_bytes,
+            max_block_bytes: if serves == Serves::Runs { 0 } else { sizes.max_block_bytes },
+            max_bytes: max_segment_bytes,
+            stagger_bytes: if staggers { alignment } else { 0 },
+            pads: staggers && pages.limits.max_bytes.is_none(),
+        };
+        let (mut classes, mut block_costs) = (ClassTable::EMPTY, [0; CLASSES]);
+        classes.fill(&sizes);
+        for (class, block_bytes) in sizes.all().enumerate() {
+            // The last live block of a slab pins all of it.
+            block_costs[class] =
+                if is_tight { sizes.slab_bytes(class) } else { block_bytes } as u32;
+        }
+        let (slabs, loose, shards) = (Slabs::new(sizes)?, LooseRuns::new(), Shards::new()?);
+        let quick_slot = if recording.is_some() { NearSlot::NONE } else { shards.near_slot() };
+        Ok(Self { classes, block_costs, slabs, loose, shape, serves, quick_slot, core, shards })
+    }
+
+    /// The engine for quotas, for a caller that has a handle.
+    pub(super) fn promised(&self) -> Result<&Self, AllocError> {
+        self.promised.get_or_fill(|| Self::new(self.core, Serves::Quotas))
+    }
+
+    /// A handle that the caller has counted.
+    fn handle(&self, account: AccountId) -> Handle<S> {
+        let slot = if account == AccountId::ROOT { self.quick_slot } else { NearSlot::NONE };
+        Handle { engine: self.into(), slot, account }
+    }
+
+    /// A handle to the root, unless the pool has closed.
     pub(super) fn upgrade(&self) -> Option<Handle<S>> {
         let one_more = |handles| (handles > 0).then_some(handles + 1);
         self.shared.handles.fetch_update(Relaxed, Relaxed, one_more).ok()?;
-        Some(Handle { engine: self.this, slot: self.shards.near_slot() })
+        Some(self.handle(AccountId::ROOT))
+    }
+
+    /// Exact for a caller that has a handle, or has failed to get one. A buffer that outlives its pool's
+    /// handles can still grow, and does so without heaps.
+    pub(super) fn is_open(&self) -> bool {
+        self.shared.handles.load(Relaxed) > 0
     }
 
     /// For a caller that holds a handle, a block or a run. The pin must outlive every reference to the engine.
     pub(super) fn pin(&self) -> Pin<S> {
         self.pages.pin();
-        Pin(self.this)
+        Pin(self.core)
     }
 
-    /// Gives the calling thread a shard, if it has none. The caller has a handle.
+    /// # Safety
+    ///
+    /// The caller has forgotten a pin, and takes it up once.
+    pub(super) unsafe fn forgotten_pin(&self) -> Pin<S> {
+        Pin(self.core)
+    }
+
+    /// Gives the calling thread a shard, if it has none.
     pub(super) fn register(&self) {
         let take_back = Self::take_back;
-        if self.shards.register(|| Template { pool: self.address(), shape: self.shape, take_back })
-        {
+        let template = || Template { pool: self.address(), shape: self.shape, take_back };
+        if self.is_open() && self.shards.register(template) {
             // A dead thread's runs can serve any size, but its blocks may be of no use to this one.
             self.with_heap(|_, heap| heap.drain_blocks(|blocks| self.free_blocks(blocks)));
         }
@@ -152,7 +220,7 @@ impl<S: Storage> Engine<S> {
             })
         };
         if let Some(Some(pin)) = pin {
-            pin.engine().pages.trim();
+            pin.core().pages.trim();
         }
     }
 }

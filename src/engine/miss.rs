@@ -4,16 +4,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
     lease::Lease,
-    state::Engine,
+    state::{Engine, Handle, Serves},
     take::{Kind, Request},
 };
 use crate::{
+    account::AccountId,
     error::AllocError,
     pages::{Grant, Refusal, Source},
     policy::RETRIES,
     shard::Reach,
     storage::Storage,
-    sync::yield_now,
+    sync::{wait_for, yield_now},
 };
 
 /// Where an allocation may lie.
@@ -23,11 +24,13 @@ pub(crate) enum Placement<'a> {
     Apart(&'a [u32]),
     /// In a segment of its own.
     Dedicated,
+    /// In a run, at an address that is a multiple of `alignment`. That takes up to `extra_bytes` more
+    /// than the request.
+    Run { alignment: u64, extra_bytes: u64 },
 }
 
-impl<S: Storage> Engine<S> {
+impl<S: Storage> Handle<S> {
     /// Lends `bytes`, which is not zero, and says from which offset on they are known to be zero.
-    /// The caller has a handle.
     #[cold]
     #[inline(never)]
     pub(crate) fn miss(
@@ -36,56 +39,107 @@ impl<S: Storage> Engine<S> {
         placement: Placement<'_>,
     ) -> Result<(Lease<S>, u64), AllocError> {
         // A hit after all, for a thread that needs a real fence or has very many pools.
+        let visit = || self.shards.visit();
         if let Placement::Apart([]) = placement
-            && let Some(lease) =
-                self.hit_by(bytes, 1, self.shards.near_slot(), || self.shards.visit())
+            && let Some(lease) = match self.account {
+                AccountId::ROOT => self.hit_by(bytes, 1, self.quick_slot, visit),
+                account => self.hit_on_tab_by(account, bytes, visit),
+            }
         {
+            self.record(&lease, true);
             return Ok((lease, bytes));
         }
-        self.serve_and_count(bytes, placement)
+        let (lease, dirty_bytes) =
+            self.allocate(self.account, bytes, placement).map_err(|refusal| {
+                self.refuse(
+                    self.account,
+                    (bytes, self.cost(self.request(bytes, placement))),
+                    refusal,
+                )
+            })?;
+        lease.debit().inspect(|&debit| self.put_on_tab(debit));
+        Ok((lease, dirty_bytes))
     }
+}
 
+impl<S: Storage> Engine<S> {
     /// Lends a run of `bytes` if that takes no new memory. The caller has a handle.
     pub(crate) fn idle_run(&self, bytes: u64) -> Option<Lease<S>> {
-        let request = Request { bytes, kind: Kind::Run, avoid: &[] };
+        let request = Request::new(bytes, Kind::Run);
         self.check_size(bytes).ok()?;
         self.register();
         let idle = || Some(self.take(request, Source::Idle).ok()?.memory);
-        self.take_cached(request)
-            .or_else(idle)
-            .inspect(|lease| lease.count(self.shards.tally(), true))
+        self.take_cached(request).or_else(idle).inspect(|lease| {
+            self.count_lent(lease, false);
+            self.after_taking_pages();
+        })
     }
 
+    pub(super) fn request<'a>(&self, bytes: u64, placement: Placement<'a>) -> Request<'a> {
+        match placement {
+            Placement::Dedicated => Request::new(bytes, Kind::Segment),
+            Placement::Run { extra_bytes: 0, .. } => Request::new(bytes, Kind::Run),
+            // In a heap, the next request for this size would get all of it.
+            Placement::Run { extra_bytes, .. } => {
+                Request::new(bytes.saturating_add(extra_bytes), Kind::Loose(self.own_zone()))
+            }
+            Placement::Apart(avoid) if bytes > self.shape.max_block_bytes => {
+                Request { avoid, ..Request::new(bytes, Kind::Run) }
+            }
+            Placement::Apart(avoid) => Request {
+                avoid,
+                ..Request::new(bytes, Kind::Block(self.slabs.sizes.class_of(bytes)))
+            },
+        }
+    }
+
+    /// Charges for a request, serves it and counts it. With the root for `account`, it does not wait.
     #[inline(never)]
-    fn serve_and_count(
+    pub(super) fn allocate(
         &self,
+        account: AccountId,
         bytes: u64,
         placement: Placement<'_>,
-    ) -> Result<(Lease<S>, u64), AllocError> {
-        let (kind, avoid) = match placement {
-            Placement::Dedicated => (Kind::Segment, &[][..]),
-            Placement::Apart(avoid) if bytes > self.shape.max_block_bytes => (Kind::Run, avoid),
-            Placement::Apart(avoid) => (Kind::Block(self.slabs.sizes.class_of(bytes)), avoid),
-        };
-        let Grant { memory: lease, dirty_bytes, missed } = self
-            .serve(Request { bytes, kind, avoid })
-            .map_err(|refusal| self.refuse(bytes, refusal))?;
-        lease.count(self.shards.tally(), true);
-        if missed {
-            self.shards.tally().missed();
+    ) -> Result<(Lease<S>, u64), Refusal> {
+        let mut request = self.request(bytes, placement);
+        request.is_promised = self.serves == Serves::Quotas && account != AccountId::ROOT;
+        if request.block_class().is_some() && !Lease::<S>::block_can_name(account) {
+            request.kind = Kind::Run;
+        }
+        self.check_size(request.bytes)?;
+        let payment = self.pay(account, self.cost(request))?;
+        self.register();
+        // 1. The thread's own heap, with what other threads have sent back to it; or an open slab.
+        let cached = self.take_cached(request);
+        let is_from_the_map = cached.is_none();
+        let Grant { memory: mut lease, mut dirty_bytes, missed } =
+            cached.map_or_else(|| self.serve(request), |lease| Ok(Grant::reused(lease)))?;
+        if let Placement::Run { alignment, .. } = placement {
+            lease.align(alignment, bytes);
+            dirty_bytes = bytes;
+        }
+        self.count_lent(&lease, missed);
+        payment.keep_for(&mut lease, missed);
+        if is_from_the_map {
+            self.after_taking_pages();
         }
         Ok((lease, dirty_bytes.min(bytes)))
     }
 
+    fn count_lent(&self, lease: &Lease<S>, missed: bool) {
+        lease.count_lent(self.shards.tally(), missed);
+        self.record(lease, true);
+    }
+
+    pub(super) fn after_taking_pages(&self) {
+        // Until more are taken, no hit can raise the live bytes above these.
+        self.shared.peak_live.raise_to(self.pages.taken_bytes());
+        // An attempt that failed on the way may have looked to a waiter like memory in use.
+        self.report_freed(0);
+    }
+
+    /// Serves a request from the page map.
     pub(super) fn serve(&self, request: Request<'_>) -> Result<Grant<Lease<S>>, Refusal> {
-        self.check_size(request.bytes)?;
-        self.register();
-
-        // 1. The thread's own heap, with what other threads have sent back to it; or an open slab.
-        if let Some(lease) = self.take_cached(request) {
-            return Ok(Grant::reused(lease));
-        }
-
         // 2. Idle pages in the map.
         let _in_flight = self.in_flight();
         if let Ok(grant) = self.take(request, Source::Idle) {
@@ -103,18 +157,22 @@ impl<S: Storage> Engine<S> {
         let needed_bytes = self.release_before_growth(request);
         let grant = match self.take(request, Source::New) {
             // 5. At a limit: every page that is not lent.
-            Err(refusal) if refusal.is_shortage() => self.serve_at_a_limit(request, refusal),
+            Err(refusal) if refusal.is_shortage() => {
+                self.at_a_limit(request, refusal, || self.take(request, Source::Any))
+            }
             result => result,
         }?;
         self.shared.peak_need.fetch_max(needed_bytes, Relaxed);
         Ok(grant)
     }
 
-    fn serve_at_a_limit(
+    /// Recovers memory for `attempt`, which has met `refusal`. The caller is in flight.
+    pub(super) fn at_a_limit<T>(
         &self,
         request: Request<'_>,
         refusal: Refusal,
-    ) -> Result<Grant<Lease<S>>, Refusal> {
+        attempt: impl Fn() -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
         self.pages.storage.flush();
         let storage_is_short =
             |refusal: &Refusal| matches!(refusal, Refusal::Failed(_)) && refusal.is_shortage();
@@ -123,31 +181,51 @@ impl<S: Storage> Engine<S> {
         {
             return Err(refusal);
         }
-        let mut retries = RETRIES;
-        loop {
+        let try_everything = || {
             self.empty_all_heaps();
             let was_contended = self.is_contended();
-            let mut result = self.take(request, Source::Any);
+            let mut result = attempt();
             if result.as_ref().is_err_and(storage_is_short) && self.trim() > 0 {
-                result = self.take(request, Source::Any);
+                result = attempt();
             }
             if result.as_ref().is_err_and(storage_is_short) && self.pages.unmap_free(0) {
-                result = self.take(request, Source::Any);
+                result = attempt();
             }
-            // Other threads may be holding, for a moment, the memory that would do.
-            let should_fit = || self.lent_bytes() + request.bytes <= self.pages.budget.max_bytes();
-            let hopeful = matches!(result, Err(Refusal::Budget))
-                && (was_contended || self.is_contended())
-                && should_fit();
-            if !hopeful || retries == 0 {
-                return result;
-            }
-            retries -= 1;
-            yield_now();
+            (result, was_contended)
+        };
+        if request.is_promised && self.pages.geometry.lazy {
+            // Other threads can only be holding the memory for a moment, unless the storage keeps it.
+            let failed_decommits = self.pages.failed_decommits.get();
+            return wait_for(|| match try_everything().0 {
+                Err(Refusal::Budget) if self.pages.failed_decommits.get() == failed_decommits => {
+                    None
+                }
+                result => Some(result),
+            });
         }
+        for _ in 0..RETRIES {
+            match try_everything() {
+                (Err(Refusal::Budget), was_contended)
+                    if (was_contended || self.is_contended()) && self.should_fit(request.bytes) =>
+                {
+                    yield_now();
+                }
+                (result, _) => return result,
+            }
+        }
+        try_everything().0
     }
 
-    fn check_size(&self, bytes: u64) -> Result<(), Refusal> {
+    /// Whether only memory that is not lent can be in the way of `bytes`.
+    fn should_fit(&self, bytes: u64) -> bool {
+        let in_use = match self.share() {
+            Some(share) => self.own_lent_bytes() + share.counts.set_aside_bytes.get(),
+            None => self.lent_bytes(),
+        };
+        in_use.saturating_add(bytes) <= self.pages.budget.max_bytes()
+    }
+
+    pub(super) fn check_size(&self, bytes: u64) -> Result<(), Refusal> {
         let limit_bytes = self.pages.geometry.max_segment_bytes;
         if bytes > self.pages.budget.max_bytes() {
             Err(Refusal::Budget)
@@ -157,22 +235,5 @@ impl<S: Storage> Engine<S> {
         } else {
             Ok(())
         }
-    }
-
-    /// Counts a failure, and words it.
-    pub(super) fn refuse(&self, requested_bytes: u64, refusal: Refusal) -> AllocError {
-        self.shared.failures.fetch_add(1, Relaxed);
-        match refusal {
-            Refusal::Failed(error) => error,
-            Refusal::Budget | Refusal::NotFound => AllocError::BudgetExhausted {
-                requested_bytes,
-                live_bytes: self.readings().live_bytes,
-                max_bytes: self.pages.budget.max_bytes(),
-            },
-        }
-    }
-
-    fn lent_bytes(&self) -> u64 {
-        self.readings().lent_bytes
     }
 }

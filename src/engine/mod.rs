@@ -1,9 +1,13 @@
-//! The size-class front end: shards, slabs and pages put together, for any storage.
+//! The size-class front end: shards, slabs, accounts and pages put together, for any storage.
 //!
 //! A request is a [`hit`] in the thread's heap or goes down the steps in [`miss`], and comes back
 //! through [`free`]. [`retention`] decides what stays reserved, and [`lifetime`] when it all ends.
+//! [`charge`] counts requests against children and quotas, [`share`] keeps a quota's promise, and
+//! [`queue`] grants quotas in turn.
 
+mod charge;
 mod free;
+mod growth;
 mod hit;
 mod idle_cap;
 mod lease;
@@ -11,10 +15,14 @@ mod lifetime;
 mod miss;
 mod paging;
 mod preallocate;
+mod queue;
+mod refusal;
+mod relocate;
 mod report;
 mod resize;
 mod retention;
 mod revoke;
+mod share;
 mod state;
 mod take;
 mod timer;
@@ -22,6 +30,7 @@ mod timer;
 pub(crate) use self::{
     lease::Lease,
     miss::Placement,
-    report::Readings,
+    queue::Waiting,
+    report::{Readings, Views},
     state::{Handle, Serves},
 };

@@ -9,7 +9,7 @@ use super::{
     state::Engine,
     take::{Kind, Request},
 };
-use crate::{error::AllocError, pages::Zone, storage::Storage};
+use crate::{account::AccountId, error::AllocError, pages::Zone, storage::Storage};
 
 /// Leases that no statistics know of. They become idle on drop.
 struct Held<'a, S: Storage> {
@@ -25,6 +25,7 @@ impl<S: Storage> Drop for Held<'_, S> {
                 self.engine.free_to_map(run);
             }
         }
+        self.engine.report_freed(0);
     }
 }
 
@@ -72,7 +73,8 @@ impl<S: Storage> Held<'_, S> {
         if bytes == 0 {
             return Ok(());
         }
-        match self.engine.serve(Request { bytes, kind: Kind::Loose(zone), avoid: &[] }) {
+        let request = Request::new(bytes, Kind::Loose(zone));
+        match self.engine.check_size(bytes).and_then(|()| self.engine.serve(request)) {
             Ok(grant) => self.leases.push(ManuallyDrop::new(grant.memory)),
             Err(refusal)
                 if sizes.len() > 1
@@ -82,7 +84,9 @@ impl<S: Storage> Held<'_, S> {
                 self.reserve(front, zone)?;
                 self.reserve(back, zone)?;
             }
-            Err(refusal) => return Err(self.engine.refuse(bytes, refusal)),
+            Err(refusal) => {
+                return Err(self.engine.refuse(AccountId::ROOT, (bytes, bytes), refusal));
+            }
         }
         Ok(())
     }

@@ -1,24 +1,20 @@
-//! Changing the size of a run without a copy: in place, or by moving its pages.
+//! Changing the size of a run in place.
 
 #![allow(unsafe_code)]
-
-use std::{mem, ops::Range, sync::atomic::Ordering::Relaxed};
 
 use super::{
     lease::{Lease, Piece},
     state::Engine,
-    take::{Kind, Request},
 };
 use crate::{
     heap::Lent,
     pages::{Run, Source},
-    policy::spare_bytes_to_grow,
     storage::Storage,
 };
 
 impl<S: Storage> Engine<S> {
     /// Makes a lease of this pool one of `bytes`, if it is a run of the thread's own heap or of none,
-    /// and `source` has the pages after it. The caller has a handle.
+    /// and `source` has the pages after it.
     pub(crate) fn resize(&self, lease: &mut Lease<S>, bytes: u64, source: Source) -> bool {
         let Some(mut run) = self.resizable(lease, bytes) else { return false };
         let before = (run.bytes(), run.requested_bytes());
@@ -27,83 +23,48 @@ impl<S: Storage> Engine<S> {
             false => self.resize_in_heap(&mut run, bytes, source),
         };
         self.count_resize(before, &run);
+        if resized {
+            self.record(lease, true);
+            self.shared.peak_live.raise_to(self.pages.taken_bytes());
+        }
+        self.report_freed(before.0.saturating_sub(run.bytes()));
         resized
     }
 
-    /// Grows a lease of this pool to `bytes` by moving its pages to a segment of its own. The caller has
-    /// a handle.
-    ///
-    /// # Safety
-    ///
-    /// `mover` is given a segment, the range of the pages, and the end of the new segment that stays
-    /// uncommitted. It either moves the pages to the start of a new segment of the pool's storage, or
-    /// changes nothing.
-    pub(crate) unsafe fn remap(
-        &self,
-        lease: &mut Lease<S>,
-        bytes: u64,
-        mover: impl Fn(&S::Segment, Range<u64>, Range<u64>) -> Option<S::Segment>,
-    ) -> bool {
-        let Some(run) = self.resizable(lease, bytes) else { return false };
-        let before = (run.bytes(), run.requested_bytes());
-        let run_bytes = self.pages.geometry.whole_pages(run.skip_bytes() + bytes);
-        // First, since nothing may fail once the pages have moved.
-        let Some(Ok(record)) =
-            (run_bytes > run.bytes()).then(|| Lent::without_pages(self.address()))
-        else {
-            return false;
-        };
-        let _in_flight = self.in_flight();
-        let growth = Request { bytes: run_bytes - run.bytes(), kind: Kind::Segment, avoid: &[] };
-        let needed_bytes = self.release_before_growth(growth);
-        let roomy_bytes =
-            self.pages.geometry.whole_pages(run_bytes + spare_bytes_to_grow(run_bytes));
-        let pages = [roomy_bytes.min(self.shape.max_bytes), run_bytes].into_iter().find_map(
-            |segment_bytes| {
-                let mover = |old: &_, range| mover(old, range, run_bytes..segment_bytes);
-                // SAFETY: the lease holds the run, which is passed on below.
-                unsafe {
-                    self.pages.move_to_new_segment(
-                        (run.start(), run.bytes()),
-                        (run_bytes, segment_bytes),
-                        mover,
-                    )
-                }
-                .ok()
-            },
-        );
-        let Some(pages) = pages else {
-            _ = record.into_pages();
-            return false;
-        };
-        let moved = record.with_pages(pages, run.skip_bytes(), bytes);
-        self.count_resize(before, &moved);
-        mem::forget(mem::replace(lease, self.lend_run(moved)));
-        self.take_pages(run).into_iter().for_each(|old| self.pages.moved_out(old));
-        self.shared.peak_need.fetch_max(needed_bytes, Relaxed);
-        true
+    /// Takes a run out of its heap, so that any thread can resize it.
+    pub(super) fn loosen(&self, lease: &mut Lease<S>) {
+        // SAFETY: it is only looked at.
+        if let Some(Piece::Run(run)) = unsafe { lease.piece() }
+            && !run.is_loose()
+            && let Ok(record) = self.loose.take(self.address())
+        {
+            self.record(lease, false);
+            let (skip_bytes, bytes) = (run.skip_bytes(), run.requested_bytes());
+            let pages = run.into_pages().0.expect("it has pages");
+            self.detach_pages(lease.replace_run(record.with_pages(pages, skip_bytes, bytes)));
+            self.record(lease, true);
+        }
     }
 
-    /// The run of a lease, if one of `bytes` is a run too. It must not be freed.
-    fn resizable(&self, lease: &mut Lease<S>, bytes: u64) -> Option<Lent> {
-        // SAFETY: only `remap` frees it, and forgets the lease.
+    /// The run of a lease, if it could have `bytes`. It must not be freed.
+    pub(super) fn resizable(&self, lease: &Lease<S>, bytes: u64) -> Option<Lent> {
+        // SAFETY: it is not freed.
         let Piece::Run(run) = (unsafe { lease.piece() })? else { return None };
-        let most = self.shape.max_bytes - run.skip_bytes();
-        (self.shape.max_block_bytes < bytes && bytes <= most).then_some(run)
+        (1..=self.shape.max_bytes - run.skip_bytes()).contains(&bytes).then_some(run)
     }
 
     fn resize_loose(&self, run: &mut Lent, bytes: u64, source: Source) -> bool {
         let run_bytes = self.pages.geometry.whole_pages(run.skip_bytes() + bytes);
         let more = match run_bytes.saturating_sub(run.bytes()) {
             0 => None,
-            missing_bytes => match self.pages.take_at(run.end(), missing_bytes, source) {
+            missing_bytes => match self.take_pages_at(run.end(), missing_bytes, source) {
                 Ok(more) => Some(more.memory),
                 Err(_) => return false,
             },
         };
         run.resize_loose((run_bytes, bytes), more)
             .into_iter()
-            .for_each(|tail| self.pages.give_back(tail));
+            .for_each(|tail| self.give_back(tail));
         true
     }
 
@@ -117,17 +78,17 @@ impl<S: Storage> Engine<S> {
                 more = more.take().and_then(|more| heap.add(more).err());
                 heap.resize(run, bytes)
             });
-            more.into_iter().for_each(|more| self.pages.give_back(more));
+            more.into_iter().for_each(|more| self.give_back(more));
             result.unwrap_or(Err(None))
         };
         match resize(None) {
-            Err(Some((end, missing_bytes))) => (self.pages.take_at(end, missing_bytes, source))
+            Err(Some((end, missing_bytes))) => (self.take_pages_at(end, missing_bytes, source))
                 .is_ok_and(|more| resize(Some(more.memory)).is_ok()),
             result => result.is_ok(),
         }
     }
 
-    fn count_resize(&self, (run_bytes, requested_bytes): (u64, u64), run: &Lent) {
+    pub(super) fn count_resize(&self, (run_bytes, requested_bytes): (u64, u64), run: &Lent) {
         self.shards.tally().resized_run(
             run.bytes().wrapping_sub(run_bytes),
             run.requested_bytes().wrapping_sub(requested_bytes),

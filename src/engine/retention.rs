@@ -29,7 +29,7 @@ impl<S: Storage> Engine<S> {
     /// request for `bytes`, and says whether any went.
     pub(crate) fn make_way_for(&self, bytes: u64) -> bool {
         bytes <= self.shape.max_bytes
-            && self.pages.could_serve_after_a_trim(bytes, self.readings().lent_bytes)
+            && self.pages.could_serve_after_a_trim(bytes, self.lent_bytes())
             && (self.trim() > 0) | self.pages.unmap_free(0)
     }
 
@@ -41,12 +41,12 @@ impl<S: Storage> Engine<S> {
         let _in_flight = self.in_flight();
         self.pages.storage.flush();
         let excess = || {
-            let idle = self.pages.budget.reserved().saturating_sub(self.readings().lent_bytes);
+            let idle = self.pages.budget.reserved().saturating_sub(self.lent_bytes());
             self.pages.geometry.whole_pages(idle.saturating_sub(idle_bytes))
         };
-        let evict = |shard: &Shard, heap: &mut Heap, bytes: u64| {
-            self.collect(shard, heap);
-            heap.evict_oldest(bytes, |run| self.pages.give_back(run));
+        let evict = |engine: &Self, shard: &Shard, heap: &mut Heap, bytes: u64| {
+            engine.collect(shard, heap);
+            heap.evict_oldest(bytes, |run| engine.give_back(run));
         };
         let mut released = 0;
         // What each step leaves in the map goes before the next takes more.
@@ -62,15 +62,17 @@ impl<S: Storage> Engine<S> {
         // 2. The runs of threads that have paused or exited.
         release_after(&|bytes| {
             let left = || bytes.saturating_sub(self.pages.idle_bytes());
-            self.shards.revoke(Reach::Paused, |shard, heap| evict(shard, heap, left()));
+            self.for_other_heaps(Reach::Paused, |engine, shard, heap| {
+                evict(engine, shard, heap, left())
+            });
         });
         // 3. The same share of each other heap's, so that none loses what it uses while another keeps more.
         release_after(&|bytes| {
             let share = bytes as f64 / (bytes + idle_bytes) as f64;
-            self.for_each_heap(|shard, heap| {
-                self.collect(shard, heap);
+            self.for_each_heap(|engine, shard, heap| {
+                engine.collect(shard, heap);
                 let own_bytes = (heap.free_run_bytes() as f64 * share) as u64;
-                evict(shard, heap, self.pages.geometry.whole_pages(own_bytes));
+                evict(engine, shard, heap, self.pages.geometry.whole_pages(own_bytes));
             });
         });
         // 4. Blocks too.
@@ -84,13 +86,13 @@ impl<S: Storage> Engine<S> {
     pub(crate) fn decay(&self) {
         let _in_flight = self.in_flight();
         self.pages.storage.flush();
-        self.for_each_heap(|shard, heap| {
-            self.collect(shard, heap);
+        self.for_each_heap(|engine, shard, heap| {
+            engine.collect(shard, heap);
             // Their slabs then age in the map, unless the thread takes them again.
-            heap.drain_blocks(|blocks| self.free_blocks(blocks));
-            heap.evict_unused(|run| self.pages.give_back_unused(run));
+            heap.drain_blocks(|blocks| engine.free_blocks(blocks));
+            heap.evict_unused(|run| engine.give_back_unused(run));
             if heap.is_empty() {
-                self.deactivate(shard, heap);
+                engine.deactivate(shard, heap);
             }
         });
         self.forget_released_peak(self.pages.release_unused());
@@ -128,7 +130,7 @@ impl<S: Storage> Engine<S> {
         if let excess @ 1.. = grown.saturating_sub(most)
             && let rest @ 1.. = excess.saturating_sub(self.pages.release(excess))
         {
-            let give_back = |run| self.pages.give_back(run);
+            let give_back = |run| self.give_back(run);
             self.with_heap(|_, heap| match lazy {
                 true => heap.evict(self.pages.geometry.whole_pages(rest), give_back),
                 // An eager storage takes back only whole segments.

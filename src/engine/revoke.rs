@@ -24,7 +24,7 @@ impl<S: Storage> Engine<S> {
     /// call the storage, which may take long and may use the pool.
     #[inline]
     pub(super) fn with_heap<R>(&self, work: impl FnOnce(&Shard, &mut Heap) -> R) -> Option<R> {
-        let mut visit = self.shards.visit()?;
+        let mut visit = self.is_open().then(|| self.shards.visit())??;
         let shard = visit.shard();
         Some(visit.with(|heap| {
             if !std::mem::replace(&mut heap.active, true) {
@@ -41,13 +41,27 @@ impl<S: Storage> Engine<S> {
         self.settle_credit(heap, bytes);
     }
 
-    /// Empties other threads' heaps into the slabs and the page map, and says whether there was any.
+    /// Empties other heaps into the slabs and the page map, and says whether there was any.
     pub(super) fn revoke(&self, reach: Reach) -> bool {
-        self.shards.revoke(reach, |shard, heap| self.deactivate(shard, heap))
+        self.for_other_heaps(reach, Self::deactivate)
+    }
+
+    /// Runs `work` on the heaps within `reach`, but for the thread's own in this engine.
+    pub(super) fn for_other_heaps(
+        &self,
+        reach: Reach,
+        mut work: impl FnMut(&Self, &Shard, &mut Heap),
+    ) -> bool {
+        self.engines().filter(|_| self.is_open()).fold(false, |any, engine| {
+            let is_sibling = engine.serves != self.serves;
+            // A thread that uses both engines in turn would pass one heap to and fro.
+            let reach = if is_sibling && reach == Reach::Idle { Reach::Paused } else { reach };
+            any | engine.shards.revoke(reach, is_sibling, |shard, heap| work(engine, shard, heap))
+        })
     }
 
     pub(super) fn empty_own_heap(&self) {
-        if let Some(mut visit) = self.shards.visit() {
+        if let Some(mut visit) = self.is_open().then(|| self.shards.visit()).flatten() {
             let shard = visit.shard();
             visit.with(|heap| self.deactivate(shard, heap));
         }
@@ -60,16 +74,17 @@ impl<S: Storage> Engine<S> {
     }
 
     /// Runs `work` on every active heap that is not in use at this moment.
-    pub(super) fn for_each_heap(&self, mut work: impl FnMut(&Shard, &mut Heap)) {
-        self.with_heap(&mut work);
-        self.shards.revoke(Reach::All, work);
+    pub(super) fn for_each_heap(&self, mut work: impl FnMut(&Self, &Shard, &mut Heap)) {
+        self.with_heap(|shard, heap| work(self, shard, heap));
+        self.for_other_heaps(Reach::All, work);
     }
 
     /// Passes on all that a heap holds.
     pub(super) fn drain(&self, heap: &mut Heap) {
         heap.drain_blocks(|blocks| self.free_blocks(blocks));
-        heap.evict(u64::MAX, |run| self.pages.give_back(run));
+        heap.evict(u64::MAX, |run| self.give_back(run));
         self.return_credit(heap.take_credit(u64::MAX));
+        heap.tabs.drain(|_| true).for_each(|tab| self.accounts.close_tab(tab));
     }
 
     pub(super) fn in_flight(&self) -> InFlight<'_> {
@@ -79,7 +94,8 @@ impl<S: Storage> Engine<S> {
 
     /// For a thread in flight that has just emptied all heaps: whether another is at work.
     pub(super) fn is_contended(&self) -> bool {
-        self.shared.in_flight.load(Relaxed) > 1 || self.shards.others().next().is_some()
+        self.shared.in_flight.load(Relaxed) > 1
+            || self.engines().any(|engine| engine.shards.others().next().is_some())
     }
 
     pub(super) fn deactivate(&self, shard: &Shard, heap: &mut Heap) {

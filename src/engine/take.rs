@@ -15,6 +15,18 @@ pub(super) struct Request<'a> {
     pub(super) kind: Kind,
     /// The segments that it must not lie in.
     pub(super) avoid: &'a [u32],
+    /// Whether a quota has paid for it, so that it waits rather than fail.
+    pub(super) is_promised: bool,
+}
+
+impl Request<'_> {
+    pub(super) fn new(bytes: u64, kind: Kind) -> Self {
+        Self { bytes, kind, avoid: &[], is_promised: false }
+    }
+
+    pub(super) fn block_class(&self) -> Option<usize> {
+        if let Kind::Block(class) = self.kind { Some(class) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,7 +42,7 @@ pub(super) enum Kind {
 impl<S: Storage> Engine<S> {
     /// Serves a request without the page map.
     pub(super) fn take_cached(&self, request: Request<'_>) -> Option<Lease<S>> {
-        let Request { bytes, kind, avoid } = request;
+        let Request { bytes, kind, avoid, .. } = request;
         match kind {
             Kind::Block(class) => {
                 let suits =
@@ -57,15 +69,15 @@ impl<S: Storage> Engine<S> {
         request: Request<'_>,
         source: Source,
     ) -> Result<Grant<Lease<S>>, Refusal> {
-        let Request { bytes, kind, avoid } = request;
+        let Request { bytes, kind, avoid, .. } = request;
         let whole_pages = self.pages.geometry.whole_pages(bytes);
         match kind {
             Kind::Block(class) => self.take_block(request, class, source),
             Kind::Run => self.take_run(request, source),
             Kind::Loose(zone) => {
-                self.lend_loose(self.pages.take(whole_pages, (zone, avoid), source)?, bytes)
+                self.lend_loose(self.take_pages(whole_pages, (zone, avoid), source)?, bytes)
             }
-            Kind::Segment => self.lend_loose(self.pages.take_segment(whole_pages, source)?, bytes),
+            Kind::Segment => self.lend_loose(self.take_segment(whole_pages, source)?, bytes),
         }
     }
 
@@ -90,10 +102,10 @@ impl<S: Storage> Engine<S> {
             Source::Idle | Source::New => self.slabs.sizes.slab_bytes(class),
         };
         let Grant { memory: run, dirty_bytes, missed } =
-            self.pages.take(slab_bytes, (Zone::SLABS, request.avoid), source)?;
+            self.take_pages(slab_bytes, (Zone::SLABS, request.avoid), source)?;
         let block = self.refill(class, |max, each| {
             let opened = self.slabs.open((self.address(), class), run, max, each);
-            opened.unwrap_or_else(|run| self.pages.give_back(run));
+            opened.unwrap_or_else(|run| self.give_back(run));
         });
         // The block is the slab's first, so the offset holds for it too.
         Ok(Grant { memory: lend(block.ok_or(AllocError::NO_METADATA)?), dirty_bytes, missed })
@@ -138,18 +150,16 @@ impl<S: Storage> Engine<S> {
         let top = top
             .filter(|&(end, free_bytes)| free_bytes < run_bytes && !avoid.contains(&end.segment()));
         if let Some((end, free_bytes)) = top {
-            match self.pages.take_at(end, run_bytes - free_bytes, source) {
+            match self.take_pages_at(end, run_bytes - free_bytes, source) {
                 Ok(more) => match self.adopt(more, request) {
                     Ok(grant) => return Ok(grant),
-                    Err(more) => {
-                        more.into_iter().for_each(|more| self.pages.give_back(more.memory))
-                    }
+                    Err(more) => more.into_iter().for_each(|more| self.give_back(more.memory)),
                 },
                 Err(refusal) if refusal.is_shortage() => {}
                 Err(refusal) => return Err(refusal),
             }
         }
-        let grant = self.pages.take(run_bytes, (self.own_zone(), avoid), source)?;
+        let grant = self.take_pages(run_bytes, (self.own_zone(), avoid), source)?;
         self.adopt(grant, request)
             .or_else(|unused| self.lend_loose(unused.ok_or(AllocError::NO_METADATA)?, bytes))
     }
@@ -180,20 +190,24 @@ impl<S: Storage> Engine<S> {
 
     fn lend_loose(&self, grant: Grant, bytes: u64) -> Result<Grant<Lease<S>>, Refusal> {
         let Grant { memory: run, dirty_bytes, missed } = grant;
-        match Lent::loose(self.address(), run, bytes) {
-            Ok(run) => Ok(Grant { memory: self.lend_run(run), dirty_bytes, missed }),
-            Err(run) => {
-                self.pages.give_back(run);
-                Err(AllocError::NO_METADATA.into())
+        match self.loose.take(self.address()) {
+            Ok(record) => Ok(Grant {
+                memory: self.lend_run(record.with_pages(run, 0, bytes)),
+                dirty_bytes,
+                missed,
+            }),
+            Err(error) => {
+                self.give_back(run);
+                Err(error.into())
             }
         }
     }
 
     fn lend_block(&self, block: Block, class: usize, bytes: u64) -> Lease<S> {
-        Lease::of_block(block, class, bytes, self.shards.near_slot())
+        Lease::of_block(block, class, bytes, self.quick_slot)
     }
 
     pub(super) fn lend_run(&self, run: Lent) -> Lease<S> {
-        Lease::of_run(run, self.shards.near_slot())
+        Lease::of_run(run, self.quick_slot)
     }
 }

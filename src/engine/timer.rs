@@ -19,7 +19,9 @@ impl<S: Storage> Handle<S> {
             let pin = self.pin();
             // A panic in the storage leaves the pool whole, and has gone to the panic hook.
             let decay = move || {
-                _ = catch_panic(|| pin.engine().upgrade().into_iter().for_each(|pool| pool.decay()))
+                _ = catch_panic(|| {
+                    pin.core().plain().upgrade().into_iter().for_each(|pool| pool.decay())
+                })
             };
             Timer::start(period, decay).map_err(|error| {
                 let message = format!("could not start the thread that releases memory: {error}");

@@ -1,6 +1,6 @@
 //! The size-class front end on wgpu buffers.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytemuck::Pod;
 
@@ -11,7 +11,7 @@ use super::{
     storage::{Buffers, Settings},
     tensor::bytes_of,
 };
-use crate::{OffsetPool, PoolBuilder, Snapshot, Stats};
+use crate::{OffsetPool, PoolBuilder, Quota, Snapshot, Stats};
 
 /// A pool of tensors in wgpu buffers, for any number of threads to share.
 ///
@@ -137,6 +137,11 @@ impl GpuPool {
         self.0.stats()
     }
 
+    /// See [`Pool::reset_peaks`](crate::Pool::reset_peaks).
+    pub fn reset_peaks(&self) {
+        self.0.reset_peaks();
+    }
+
     /// Where the pool's memory is; a segment is a wgpu buffer. This empties the threads' heaps.
     pub fn snapshot(&self) -> Snapshot {
         self.0.snapshot()
@@ -154,6 +159,42 @@ impl GpuPool {
 
     pub(super) fn context(&self) -> &Arc<Context> {
         &self.0.storage().context
+    }
+}
+
+/// Sharing a budget, as with a [`Pool`](crate::Pool).
+///
+/// Here a quota limits and orders jobs, but promises nothing: all of a wgpu buffer counts against the
+/// budget, so a request that fits its quota is still refused if the free memory is in gaps that are too
+/// small. A tensor counts for as long as an encoder or a bind group retains it.
+impl GpuPool {
+    /// See [`Pool::child`](crate::Pool::child).
+    pub fn child(&self, name: impl Into<String>, max_bytes: u64) -> Result<Self, GpuError> {
+        Ok(Self(self.0.child(name, max_bytes)?))
+    }
+
+    /// See [`Pool::cost_of`](crate::Pool::cost_of).
+    pub fn cost_of(&self, bytes: u64) -> u64 {
+        self.0.cost_of(bytes)
+    }
+
+    /// See [`Pool::quota`](crate::Pool::quota).
+    pub fn quota(
+        &self,
+        bytes: u64,
+    ) -> impl Future<Output = Result<Quota<Self>, GpuError>> + Send + use<> {
+        let waiting = self.0.quota(bytes);
+        async move { Ok(Quota(Self(waiting.await?.0))) }
+    }
+
+    /// See [`Pool::try_quota`](crate::Pool::try_quota).
+    pub fn try_quota(&self, bytes: u64) -> Result<Quota<Self>, GpuError> {
+        self.quota_blocking(bytes, Duration::ZERO)
+    }
+
+    /// See [`Pool::quota_blocking`](crate::Pool::quota_blocking).
+    pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota<Self>, GpuError> {
+        Ok(Quota(Self(self.0.quota_blocking(bytes, timeout)?.0)))
     }
 }
 
@@ -189,7 +230,7 @@ impl GpuPoolBuilder {
 
     /// Destroys buffers that have been empty for `period`, from a thread of the pool's own: see
     /// [`PoolBuilder::release_after`].
-    pub fn release_after(self, period: std::time::Duration) -> Self {
+    pub fn release_after(self, period: Duration) -> Self {
         Self { limits: self.limits.release_after(period), ..self }
     }
 

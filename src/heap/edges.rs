@@ -55,6 +55,10 @@ impl Edges {
         self.len -= 1;
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = NodeRef> {
+        (0..self.buckets.len()).flat_map(|bucket| self.chain(bucket))
+    }
+
     pub(super) fn metadata_bytes(&self) -> u64 {
         size_of_val(&*self.buckets) as u64
     }

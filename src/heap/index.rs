@@ -259,6 +259,13 @@ impl Index {
         self.nodes.put(node);
     }
 
+    pub(super) fn lent(&self) -> impl Iterator<Item = NodeRef> {
+        let next = |node: &NodeRef| (node.state.get() != state::END).then(|| node.right.get());
+        let starts = self.edges.iter().filter(|edge| edge.state.get() == state::START);
+        let nodes = starts.flat_map(move |edge| std::iter::successors(Some(edge), next));
+        nodes.filter(|node| node.state.get() == state::LENT)
+    }
+
     pub(super) fn metadata_bytes(&self) -> u64 {
         self.nodes.metadata_bytes() + self.edges.metadata_bytes()
     }

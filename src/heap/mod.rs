@@ -6,6 +6,7 @@
 mod bins;
 mod edges;
 mod index;
+mod loose;
 mod node;
 mod runs;
 mod sized;
@@ -15,10 +16,14 @@ use self::{
     runs::Runs,
 };
 pub(crate) use self::{
+    loose::LooseRuns,
     node::{Home, Lent, Node, NodeRef},
     runs::RunShape,
 };
-use crate::pages::{Place, Run};
+use crate::{
+    account::Tabs,
+    pages::{Place, Run},
+};
 
 #[repr(C)]
 pub(crate) struct Heap {
@@ -31,6 +36,7 @@ pub(crate) struct Heap {
     pub(crate) active: bool,
     pub(crate) bins: Bins,
     runs: Runs,
+    pub(crate) tabs: Tabs,
 }
 
 /// Blocks, where they bear on the room.
@@ -161,6 +167,11 @@ impl Heap {
         Ok(())
     }
 
+    /// What the lent runs were asked for. Those whose pages have been taken show as zero.
+    pub(crate) fn lent_sizes(&mut self) -> impl Iterator<Item = u64> {
+        self.runs.index().lent().map(|node| node.requested_bytes())
+    }
+
     /// The bytes of free runs.
     #[inline(always)]
     pub(crate) fn free_run_bytes(&self) -> u64 {
@@ -203,6 +214,7 @@ impl Heap {
         active: false,
         bins: Bins::EMPTY,
         runs: Runs::EMPTY,
+        tabs: Tabs::EMPTY,
     };
 
     /// Says where the heap's runs return to and how they are cut, before it has any.

@@ -13,10 +13,11 @@
 use std::{ops::Deref, ptr::NonNull};
 
 use crate::{
+    account::AccountId,
     error::AllocError,
     meta::{Array, boxed, unbox},
     pages::{Address, Place, Run},
-    sync::Cell,
+    sync::{Cell, Gauge},
 };
 
 /// What a node is. A lower number is that of the bin in which a free run is listed.
@@ -55,15 +56,18 @@ pub(crate) struct Node {
     pub(super) unused_from: Cell<Place>,
     /// When a part of a free run was last freed, by the index's count of frees.
     pub(super) freed_at: Cell<u32>,
+    /// Whom a lent run is charged to, and for how much, if its lease says that it is.
+    pub(crate) account: Cell<AccountId>,
+    pub(crate) cost_bytes: Cell<u64>,
     /// The address that a place in this segment is added to.
     pub(super) origin: Cell<Address>,
-    /// Zero once the holder has taken the pages for itself.
-    pub(super) requested_bytes: Cell<u64>,
+    /// Zero once the holder has taken the pages for itself. A snapshot reads it at any time.
+    pub(super) requested_bytes: Gauge,
     pub(crate) home: Home,
 }
 
 impl Node {
-    fn new(home: Home) -> Self {
+    pub(super) fn new(home: Home) -> Self {
         let unlinked = || Cell::new(NodeRef(NonNull::dangling()));
         Self {
             state: Cell::new(state::LENT),
@@ -76,8 +80,10 @@ impl Node {
             previous: Cell::new(None),
             unused_from: Cell::new(Place(0)),
             freed_at: Cell::new(0),
+            account: Cell::new(AccountId::ROOT),
+            cost_bytes: Cell::new(0),
             origin: Cell::new(Address::NONE),
-            requested_bytes: Cell::new(0),
+            requested_bytes: Gauge::default(),
             home,
         }
     }
@@ -185,19 +191,6 @@ impl Deref for NodeRef {
 pub(crate) struct Lent(pub(super) NodeRef);
 
 impl Lent {
-    /// Lends a run that belongs to no heap.
-    pub(crate) fn loose(pool: Address, run: Run, requested_bytes: u64) -> Result<Self, Run> {
-        match Self::without_pages(pool) {
-            Ok(loose) => Ok(loose.with_pages(run, 0, requested_bytes)),
-            Err(_) => Err(run),
-        }
-    }
-
-    /// The record for such a run, ahead of its pages.
-    pub(crate) fn without_pages(pool: Address) -> Result<Self, AllocError> {
-        boxed(Node::new(Home { pool, shard: Address::NONE })).map(|node| Self(NodeRef(node)))
-    }
-
     /// Gives the record its pages, with a buffer `skip_bytes` into them.
     pub(crate) fn with_pages(self, run: Run, skip_bytes: u64, requested_bytes: u64) -> Self {
         self.set_run(run);
@@ -241,17 +234,21 @@ impl Lent {
         self.skip_bytes.set(0);
     }
 
-    /// Takes the pages, if they are still there. What is left must go back to its heap, if it has one.
-    pub(crate) fn into_pages(self) -> (Option<Run>, Option<Self>) {
-        let has_pages = self.requested_bytes.replace(0) > 0;
+    /// Makes the buffer one of `requested_bytes`, at the run's first multiple of `alignment`.
+    pub(crate) fn align(&mut self, alignment: u64, requested_bytes: u64) {
+        self.unstagger();
+        let skip_bytes = (self.buffer_address().0.addr() as u64).wrapping_neg() % alignment;
+        assert!(skip_bytes + requested_bytes <= self.bytes());
+        self.skip_bytes.set(skip_bytes as u32);
+        self.requested_bytes.set(requested_bytes);
+    }
+
+    /// Takes the pages, if they are still there. The record must go back to where it came from.
+    pub(crate) fn into_pages(self) -> (Option<Run>, Self) {
+        let has_pages = self.requested_bytes() > 0;
+        self.requested_bytes.set(0);
         // SAFETY: this value held the pages, and its heap will see that they are gone.
-        let run = has_pages.then(|| unsafe { self.to_run() });
-        if !self.is_loose() {
-            return (run, Some(self));
-        }
-        // SAFETY: `without_pages` boxed it, and nothing links to it.
-        unsafe { unbox(self.0.0) };
-        (run, None)
+        (has_pages.then(|| unsafe { self.to_run() }), self)
     }
 }
 

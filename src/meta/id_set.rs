@@ -32,7 +32,9 @@ impl IdSet {
     /// Makes room for `id`, so that inserting it cannot fail.
     pub(crate) fn reserve(&self, id: u32) -> Result<(), AllocError> {
         let words = || std::array::from_fn(|_| AtomicU64::new(0));
-        self.0.fill(id / CHUNK_IDS, || Chunk { marks: AtomicU64::new(0), words: words() })
+        self.0
+            .fill(id / CHUNK_IDS, || Ok(Chunk { marks: AtomicU64::new(0), words: words() }))
+            .map(drop)
     }
 
     /// Adds an id that has been reserved.

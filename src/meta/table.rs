@@ -29,11 +29,15 @@ impl<T> Table<T> {
     }
 
     /// Makes sure of the entry at `id`, in a table that is never pushed to.
-    pub(super) fn fill(&self, id: u32, make: impl FnOnce() -> T) -> Result<(), AllocError> {
+    pub(crate) fn fill(
+        &self,
+        id: u32,
+        make: impl FnOnce() -> Result<T, AllocError>,
+    ) -> Result<&T, AllocError> {
         if self.len() <= id {
             self.len.fetch_max(id + 1, Relaxed);
         }
-        self.entry(id)?.get_or_fill(|| Ok(make())).map(drop)
+        self.entry(id)?.get_or_fill(make)
     }
 
     /// An upper bound on the number of entries.

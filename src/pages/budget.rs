@@ -35,6 +35,10 @@ impl Budget {
         self.peak.load(Relaxed)
     }
 
+    pub(crate) fn reset_peak(&self) {
+        self.peak.store(self.reserved(), Relaxed);
+    }
+
     pub(super) fn headroom(&self) -> u64 {
         self.max_bytes - self.reserved()
     }

@@ -2,13 +2,26 @@
 
 use std::ops::Range;
 
-use super::{map::Pages, segment::Claim};
+use super::{map::Pages, run::Run, segment::Claim};
 use crate::storage::{Released, Storage};
 
 impl<S: Storage> Pages<S> {
     /// Decommits what it can of a claim, and returns those bytes.
+    pub(super) fn decommit(&self, claim: Claim<'_, S::Segment>) -> u64 {
+        self.decommit_and(claim, true)
+    }
+
+    /// Decommits a run whose contents, and their charge, have been copied to a new segment.
+    pub(crate) fn copied_out(&self, run: Run) {
+        let claim = self.redeem(run);
+        let segment = claim.segment;
+        self.decommit_and(claim, false);
+        self.summary.outdate();
+        self.close_if_empty(segment);
+    }
+
     #[allow(unsafe_code)]
-    pub(super) fn decommit(&self, mut claim: Claim<'_, S::Segment>) -> u64 {
+    fn decommit_and(&self, mut claim: Claim<'_, S::Segment>, refunds: bool) -> u64 {
         self.end_probe(&claim);
         let chunks = self.huge_paging(&claim).map(|(_, chunks)| chunks);
         if let Some(chunks) = chunks {
@@ -19,7 +32,7 @@ impl<S: Storage> Pages<S> {
             }
             self.split_edges(&claim);
         }
-        let (released, mut outcome) = self.decommit_stretches(&claim);
+        let (released, mut outcome) = self.decommit_stretches(&claim, refunds);
         if let Some((paging, chunks)) = self.huge_paging(&claim) {
             let full = chunks.within(&claim.pages);
             if outcome == Released::Yes && !full.is_empty() {
@@ -27,8 +40,17 @@ impl<S: Storage> Pages<S> {
                 outcome = unsafe { paging.reset(self.byte_range(&full)) };
             }
         }
-        if outcome == Released::Lost {
-            return released + self.retire(claim);
+        match (outcome, refunds) {
+            (Released::Lost, true) => return released + self.retire(claim),
+            (Released::Lost, false) => return self.retire_without_refund(claim),
+            // Nothing pays for these pages any more, so they cannot stay.
+            (Released::No, false) => {
+                // SAFETY: the claim holds these pages, and they are retired next.
+                self.paging(&claim)
+                    .map(|paging| unsafe { paging.unmap(self.byte_range(&claim.pages)) });
+                return self.retire_without_refund(claim);
+            }
+            _ => {}
         }
         // The chunk that ran ahead may have left resident pages that are not backed.
         let (segment, pages) = (claim.segment, claim.pages.clone());
@@ -69,15 +91,16 @@ impl<S: Storage> Pages<S> {
     }
 
     /// The bytes that went, and what became of the rest.
-    fn decommit_stretches(&self, claim: &Claim<'_, S::Segment>) -> (u64, Released) {
+    fn decommit_stretches(&self, claim: &Claim<'_, S::Segment>, refunds: bool) -> (u64, Released) {
         let (bitmap, mut released, mut outcome) = (&claim.segment.bitmap, 0, Released::Yes);
         for pages in bitmap.stretches(claim.pages.clone(), true) {
             let bytes = self.geometry.bytes(pages.len() as u32);
             if self.storage.decommit(claim.resource(), self.byte_range(&pages)).is_ok() {
                 bitmap.set_backed(pages, false);
-                self.budget.refund(bytes);
+                refunds.then(|| self.budget.refund(bytes));
                 released += bytes;
             } else {
+                self.failed_decommits.add(1);
                 outcome =
                     self.paging(claim).map_or(Released::No, |paging| paging.failed_decommit());
             }

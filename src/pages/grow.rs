@@ -47,6 +47,8 @@ pub(crate) enum Refusal {
     /// The source has none that suits.
     NotFound,
     Budget,
+    /// The cap of the child or the quota with this number.
+    Cap(u32),
     Failed(AllocError),
 }
 
@@ -60,7 +62,7 @@ impl Refusal {
     /// Whether another source, a smaller request or the same after a release could fare better.
     pub(crate) fn is_shortage(&self) -> bool {
         match self {
-            Self::NotFound | Self::Budget => true,
+            Self::NotFound | Self::Budget | Self::Cap(_) => true,
             Self::Failed(AllocError::Storage(error)) => {
                 error.kind() == StorageErrorKind::OutOfMemory
             }
@@ -131,8 +133,11 @@ impl<S: Storage> Pages<S> {
     /// Takes a whole segment of `bytes`, or an empty one of up to a quarter more.
     pub(crate) fn take_segment(&self, bytes: u64, source: Source) -> Result<Grant, Refusal> {
         let pages = self.geometry.pages(bytes);
+        // More would be taken from what quotas are promised.
+        let is_exact = self.geometry.lazy && self.limits.max_bytes.is_some();
+        let sizes = pages..pages + if is_exact { 0 } else { pages / 4 } + 1;
         let empty = self.shared_segments().find_map(|segment| {
-            Some(Claim { segment, pages: 0..segment.claim_all(pages..pages + pages / 4 + 1)? })
+            Some(Claim { segment, pages: 0..segment.claim_all(sizes.clone())? })
         });
         let grant = match empty {
             Some(claim) if source != Source::Idle || claim.is_backed() => self.back(claim),

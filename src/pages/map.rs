@@ -21,7 +21,7 @@ use crate::{
     error::AllocError,
     meta::{IdSet, Table},
     storage::{AsPaging, HostStorage, Paging, Storage, os},
-    sync::{AtomicU32, AtomicU64},
+    sync::{AtomicU32, AtomicU64, Gauge},
 };
 
 /// One pin, above any number of pages: their bitmaps would take 256 GiB.
@@ -57,6 +57,8 @@ pub(crate) struct Pages<S: Storage> {
     pub(super) last_decay: AtomicU32,
     pub(super) trust: [Trust; Zone::COUNT],
     pub(crate) budget: Budget,
+    /// How often the storage has refused to decommit.
+    pub(crate) failed_decommits: Gauge,
     /// The pages of all runs that are held, and the pins.
     held: CachePadded<AtomicU64>,
 }
@@ -90,6 +92,7 @@ impl<S: Storage> Pages<S> {
             last_decay: AtomicU32::new(0),
             trust: std::array::from_fn(|_| Trust::new()),
             budget: Budget::new(max_bytes),
+            failed_decommits: Gauge::default(),
             held: CachePadded::new(AtomicU64::new(PIN)),
         })
     }
@@ -158,6 +161,11 @@ impl<S: Storage> Pages<S> {
     /// Counts as holding a page, for a caller that holds one or has a pin already.
     pub(crate) fn pin(&self) {
         self.held.fetch_add(PIN, Relaxed);
+    }
+
+    /// Whether any page is taken, or any pin held beside the caller's.
+    pub(crate) fn is_held_by_others(&self) -> bool {
+        self.held.load(Relaxed) != PIN
     }
 
     /// The count from which [`Pages::unpin`] takes a pin.

@@ -51,7 +51,7 @@ impl<S: Storage> Pages<S> {
         bytes
     }
 
-    fn retire_without_refund(&self, claim: Claim<'_, S::Segment>) -> u64 {
+    pub(super) fn retire_without_refund(&self, claim: Claim<'_, S::Segment>) -> u64 {
         self.paging(&claim).into_iter().for_each(|paging| paging.disown());
         self.drop_probe(&claim);
         let claim = ManuallyDrop::new(claim);
@@ -70,7 +70,8 @@ impl<S: Storage> Pages<S> {
     ///
     /// # Safety
     ///
-    /// The caller holds a run of these pages. On success it passes that to [`moved_out`](Self::moved_out).
+    /// The caller holds a run of these pages. On success it passes that to [`moved_out`](Self::moved_out)
+    /// or [`copied_out`](Self::copied_out).
     pub(crate) unsafe fn move_to_new_segment(
         &self,
         (place, old_bytes): (Place, u64),

@@ -4,16 +4,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::{slab::CLASSES, sync::AtomicU64};
 
-/// The byte counts wrap: a thread that frees what others allocate runs them below zero.
+/// The byte counts wrap: a thread that frees what others allocate runs them below zero. A miss does not
+/// count as lent, so that every total is a plain sum, and only rises however it is read.
 #[repr(C)]
 pub(crate) struct Counters {
     /// As requested.
     live_bytes: AtomicU64,
     runs_lent: AtomicU64,
     runs_returned: AtomicU64,
-    /// Of the live runs, with their padding.
+    /// Of the live runs, with their padding, and of the blocks that were misses.
     run_bytes: AtomicU64,
-    misses: AtomicU64,
+    runs_missed: AtomicU64,
+    blocks_missed: AtomicU64,
     slow_paths: AtomicU64,
     /// By size class, which also tells their padding.
     blocks_lent: [AtomicU64; CLASSES],
@@ -23,7 +25,7 @@ pub(crate) struct Counters {
 /// The sum of some counters.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Totals {
-    pub(crate) allocations: u64,
+    pub(crate) hits: u64,
     pub(crate) misses: u64,
     pub(crate) returns: u64,
     pub(crate) live_bytes: i64,
@@ -41,15 +43,23 @@ pub(crate) struct Tally<'a> {
 
 impl Counters {
     pub(super) fn new() -> Self {
-        let [live_bytes, runs_lent, runs_returned, run_bytes, misses, slow_paths] =
-            [0; 6].map(AtomicU64::new);
+        let [
+            live_bytes,
+            runs_lent,
+            runs_returned,
+            run_bytes,
+            runs_missed,
+            blocks_missed,
+            slow_paths,
+        ] = [0; 7].map(AtomicU64::new);
         let [blocks_lent, blocks_returned] = [(); 2].map(|()| [0; CLASSES].map(AtomicU64::new));
         Self {
             live_bytes,
             runs_lent,
             runs_returned,
             run_bytes,
-            misses,
+            runs_missed,
+            blocks_missed,
             slow_paths,
             blocks_lent,
             blocks_returned,
@@ -63,35 +73,52 @@ impl Counters {
 
     /// The operations that would cost much more if the heap were taken.
     pub(super) fn heap_operations(&self) -> u64 {
-        self.runs_lent.load(Relaxed) + self.slow_paths.load(Relaxed)
+        self.runs() + self.slow_paths.load(Relaxed)
     }
 
     /// Whether the thread has freed as many runs as it has had.
     pub(super) fn is_between_jobs(&self) -> bool {
-        self.runs_lent.load(Relaxed) == self.runs_returned.load(Relaxed)
+        self.runs() == self.runs_returned.load(Relaxed)
     }
 
     pub(super) fn has_had_runs(&self) -> bool {
-        self.runs_lent.load(Relaxed) > 0
+        self.runs() > 0
+    }
+
+    fn runs(&self) -> u64 {
+        self.runs_lent.load(Relaxed) + self.runs_missed.load(Relaxed)
     }
 
     /// `block_bytes` has the size of each class in use.
     pub(super) fn add_to(&self, totals: &mut Totals, block_bytes: impl Iterator<Item = u64>) {
         let mut lent_bytes = self.run_bytes.load(Relaxed);
-        totals.misses += self.misses.load(Relaxed);
-        totals.returns += self.runs_returned.load(Relaxed);
-        totals.allocations += self.runs_lent.load(Relaxed);
+        let (lent, returned) = read_together(&self.runs_lent, &self.runs_returned);
+        totals.misses += self.runs_missed.load(Relaxed) + self.blocks_missed.load(Relaxed);
+        totals.returns += returned;
+        totals.hits += lent;
         for (class, block_bytes) in block_bytes.enumerate() {
-            let returned = self.blocks_returned[class].load(Relaxed);
-            let lent = self.blocks_lent[class].load(Relaxed);
+            let (lent, returned) =
+                read_together(&self.blocks_lent[class], &self.blocks_returned[class]);
             totals.returns += returned;
-            totals.allocations += lent;
+            totals.hits += lent;
             lent_bytes =
                 lent_bytes.wrapping_add(lent.wrapping_sub(returned).wrapping_mul(block_bytes));
         }
         totals.live_bytes = totals.live_bytes.wrapping_add(self.live_bytes.load(Relaxed) as i64);
         totals.lent_bytes = totals.lent_bytes.wrapping_add(lent_bytes as i64);
     }
+}
+
+/// Two counts as they stood at one moment, unless a few tries find none.
+fn read_together(lent: &AtomicU64, returned: &AtomicU64) -> (u64, u64) {
+    let mut counts = (lent.load(Relaxed), returned.load(Relaxed));
+    for _ in 0..if cfg!(loom) { 0 } else { 8 } {
+        match lent.load(Relaxed) {
+            again if again == counts.0 => break,
+            again => counts = (again, returned.load(Relaxed)),
+        }
+    }
+    counts
 }
 
 impl Tally<'_> {
@@ -130,9 +157,10 @@ impl Tally<'_> {
         self.add(&self.counters.slow_paths, 1);
     }
 
-    /// The last allocation needed memory from the storage.
-    pub(crate) fn missed(self) {
-        self.add(&self.counters.misses, 1);
+    /// Counts an allocation of `bytes`, with the padding, that needed memory from the storage.
+    pub(crate) fn missed(self, is_run: bool, bytes: u64, requested_bytes: u64) {
+        self.add(if is_run { &self.counters.runs_missed } else { &self.counters.blocks_missed }, 1);
+        self.resized_run(bytes, requested_bytes);
     }
 
     #[inline(always)]

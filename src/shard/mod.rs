@@ -11,10 +11,14 @@ mod record;
 
 use std::{
     ptr::{self, NonNull},
-    sync::atomic::Ordering::SeqCst,
+    sync::atomic::Ordering::{Relaxed, SeqCst},
 };
 
-use self::{counters::Counters, local::Slot, record::Needs};
+use self::{
+    counters::Counters,
+    local::Slot,
+    record::{Lock, Needs},
+};
 pub(crate) use self::{
     counters::{Tally, Totals},
     inbox::Notice,
@@ -25,7 +29,7 @@ use crate::{
     error::AllocError,
     heap::Heap,
     meta::{IdSet, Table},
-    sync::{Clock, fence, membarrier},
+    sync::{AtomicBool, Clock, fence, membarrier, wait_for},
 };
 
 /// How many shards a revoker flags for each fence.
@@ -48,6 +52,8 @@ pub(crate) struct Shards {
     /// For threads that have no shard.
     strays: Counters,
     clock: Clock,
+    /// What each shard's flag of that name should be.
+    is_observed: AtomicBool,
     /// Last, so that no other pool has the slot before every record is orphaned.
     slot: Slot,
 }
@@ -78,6 +84,7 @@ impl Shards {
             active,
             strays: Counters::new(),
             clock: Clock::new(),
+            is_observed: AtomicBool::new(false),
             slot: Slot::new()?,
         })
     }
@@ -114,8 +121,35 @@ impl Shards {
                 let new = |id| self.active.reserve(id).and_then(|()| Shard::new(id, template()));
                 Some(vacant.or_else(|| self.records.push(|id| new(id).map(Record)).ok())?.0)
             });
+            // Either `observe` finds the new shard, or this finds what that has set.
+            fence(SeqCst);
+            self.follow_observer();
         }
         vacant.is_some()
+    }
+
+    /// Sends every free from now on down the slow path, or stops that, and says how it was. A free that is
+    /// under way ends before the next [`sweep`](Self::sweep) does. One thread calls this at a time.
+    pub(crate) fn observe(&self, is_observed: bool) -> bool {
+        let was_observed = self.is_observed.swap(is_observed, Relaxed);
+        if is_observed && !was_observed {
+            fence(SeqCst);
+            self.iter().for_each(|shard| shard.set_observed(true));
+        }
+        was_observed
+    }
+
+    /// Brings the thread's own flag up to date, and says whether frees are observed.
+    pub(crate) fn follow_observer(&self) -> bool {
+        loop {
+            let is_observed = self.is_observed.load(Relaxed);
+            let Some(own) = self.own().filter(|own| own.is_observed() != is_observed) else {
+                return is_observed;
+            };
+            own.set_observed(is_observed);
+            // If that undid what `observe` has just done, the next look shows it.
+            fence(SeqCst);
+        }
     }
 
     /// Does for a visit that kept nothing what [`Visit::end_free`] does. The pool must outlive the call.
@@ -135,12 +169,14 @@ impl Shards {
     }
 
     /// `block_bytes` has the size of each class in use.
-    pub(crate) fn totals(&self, block_bytes: impl Iterator<Item = u64> + Clone) -> Totals {
-        let mut totals = Totals::default();
+    pub(crate) fn add_to(
+        &self,
+        totals: &mut Totals,
+        block_bytes: impl Iterator<Item = u64> + Clone,
+    ) {
         for counters in self.iter().map(|shard| &shard.counters).chain([&self.strays]) {
-            counters.add_to(&mut totals, block_bytes.clone());
+            counters.add_to(totals, block_bytes.clone());
         }
-        totals
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
@@ -165,8 +201,13 @@ impl Shards {
     }
 
     /// Calls `work` on each heap within `reach`, except those whose owner is in the middle of an
-    /// operation, and says whether there was any.
-    pub(crate) fn revoke(&self, reach: Reach, mut work: impl FnMut(&Shard, &mut Heap)) -> bool {
+    /// operation, and says whether there was any. The caller's own is among them only `with_own`.
+    pub(crate) fn revoke(
+        &self,
+        reach: Reach,
+        with_own: bool,
+        mut work: impl FnMut(&Shard, &mut Heap),
+    ) -> bool {
         let mut time = None;
         // Workers that take turns pass one heap along, whole, and so interleave nothing.
         let starts_a_job =
@@ -180,15 +221,25 @@ impl Shards {
                 starts_a_job && shard.counters.has_had_runs() && shard.counters.is_between_jobs();
             reach == Reach::All || shard.is_vacant() || can_pass_on || !is_busy()
         };
-        let locks = (self.others().filter(within_reach))
-            .filter_map(|shard| shard.lock().map(|(lock, needs)| (shard, needs, lock)));
+        let own = self.own_id();
+        let active = self.active.iter().filter(|&id| with_own || Some(id) != own);
+        let locks = (active.map(|id| self.records[id].shard()).filter(within_reach))
+            .filter_map(|shard| lock(shard, own));
         let mut any = false;
-        for_quiet(locks, |shard, lock| {
+        for_quiet(locks, false, |shard, lock| {
             any = true;
             // SAFETY: `for_quiet` passes on only shards whose owner is out and will see the lock.
             unsafe { lock.with(|heap| work(shard, heap)) }
         });
         any
+    }
+
+    /// Calls `work` on every heap, and waits for those that are in use. Sweeps lock in one order.
+    pub(crate) fn sweep(&self, mut work: impl FnMut(&Shard, &mut Heap)) {
+        let own = self.own_id();
+        let locks = self.iter().map(|shard| wait_for(|| lock(shard, own)));
+        // SAFETY: as in `revoke`.
+        for_quiet(locks, true, |shard, lock| unsafe { lock.with(|heap| work(shard, heap)) });
     }
 
     /// Ends all caching, and calls `work` on each active heap, except those that their owner will
@@ -200,7 +251,7 @@ impl Shards {
         let flagged = self.active.iter().map(|id| self.records[id].shard()).map(|shard| {
             (shard, if ptr::eq(shard, own) { Needs::Fence } else { shard.close() }, ())
         });
-        for_quiet(flagged, |shard, ()| {
+        for_quiet(flagged, false, |shard, ()| {
             // SAFETY: the owner is out, and will see that the shard is closed.
             _ = unsafe { shard.with_closed_heap(|heap| work(shard, heap)) }
         });
@@ -218,9 +269,17 @@ impl Drop for Shards {
     }
 }
 
-/// Fences after `flagged` has set a flag in each shard, and calls `each` for the quiet ones.
+/// Locks a shard, for a thread whose own has the number `own`.
+fn lock(shard: &Shard, own: Option<u32>) -> Option<(&Shard, Needs, Lock<'_>)> {
+    let (lock, needs) = shard.lock()?;
+    Some((shard, if Some(shard.id) == own { Needs::Fence } else { needs }, lock))
+}
+
+/// Fences after `flagged` has set a flag in each shard, and calls `each` for the quiet ones. If it
+/// `waits`, that is all of them, unless the fence fails.
 fn for_quiet<'a, T>(
     flagged: impl Iterator<Item = (&'a Shard, Needs, T)>,
+    waits: bool,
     mut each: impl FnMut(&'a Shard, T),
 ) {
     let mut flagged = flagged.fuse().peekable();
@@ -231,7 +290,8 @@ fn for_quiet<'a, T>(
         let fenced =
             batch.iter().flatten().any(|(_, needs, _)| remote(needs)) && membarrier::heavy();
         for (shard, needs, item) in batch.into_iter().flatten() {
-            if (fenced || !remote(&needs)) && shard.is_quiet() {
+            let is_quiet = || wait_for(|| Some(shard.is_quiet()).filter(|&quiet| quiet || !waits));
+            if (fenced || !remote(&needs)) && is_quiet() {
                 each(shard, item);
             }
         }

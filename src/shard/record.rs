@@ -48,6 +48,8 @@ const FENCED: u32 = 4;
 const VACANT: u32 = 8;
 /// The pool is gone. Never cleared.
 const ORPHANED: u32 = 16;
+/// A quota is waiting for memory, so no free may go unreported.
+const OBSERVED: u32 = 32;
 
 /// What every shard of a pool is made from.
 #[derive(Clone, Copy)]
@@ -175,6 +177,17 @@ impl Shard {
         self.state.load(Relaxed) & CLOSED != 0
     }
 
+    pub(crate) fn is_observed(&self) -> bool {
+        self.state.load(Relaxed) & OBSERVED != 0
+    }
+
+    pub(super) fn set_observed(&self, is_observed: bool) {
+        match is_observed {
+            true => self.state.fetch_or(OBSERVED, Relaxed),
+            false => self.state.fetch_and(!OBSERVED, Relaxed),
+        };
+    }
+
     pub(super) fn metadata_bytes(&self) -> u64 {
         size_of::<Self>() as u64 + self.metadata_bytes.load(Relaxed)
     }
@@ -195,18 +208,27 @@ impl Shard {
 
 /// The owner's side.
 impl Shard {
-    /// Starts a visit to the heap, unless a revoker has it or the shard needs a real fence.
+    /// Starts a visit to the heap, unless the shard has any flag.
     ///
     /// # Safety
     ///
     /// The calling thread owns the record, and is not visiting it.
     #[inline(always)]
     pub(super) unsafe fn enter_quickly<'a>(this: NonNull<Self>) -> Option<Visit<'a>> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::enter_unless(this, u32::MAX) }
+    }
+
+    /// # Safety
+    ///
+    /// As for `enter_quickly`.
+    #[inline(always)]
+    unsafe fn enter_unless<'a>(this: NonNull<Self>, flags: u32) -> Option<Visit<'a>> {
         let visit = Visit(this, PhantomData);
         visit.shard().busy.store(true, Relaxed);
         membarrier::light();
         // Acquire: pairs with `Lock::drop`, for what the revoker did to the heap.
-        (visit.shard().state.load(Acquire) == 0).then_some(visit)
+        (visit.shard().state.load(Acquire) & flags == 0).then_some(visit)
     }
 
     /// Starts a visit to the heap, unless a revoker has it.
@@ -221,7 +243,7 @@ impl Shard {
         if shard.state.load(Relaxed) & FENCED == 0 {
             if membarrier::is_available() {
                 // SAFETY: the caller's promise.
-                return unsafe { Self::enter_quickly(this) };
+                return unsafe { Self::enter_unless(this, !OBSERVED) };
             }
             // Release: pairs with `lock`, which then skips the `membarrier` that would have shown it
             // the visits so far.
@@ -230,7 +252,7 @@ impl Shard {
         let visit = Visit(this, PhantomData);
         shard.busy.store(true, Relaxed);
         fence(SeqCst);
-        // Acquire: as in `enter_quickly`.
+        // Acquire: as in `enter_unless`.
         (shard.state.load(Acquire) & (LOCKED | CLOSED) == 0).then_some(visit)
     }
 

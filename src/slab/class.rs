@@ -21,15 +21,23 @@ pub(crate) struct SizeClasses {
     pub(crate) max_block_bytes: u64,
     page_bytes: u64,
     max_slab_bytes: u64,
+    /// Whether every slab is the least that holds a block.
+    is_tight: bool,
 }
 
 impl SizeClasses {
-    pub(crate) fn new(geometry: &Geometry) -> Self {
+    pub(crate) fn new(geometry: &Geometry, is_tight: bool) -> Self {
         let Geometry { alignment, page_bytes, max_segment_bytes, .. } = *geometry;
         let max_slab_bytes = max_segment_bytes.min(MAX_SLAB_BYTES);
         let pages = (BLOCK_BYTES / page_bytes).clamp(4, 16).min(max_slab_bytes / page_bytes);
         let max_block_bytes = (page_bytes << pages.ilog2()).min(alignment * MAX_UNITS);
-        Self { unit_shift: alignment.ilog2(), max_block_bytes, page_bytes, max_slab_bytes }
+        Self {
+            unit_shift: alignment.ilog2(),
+            max_block_bytes,
+            page_bytes,
+            max_slab_bytes,
+            is_tight,
+        }
     }
 
     /// The size of each class, in order.
@@ -60,6 +68,9 @@ impl SizeClasses {
     }
 
     pub(crate) fn slab_bytes(&self, class: usize) -> u64 {
+        if self.is_tight {
+            return self.least_slab_bytes(class);
+        }
         let block = self.block_bytes(class);
         let mut slab = (block * SLAB_BLOCKS)
             .min(SLAB_PAGES * self.page_bytes)
@@ -111,7 +122,7 @@ mod tests {
         {
             let geometry =
                 Geometry { alignment, page_bytes, max_segment_bytes: 1 << 30, lazy: true };
-            let (sizes, mut table) = (SizeClasses::new(&geometry), ClassTable::EMPTY);
+            let (sizes, mut table) = (SizeClasses::new(&geometry, false), ClassTable::EMPTY);
             table.fill(&sizes);
             for bytes in 1..=sizes.max_block_bytes {
                 let class = sizes.class_of(bytes);

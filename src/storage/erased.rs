@@ -12,6 +12,7 @@ use super::{
 use crate::{error::StorageError, sanitizer};
 
 type AnySegment = Box<dyn Any + Send + Sync>;
+type SystemSegment = <SystemStorage as Storage>::Segment;
 
 /// The parts of a [`HostStorage`] that a host pool uses, without associated types.
 trait Erased: Send + Sync {
@@ -58,7 +59,13 @@ pub(crate) struct HostSegment {
 
 impl AsPaging for HostSegment {
     fn paging(&self) -> Option<&dyn Paging> {
-        self.inner.downcast_ref::<<SystemStorage as Storage>::Segment>()?.paging()
+        self.inner.downcast_ref::<SystemSegment>()?.paging()
+    }
+
+    unsafe fn move_out(&self, range: Range<u64>, rest: Range<u64>, huge: bool) -> Option<Self> {
+        let (old, bytes) = (self.inner.downcast_ref::<SystemSegment>()?, rest.end);
+        // SAFETY: the caller's promise.
+        Some(Self { inner: Box::new(unsafe { old.move_out(range, rest, huge) }?), bytes })
     }
 }
 
@@ -69,6 +76,8 @@ pub(crate) struct AnyHost {
     max_segment_bytes: u64,
     commit_granularity: Option<u64>,
     commits_zeroed: bool,
+    /// What the address of every page is a multiple of.
+    pub(crate) page_alignment: u64,
 }
 
 impl AnyHost {
@@ -76,7 +85,10 @@ impl AnyHost {
 
     pub(crate) fn new(storage: impl HostStorage) -> Self {
         let alignment = storage.alignment();
+        let system_page =
+            storage.commit_granularity().filter(|_| (&storage as &dyn Any).is::<SystemStorage>());
         Self {
+            page_alignment: system_page.unwrap_or(Self::ALIGNMENT as u64),
             // A bad alignment stays bad, for the pool to reject.
             alignment: match alignment.is_power_of_two() {
                 true => alignment.max(Self::ALIGNMENT as u64),

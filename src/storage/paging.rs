@@ -56,8 +56,21 @@ pub(crate) trait HugePaging {
 }
 
 /// A host storage's segment.
-pub(crate) trait AsPaging {
+#[allow(unsafe_code)]
+pub(crate) trait AsPaging: Sized {
     fn paging(&self) -> Option<&dyn Paging> {
+        None
+    }
+
+    /// Moves the pages of `range` to the start of a new segment, which is committed up to `rest` and
+    /// ends with it. If the system cannot, nothing has moved.
+    ///
+    /// # Safety
+    ///
+    /// `range` is whole committed pages that nothing else refers to, and no longer than `rest.start`.
+    /// If they move, the caller disowns this segment and never uses their addresses again.
+    unsafe fn move_out(&self, range: Range<u64>, rest: Range<u64>, huge: bool) -> Option<Self> {
+        let _ = (range, rest, huge);
         None
     }
 }

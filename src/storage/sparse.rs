@@ -14,7 +14,7 @@ use std::{
 use super::{os, paging::Released};
 use crate::{
     error::{StorageError, StorageErrorKind},
-    policy::{DENSE_STEP_PAGES, MOVE_STEP_BYTES},
+    policy::{DENSE_STEP_PAGES, HUGE_VECTOR_BYTES, MOVE_STEP_BYTES},
 };
 
 const LOST: StorageError =
@@ -45,6 +45,14 @@ pub(crate) fn dense_bytes(start: *mut u8, bytes: usize) -> Option<usize> {
         }
     }
     Some(bytes)
+}
+
+/// Whether a vector of `bytes` at `start` is large and written to its end, and so should grow in huge pages.
+pub(crate) fn is_full(start: *mut u8, bytes: u64) -> bool {
+    bytes >= HUGE_VECTOR_BYTES && {
+        let last_step = start.wrapping_add(bytes as usize - MOVE_STEP_BYTES);
+        dense_bytes(last_step, MOVE_STEP_BYTES) == Some(MOVE_STEP_BYTES)
+    }
 }
 
 /// Gives back the whole pages after the dense ones, and returns their offsets.

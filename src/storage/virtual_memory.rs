@@ -18,6 +18,12 @@ impl AsPaging for os::Mapping {
     fn paging(&self) -> Option<&dyn Paging> {
         Some(self)
     }
+
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    unsafe fn move_out(&self, range: Range<u64>, rest: Range<u64>, huge: bool) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { self.remap(range, rest, huge) }
+    }
 }
 
 impl Storage for VirtualMemory {

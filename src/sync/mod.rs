@@ -5,6 +5,8 @@
 #[cfg(feature = "std")]
 mod clock;
 #[cfg(feature = "std")]
+mod gauge;
+#[cfg(feature = "std")]
 pub(crate) mod membarrier;
 #[cfg(feature = "std")]
 mod timer;
@@ -14,9 +16,11 @@ pub(crate) use crossbeam_utils::Backoff;
 pub(crate) use portable_atomic::{AtomicU32, AtomicU64};
 #[cfg(feature = "std")]
 pub(crate) use {
+    atomic_waker::AtomicWaker,
     clock::Clock,
+    gauge::Gauge,
     portable_atomic::{AtomicBool, AtomicPtr, fence},
-    std::{cell::Cell, thread::yield_now, thread_local},
+    std::{cell::Cell, sync::Mutex, thread::yield_now, thread_local},
     timer::Timer,
 };
 
@@ -34,6 +38,20 @@ pub(crate) use global;
 #[cfg(feature = "std")]
 pub(crate) fn catch_panic(work: impl FnOnce()) -> std::thread::Result<()> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
+}
+
+/// Lets other threads run until `attempt` succeeds. Only quotas and snapshots wait like this.
+#[cfg(feature = "std")]
+pub(crate) fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    for round in 0_u64.. {
+        match attempt() {
+            Some(value) => return value,
+            None if round < 100 => yield_now(),
+            // A yield does nothing for a thread of lower priority.
+            None => std::thread::sleep(std::time::Duration::from_micros(100)),
+        }
+    }
+    unreachable!()
 }
 
 /// A cell with the closure interface through which loom sees each access.

@@ -4,6 +4,7 @@ mod id_set;
 mod memory;
 mod pages;
 mod pool;
+mod quotas;
 mod ring;
 mod runs;
 mod slabs;

@@ -32,7 +32,7 @@ impl Class {
         let memory = Memory::new(true, 4, 64);
         let geometry = Pages::new(memory.clone(), memory.limits()).unwrap().geometry;
         Rc::new(Self {
-            slabs: Slabs::new(SizeClasses::new(&geometry)).unwrap(),
+            slabs: Slabs::new(SizeClasses::new(&geometry, false)).unwrap(),
             payloads: std::array::from_fn(|_| Payload::new()),
             opened: Cell::new(0),
             retired: Cell::new(0),

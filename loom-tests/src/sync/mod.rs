@@ -1,19 +1,22 @@
 //! The twin of the shipped `sync` module.
 
 pub(crate) mod atomics;
+#[path = "../../../src/sync/gauge.rs"]
+mod gauge;
 pub(crate) mod globals;
 pub(crate) mod locals;
 pub(crate) mod membarrier;
 
-use std::{cell::RefCell, io, time::Duration};
+use std::{cell::RefCell, io, task::Waker, time::Duration};
 
 use loom::thread::JoinHandle;
 pub(crate) use loom::{
     cell::Cell,
-    sync::{Arc, atomic::fence},
+    sync::{Arc, Mutex, atomic::fence},
 };
 
 pub(crate) use self::atomics::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+pub(crate) use self::gauge::Gauge;
 pub(crate) use self::locals::model_local as thread_local;
 
 /// loom's cell, whose end counts as a write, so that freeing it must come after every use.
@@ -83,6 +86,42 @@ impl Timer {
 
 /// Does nothing, so that a retry cannot count on another thread.
 pub(crate) fn yield_now() {}
+
+/// Unlike a retry, a wait counts on other threads.
+pub(crate) fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    loop {
+        match attempt() {
+            Some(value) => return value,
+            None => loom::thread::yield_now(),
+        }
+    }
+}
+
+/// Each call is one read-modify-write that acquires and releases, as the real one promises.
+pub(crate) struct AtomicWaker(AtomicU32, std::sync::Mutex<Option<Waker>>);
+
+impl AtomicWaker {
+    pub(crate) fn new() -> Self {
+        Self(AtomicU32::new(0), None.into())
+    }
+
+    pub(crate) fn register(&self, waker: &Waker) {
+        self.replace(Some(waker.clone()));
+    }
+
+    pub(crate) fn take(&self) -> Option<Waker> {
+        self.replace(None)
+    }
+
+    pub(crate) fn wake(&self) {
+        self.take().into_iter().for_each(Waker::wake);
+    }
+
+    fn replace(&self, waker: Option<Waker>) -> Option<Waker> {
+        self.0.fetch_add(1, std::sync::atomic::Ordering::AcqRel);
+        std::mem::replace(&mut self.1.lock().unwrap(), waker)
+    }
+}
 
 macro_rules! global {
     (static $name:ident: $type:ty = $value:expr) => {

@@ -9,7 +9,7 @@ mod realloc;
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
-    fmt, ptr,
+    fmt, io, ptr,
     time::Duration,
 };
 
@@ -17,7 +17,7 @@ use self::{
     directory::MIN_BYTES,
     pooled::{Found, Pooled},
 };
-use super::stats::Stats;
+use super::{snapshot::Snapshot, stats::Stats};
 use crate::{
     error::AllocError, meta::OnceBox, pages::HugePages, storage::os::keeping_last_error,
     sync::membarrier,
@@ -44,6 +44,7 @@ use crate::{
 pub struct PoolAlloc<A = System> {
     inner: A,
     huge_pages: HugePages,
+    max_events: Option<u64>,
     pooled: OnceBox<Pooled>,
 }
 
@@ -57,7 +58,7 @@ impl PoolAlloc {
 impl<A> PoolAlloc<A> {
     /// An allocator that passes small requests to `inner`.
     pub const fn with_inner(inner: A) -> Self {
-        Self { inner, huge_pages: HugePages::Earned, pooled: OnceBox::new() }
+        Self { inner, huge_pages: HugePages::Earned, max_events: None, pooled: OnceBox::new() }
     }
 
     /// Says when to ask for huge pages: by default, [`HugePages::Earned`]. It has no effect once the
@@ -65,6 +66,23 @@ impl<A> PoolAlloc<A> {
     #[must_use]
     pub const fn huge_pages(mut self, when: HugePages) -> Self {
         self.huge_pages = when;
+        self
+    }
+
+    /// Records the first `max_events` pooled allocations and frees, for [`write_trace`](Self::write_trace).
+    /// It has no effect once the allocator has been used.
+    ///
+    /// ```
+    /// #[global_allocator]
+    /// static ALLOC: tensorpool::PoolAlloc = tensorpool::PoolAlloc::new().record(1_000_000);
+    ///
+    /// let activations = std::hint::black_box(vec![0.0_f32; 1 << 20]);
+    /// ALLOC.write_trace(std::io::stdout())?;
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    #[must_use]
+    pub const fn record(mut self, max_events: u64) -> Self {
+        self.max_events = Some(max_events);
         self
     }
 
@@ -90,7 +108,26 @@ impl<A> PoolAlloc<A> {
 
     /// The counters of the pooled requests. A failure is a request that fell back to the inner allocator.
     pub fn stats(&self) -> Stats {
-        self.pooled.get().map(|pooled| Stats::new(pooled.engine.readings())).unwrap_or_default()
+        self.pooled.get().map(|pooled| Stats::new(pooled.engine.stats())).unwrap_or_default()
+    }
+
+    /// Like [`Pool::reset_peaks`](crate::Pool::reset_peaks).
+    pub fn reset_peaks(&self) {
+        self.pooled.get().inspect(|pooled| pooled.engine.reset_peaks());
+    }
+
+    /// Where the pooled memory is. This empties the threads' heaps into the pool.
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot::new(self.pooled.get().map(|pooled| pooled.engine.views()).unwrap_or_default())
+    }
+
+    /// Like [`Pool::write_trace`](crate::Pool::write_trace), for the pooled requests.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    pub fn write_trace(&self, output: impl io::Write) -> io::Result<()> {
+        self.pooled()?.engine.write_trace(output)
     }
 
     /// Gives idle pages back to the system, and returns how many bytes went.
@@ -105,7 +142,7 @@ impl<A> PoolAlloc<A> {
 
     #[inline]
     fn pooled(&self) -> Result<&Pooled, AllocError> {
-        self.pooled.get_or_fill(|| Pooled::new(self.huge_pages))
+        self.pooled.get_or_fill(|| Pooled::new(self.huge_pages, self.max_events))
     }
 
     /// Serves a request of `bytes` with `pooled` if it is large, or else with `inner`.

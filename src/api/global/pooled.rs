@@ -28,15 +28,14 @@ pub(super) struct Found<'a> {
 pub(super) struct Pooled {
     pub(super) engine: Handle<SystemStorage>,
     pub(super) directory: Directory,
-    pub(super) huge_pages: HugePages,
     schedule: Schedule,
 }
 
 impl Pooled {
-    pub(super) fn new(huge_pages: HugePages) -> Result<Self, AllocError> {
+    pub(super) fn new(huge_pages: HugePages, max_events: Option<u64>) -> Result<Self, AllocError> {
         let limits = Limits { huge_pages, ..Limits::default() };
-        let engine = Handle::new(Pages::on_host(SystemStorage, limits)?, Serves::Runs)?;
-        Ok(Self { engine, directory: Directory::default(), huge_pages, schedule: Schedule::new() })
+        let engine = Handle::new(Pages::on_host(SystemStorage, limits)?, Serves::Runs, max_events)?;
+        Ok(Self { engine, directory: Directory::default(), schedule: Schedule::new() })
     }
 
     /// An allocation, and the offset from which it is known to be zero.

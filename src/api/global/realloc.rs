@@ -9,8 +9,8 @@ use super::{
     pooled::{Found, Pooled},
 };
 use crate::{
-    pages::{HugePages, Source},
-    policy::{GIANT_BYTES, HUGE_VECTOR_BYTES, MOVE_STEP_BYTES, REMAP_BYTES},
+    pages::Source,
+    policy::{GIANT_BYTES, REMAP_BYTES},
     storage::sparse,
 };
 
@@ -40,15 +40,12 @@ impl Pooled {
         }
 
         // 3. The same pages at another address.
-        let is_full = old_bytes >= HUGE_VECTOR_BYTES && bytes > old_bytes && {
-            let last_step = start.wrapping_add(old_bytes as usize - MOVE_STEP_BYTES);
-            sparse::dense_bytes(last_step, MOVE_STEP_BYTES) == Some(MOVE_STEP_BYTES)
-        };
-        if old_bytes >= REMAP_BYTES && self.remap(&mut found, bytes, is_full) {
+        if old_bytes >= REMAP_BYTES && self.remap(&mut found, bytes) {
             return Some(found.lease.address());
         }
 
         // 4. In place after all, or a copy into new memory.
+        let is_full = bytes > old_bytes && sparse::is_full(start, old_bytes);
         if self.engine.resize(&mut found.lease, bytes, Source::New) {
             is_full.then(|| found.lease.expect_writes());
             return Some(start);
@@ -59,17 +56,12 @@ impl Pooled {
         Some(Self::copy(found, moved, bytes))
     }
 
-    fn remap(&self, found: &mut Found<'_>, bytes: u64, is_full: bool) -> bool {
-        let huge = self.huge_pages == HugePages::Always
-            || (is_full && self.huge_pages == HugePages::Earned);
+    fn remap(&self, found: &mut Found<'_>, bytes: u64) -> bool {
         let Some(spare) = Spare::new() else { return false };
         // The old address may be another allocation's as soon as the pages have moved.
         found.entry.clear();
-        // SAFETY: the engine passes the lease's pages, retires them if they move, and only lets them grow.
-        let has_moved = unsafe {
-            self.engine
-                .remap(&mut found.lease, bytes, |old, pages, rest| old.move_out(pages, rest, huge))
-        };
+        let has_moved =
+            self.engine.move_to_own_segment(&mut found.lease, (bytes, None), false).is_ok();
         let entry = self.directory.make_with(found.lease.address(), spare);
         entry
             .expect("the system chose the address")

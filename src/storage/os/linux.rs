@@ -94,14 +94,10 @@ impl HugePaging for Mapping {
 }
 
 impl Mapping {
-    /// Moves the pages of `range` to the start of a new mapping, which is committed up to `rest` and
-    /// ends with it. If that fails, nothing has moved.
-    ///
     /// # Safety
     ///
-    /// `range` is whole committed pages that nothing else refers to, and no longer than `rest.start`.
-    /// If they move, the caller disowns this mapping and never uses their addresses again.
-    pub(crate) unsafe fn move_out(
+    /// As for `AsPaging::move_out`.
+    pub(crate) unsafe fn remap(
         &self,
         range: Range<u64>,
         rest: Range<u64>,

@@ -175,16 +175,6 @@ impl Mapping {
         released == Released::Yes
     }
 
-    /// Only Linux can move pages.
-    ///
-    /// # Safety
-    ///
-    /// As there.
-    #[cfg(not(any(target_os = "linux", target_os = "android")))]
-    pub(crate) unsafe fn move_out(&self, _: Range<u64>, _: Range<u64>, _: bool) -> Option<Self> {
-        None
-    }
-
     /// Ranges lie within the mapping, whose size fitted a `usize`.
     fn span(&self, range: Range<u64>) -> (*mut c_void, usize) {
         let start = self.start.as_ptr().wrapping_add(range.start as usize);

@@ -116,15 +116,6 @@ impl Mapping {
         unsafe { VirtualFree(start, bytes, MEM_DECOMMIT) != 0 }
     }
 
-    /// Only Linux can move pages.
-    ///
-    /// # Safety
-    ///
-    /// As there.
-    pub(crate) unsafe fn move_out(&self, _: Range<u64>, _: Range<u64>, _: bool) -> Option<Self> {
-        None
-    }
-
     /// Ranges lie within the mapping, whose size fitted a `usize`.
     fn span(&self, range: Range<u64>) -> (*mut c_void, usize) {
         let start = self.0.as_ptr().wrapping_add(range.start as usize);

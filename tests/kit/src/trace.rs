@@ -80,7 +80,7 @@ impl Trace {
 
     /// Parses UTF-8 or, after a byte order mark, UTF-16. Buffers that it leaves live are freed at the end.
     pub fn parse(bytes: &[u8]) -> Result<Self, TraceError> {
-        let text = decode(bytes).replace("\r\n", "\n");
+        let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n");
         let mut reader = Reader::default();
         for (index, line) in text.split(['\n', '\r']).enumerate() {
             let line = line.trim_start_matches('\u{feff}').split('#').next().unwrap_or_default();
@@ -111,20 +111,6 @@ impl Trace {
                 }
             }
         }
-    }
-}
-
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> =
-            rest.chunks(2).map(|pair| pair.try_into().map_or(0xfffd, unit)).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        // Stray bytes do no harm in a comment, and anywhere else they fail their line.
-        _ => String::from_utf8_lossy(bytes).into_owned(),
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
     thread,
 };
 
-use tensorpool::{OffsetPool, Pool};
+use tensorpool::{OffsetPool, Pool, Quota};
 use testkit::{
     process::forbid_membarrier,
     storage::{Mock, Shape},
@@ -32,7 +32,7 @@ enum Limit {
 /// A name, what to run for some number of times, and that number.
 struct Case(&'static str, fn(u64), u64, Limit);
 
-const CASES: [Case; 13] = [
+const CASES: [Case; 17] = [
     Case("256 B", |count| pairs(&Pool::new(), 256, count), 10_000, Limit::Hit(70)),
     Case("256 B under a budget", |count| pairs(&budget(8192), 256, count), 10_000, Limit::Hit(70)),
     Case("256 B under a cap", |count| pairs(&cap(512), 256, count), 10_000, Limit::Hit(70)),
@@ -44,6 +44,10 @@ const CASES: [Case; 13] = [
         10_000,
         Limit::Hit(100),
     ),
+    Case("256 B from a child", |count| pairs(&child(), 256, count), 10_000, Limit::Hit(170)),
+    Case("256 B from a quota", |count| pairs(&quota(), 256, count), 10_000, Limit::Hit(170)),
+    Case("1 MiB from a child", |count| pairs(&child(), MIB, count), 10_000, Limit::Hit(220)),
+    Case("1 MiB from a quota", |count| pairs(&quota(), MIB, count), 10_000, Limit::Hit(220)),
     Case("256 B from one pool in turn", |count| in_turn(1, count), 10_000, Limit::None),
     Case("256 B from 40 pools in turn", |count| in_turn(40, count), 10_000, Limit::Times(1.1)),
     Case("growth", |count| growth(1, count), 1000, Limit::None),
@@ -59,6 +63,14 @@ fn budget(bytes: u64) -> Pool {
 
 fn cap(bytes: u64) -> Pool {
     Pool::builder().max_idle_bytes(bytes).build().unwrap()
+}
+
+fn child() -> Pool {
+    budget(64 << 20).child("tenant", 8 << 20).unwrap()
+}
+
+fn quota() -> Quota {
+    child().try_quota(2 << 20).unwrap()
 }
 
 /// Allocates, writes and frees.

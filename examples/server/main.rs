@@ -1,0 +1,88 @@
+//! An inference server's memory: tenants send requests whose KV caches grow, all under one budget.
+//!
+//! Each request waits for a quota as large as its caches can get, so none is refused halfway. Some clients
+//! hang up, and then the server goes quiet. It fails if anything that it prints is not as it should be.
+//!
+//! `cargo run --release --example server`
+
+mod request;
+
+use std::{error::Error, time::Duration};
+
+use request::{Outcome, Request};
+use tensorpool::Pool;
+use testkit::random::Random;
+use tokio::time::{sleep, timeout};
+
+const MIB: u64 = 1 << 20;
+const BUDGET: u64 = 256 * MIB;
+/// Names and caps. Together they are more than the budget, as tenants are seldom all busy.
+const TENANTS: [(&str, u64); 4] =
+    [("search", 192 * MIB), ("chat", 128 * MIB), ("batch", 96 * MIB), ("trial", 32 * MIB)];
+const REQUESTS: usize = 400;
+const RELEASE_AFTER: Duration = Duration::from_millis(200);
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+#[tokio::main]
+async fn main() -> Result<(), Failure> {
+    let pool = Pool::builder().max_bytes(BUDGET).release_after(RELEASE_AFTER).build()?;
+    let tenants: Vec<Pool> =
+        TENANTS.iter().map(|&(name, cap)| pool.child(name, cap)).collect::<Result<_, _>>()?;
+
+    let (mut random, mut tasks) = (Random(1), Vec::new());
+    for id in 0..REQUESTS {
+        let (tenant, request) = (random.below(TENANTS.len()), Request::random(id, &mut random));
+        let served = request.serve(tenants[tenant].clone());
+        // One client in eight hangs up, most while they wait for memory.
+        let patience = (id % 8 == 7).then(|| Duration::from_millis(random.below(300) as u64));
+        let task = async move { timeout(patience.unwrap_or(Duration::MAX), served).await.ok() };
+        tasks.push((tenant, tokio::spawn(task)));
+    }
+    let mut outcomes: [Vec<Option<Outcome>>; TENANTS.len()] = Default::default();
+    for (tenant, task) in tasks {
+        outcomes[tenant].push(task.await?.transpose()?);
+    }
+
+    println!("tenant   finished  cancelled   cap MiB  peak MiB   waited ms: median, longest");
+    for (((name, cap), tenant), outcomes) in TENANTS.iter().zip(&tenants).zip(&outcomes) {
+        let mut waits: Vec<u128> =
+            outcomes.iter().flatten().map(|done| done.waited.as_millis()).collect();
+        waits.sort_unstable();
+        let (stats, [median, longest]) =
+            (tenant.stats(), [waits.len() / 2, waits.len() - 1].map(|rank| waits[rank]));
+        let (cancelled, peak) = (outcomes.len() - waits.len(), stats.peak_live_bytes);
+        println!(
+            "{name:<8} {:>8} {cancelled:>10} {:>9} {:>9} {median:>19} {longest:>8}",
+            waits.len(),
+            cap / MIB,
+            peak / MIB
+        );
+        check(peak <= *cap && stats.live_buffers == 0, "a tenant passed its cap or kept a buffer")?;
+    }
+    let stats = pool.stats();
+    println!("\n{stats}\n");
+    let cancelled = outcomes.iter().flatten().filter(|outcome| outcome.is_none()).count();
+    check((1..=REQUESTS / 8).contains(&cancelled), "only impatient clients should have hung up")?;
+    check(stats.peak_reserved_bytes <= BUDGET, "the budget did not hold")?;
+    check(
+        stats.failures == 0 && stats.set_aside_bytes == 0,
+        "a request was refused or a quota lost",
+    )?;
+
+    // Small buffers take a period more, and a busy machine longer still.
+    for waited in (1..=100).map(|periods| periods * RELEASE_AFTER) {
+        sleep(RELEASE_AFTER).await;
+        if pool.stats().reserved_bytes == 0 {
+            println!(
+                "Every cache held what was written to it. After a lull of {waited:?}, nothing is reserved."
+            );
+            return Ok(());
+        }
+    }
+    check(false, "the memory did not go back")
+}
+
+fn check(holds: bool, otherwise: &str) -> Result<(), Failure> {
+    if holds { Ok(()) } else { Err(otherwise.into()) }
+}

@@ -1,0 +1,245 @@
+//! Children's accounts, a quota's promise, and waiting for one.
+
+use std::{
+    pin::Pin,
+    rc::Rc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Wake},
+};
+
+use super::{
+    check, check_on,
+    memory::PAGE,
+    race, spawn,
+    user::{BLOCK, RUN, User, WORKING},
+};
+use crate::{
+    api::{pool::Pool, quota::Quota},
+    error::AllocError,
+    recording::Recording,
+    sync::atomics,
+};
+
+impl User {
+    fn through(&self, pool: &Pool) -> Self {
+        Self { pool: pool.clone(), memory: self.memory.clone() }
+    }
+
+    fn child(&self, max_bytes: u64) -> Self {
+        self.through(&self.pool.child("child", max_bytes).unwrap())
+    }
+
+    fn quota(&self, bytes: u64) -> Self {
+        self.through(&self.pool.try_quota(bytes).unwrap())
+    }
+
+    /// Every account has ended, and the whole budget can be set aside.
+    fn assert_settled(&self) {
+        self.assert_balanced();
+        assert!(self.pool.snapshot().children.is_empty() && self.pool.stats().set_aside_bytes == 0);
+        self.quota(self.memory.max_bytes());
+    }
+}
+
+/// Invisible to loom, so that waking orders nothing.
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+/// A task that waits for a quota, and is polled only when it has been woken.
+struct Task(Pin<Box<dyn Future<Output = Result<Quota, AllocError>>>>, Arc<Flag>);
+
+impl Task {
+    fn new(user: &User, bytes: u64) -> Self {
+        Self(Box::pin(user.pool.quota(bytes)), Arc::new(Flag(true.into())))
+    }
+
+    fn poll_if_woken(&mut self) -> Option<Quota> {
+        let waker = self.1.0.swap(false, Relaxed).then(|| Arc::clone(&self.1).into())?;
+        match self.0.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(quota) => Some(quota.unwrap()),
+            Poll::Pending => None,
+        }
+    }
+
+    /// Polls while `others` run and once more after, when the quota must have been granted.
+    fn finish(mut self, others: impl IntoIterator<Item = loom::thread::JoinHandle<()>>) {
+        let early = self.poll_if_woken().or_else(|| self.poll_if_woken());
+        others.into_iter().for_each(|other| other.join().unwrap());
+        atomics::allow_stale_loads(0);
+        drop(early.or_else(|| self.poll_if_woken()).expect("the wake-up was lost"));
+    }
+}
+
+#[test]
+fn a_free_on_a_new_thread_wakes_a_waiter() {
+    for (system, bytes) in WORKING.into_iter().zip([RUN, BLOCK]) {
+        check_on(system, 2, move || {
+            let user = User::new(6);
+            let held = user.take(bytes);
+            Task::new(&user, 6 * PAGE).finish([spawn(|| drop(held))]);
+            user.assert_settled();
+        });
+    }
+}
+
+#[test]
+fn a_free_into_a_heap_or_a_tab_wakes_a_waiter() {
+    for (bytes, is_child) in [(RUN, false), (BLOCK, false), (RUN, true)] {
+        check(2, move || {
+            let root = User::new(if is_child { 24 } else { 6 });
+            let user = if is_child { root.child(6 * PAGE) } else { root.clone() };
+            user.cycle(bytes);
+            let (held, mut task) = (user.take(bytes), Task::new(&user, 6 * PAGE));
+            let waiter = spawn(move || (task.poll_if_woken(), task));
+            drop(held);
+            let (early, task) = waiter.join().unwrap();
+            early.is_none().then(|| task.finish([]));
+        });
+    }
+}
+
+#[test]
+fn a_thread_that_starts_as_the_wait_does_reports_its_frees() {
+    check(2, || {
+        let user = User::new(6);
+        let other = user.clone();
+        let held = user.take(BLOCK);
+        let work = spawn(move || (other.cycle(BLOCK), drop(held)).1);
+        Task::new(&user, 6 * PAGE).finish([work]);
+    });
+}
+
+#[test]
+fn only_the_last_of_two_frees_makes_room_and_one_of_them_wakes() {
+    check(1, || {
+        let user = User::new(24).child(10 * PAGE);
+        let held = [user.take(RUN), user.take(RUN)];
+        let mut task = Task::new(&user, 10 * PAGE);
+        assert!(task.poll_if_woken().is_none());
+        let frees = held.map(|held| spawn(|| drop(held)));
+        frees.into_iter().for_each(|free| free.join().unwrap());
+        task.finish([]);
+    });
+}
+
+#[test]
+fn the_last_buffer_of_a_quota_wakes_a_waiter() {
+    check(2, || {
+        let user = User::new(6);
+        let held = user.quota(RUN).take(RUN);
+        Task::new(&user, 6 * PAGE).finish([spawn(|| drop(held))]);
+        user.assert_settled();
+    });
+}
+
+#[test]
+fn a_cancellation_races_a_grant() {
+    check(3, || {
+        let user = User::new(6);
+        let holder = user.quota(RUN);
+        let mut tasks = [(); 2].map(|()| Task::new(&user, RUN));
+        assert!(tasks.iter_mut().all(|task| task.poll_if_woken().is_none()));
+        let ([cancelled, next], release) = (tasks, spawn(|| drop(holder)));
+        drop(cancelled);
+        next.finish([release]);
+        user.assert_settled();
+    });
+}
+
+#[test]
+fn a_quotas_request_is_served_while_a_plain_one_takes_all_it_can() {
+    check(2, || {
+        let user = User::new(10);
+        let users = Rc::new([user.quota(RUN), user.clone()]);
+        user.cycle(RUN);
+        race(&users, 2, |users, index| match index {
+            0 => users[0].cycle(RUN),
+            _ => assert!(users[1].take(RUN).zip(users[1].take(BLOCK)).is_none()),
+        });
+        drop(users);
+        user.assert_settled();
+    });
+}
+
+#[test]
+fn room_on_another_threads_tab_is_found_and_never_spent_twice() {
+    for system in WORKING {
+        check_on(system, 2, || {
+            let root = User::new(10);
+            let quota = Rc::new(root.quota(2 * RUN));
+            drop([quota.take(RUN), quota.take(RUN)]);
+            let held = race(&quota, 2, |quota, _| quota.take(RUN).expect("it was promised"));
+            assert!(quota.take(BLOCK).is_none());
+            drop((held, quota));
+            root.assert_settled();
+        });
+    }
+}
+
+#[test]
+fn a_refusal_races_the_opening_of_a_tab() {
+    check(2, || {
+        let root = User::new(12);
+        let quota = Rc::new(root.quota(6 * PAGE));
+        let held = race(&quota, 2, |quota, index| match index {
+            0 => quota.take(RUN).map(drop).and_then(|()| quota.take(BLOCK)),
+            _ => quota.take(6 * PAGE),
+        });
+        drop(held);
+        atomics::allow_stale_loads(0);
+        quota.cycle(6 * PAGE);
+    });
+}
+
+#[test]
+fn siblings_share_a_cap_and_end_in_any_order() {
+    check(2, || {
+        let root = User::new(24);
+        let tenant = root.child(RUN + BLOCK);
+        let [first, second] = [(); 2].map(|()| tenant.child(RUN));
+        drop(tenant);
+        let other = spawn(move || second.take(RUN));
+        let held = [first.take(RUN), (drop(first), other.join().unwrap()).1];
+        assert_eq!(held.iter().flatten().count(), 1);
+        drop(held);
+        root.assert_settled();
+    });
+}
+
+#[test]
+fn an_account_ends_while_a_snapshot_reads_it_and_its_record_is_used_again() {
+    check(3, || {
+        let root = User::new(6);
+        let (child, reader) = (root.child(RUN), root.clone());
+        let (handle, held) = (child.clone(), child.take(BLOCK));
+        let other = spawn(move || (drop(handle), reader.pool.snapshot().children.len()).1);
+        drop((held, child));
+        drop(root.child(RUN));
+        assert!(other.join().unwrap() <= 2);
+        root.assert_settled();
+    });
+}
+
+#[test]
+fn a_trace_is_written_while_events_are_logged() {
+    check(3, || {
+        let recording = Rc::new(Recording::new(10));
+        race(&recording, 3, |recording, index| {
+            let mut text = Vec::new();
+            match index {
+                0 => recording.write(&mut text).unwrap(),
+                key => [64, 0].into_iter().for_each(|bytes| recording.log(key as u64, bytes)),
+            }
+            let text = String::from_utf8(text).unwrap();
+            assert!(text.matches("\nf").count() <= text.matches(" 64\n").count(), "{text}");
+        });
+    });
+}

@@ -1,0 +1,61 @@
+//! How a free wakes the first quota that waits for an account, with no lock.
+//!
+//! The waiter starts the watch, fences, and looks at the account again. A free refunds, fences, and
+//! looks at the watch. So at least one of them sees the other.
+
+use std::{
+    sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst},
+    task::Waker,
+};
+
+use crate::sync::{AtomicU64, AtomicWaker, fence};
+
+pub(crate) struct Watch {
+    /// The waiter fits once fewer bytes than this are used. Zero with no waiter.
+    below_bytes: AtomicU64,
+    /// At the root, the most that frees may have left in heaps since those were last emptied.
+    cached_bytes: AtomicU64,
+    waker: AtomicWaker,
+}
+
+impl Watch {
+    pub(super) fn new() -> Self {
+        let [below_bytes, cached_bytes] = [0; 2].map(AtomicU64::new);
+        Self { below_bytes, cached_bytes, waker: AtomicWaker::new() }
+    }
+
+    /// Has `waker` woken when at most `used_bytes` are used, and returns the waker that it replaces.
+    pub(crate) fn start(&self, used_bytes: u64, waker: &Waker) -> Option<Waker> {
+        let old = self.waker.take();
+        self.waker.register(waker);
+        self.below_bytes.store(used_bytes.saturating_add(1), Relaxed);
+        fence(SeqCst);
+        old
+    }
+
+    pub(crate) fn stop(&self) -> Option<Waker> {
+        self.below_bytes.store(0, Relaxed);
+        self.waker.take()
+    }
+
+    pub(crate) fn add_cached(&self, bytes: u64) {
+        // Release: pairs with `forget_cached`, so that the heaps are emptied after this free.
+        self.cached_bytes.fetch_add(bytes, Release);
+    }
+
+    /// For a caller that goes on to empty the heaps.
+    pub(crate) fn forget_cached(&self) {
+        self.cached_bytes.swap(0, Acquire);
+    }
+
+    /// Whether a waiter may fit, with `used_bytes` used. The caller has fenced.
+    pub(crate) fn is_due(&self, used_bytes: impl FnOnce() -> u64) -> bool {
+        let below = self.below_bytes.load(Relaxed);
+        below > 0 && used_bytes().saturating_sub(self.cached_bytes.load(Relaxed)) < below
+    }
+
+    /// This runs the waiter's code, which may use the pool.
+    pub(super) fn wake(&self) {
+        self.waker.wake();
+    }
+}

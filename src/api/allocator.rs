@@ -1,0 +1,149 @@
+//! Collections in a pool, through allocator-api2.
+//!
+//! An allocation is a buffer of bytes that keeps its own handle in a trailer. A collection may leave
+//! bytes uninitialised, which `scratch` must never show, so they are cleared before the pool has them back.
+
+#![allow(unsafe_code)]
+
+use std::{alloc::Layout, mem::ManuallyDrop, ops::Deref, ptr::NonNull};
+
+use allocator_api2::alloc::{AllocError, Allocator};
+
+use super::{buffer::Buffer, pool::Pool, quota::Quota};
+use crate::{
+    engine::Lease,
+    policy::BLOCK_BYTES,
+    storage::{AnyHost, sparse},
+};
+
+type Trailer = Lease<AnyHost>;
+
+/// Leaves the buffer in its own trailer, after `bytes`.
+fn lend(buffer: Buffer<u8>, bytes: usize) -> NonNull<[u8]> {
+    let lease = buffer.into_lease();
+    assert!(bytes + size_of::<Trailer>() <= lease.capacity() as usize);
+    let start = NonNull::new(lease.address()).expect("it has memory");
+    // SAFETY: within the lease.
+    unsafe { start.add(bytes).cast::<Trailer>().write_unaligned(lease) };
+    NonNull::slice_from_raw_parts(start, bytes)
+}
+
+/// The buffer of an allocation, as long as that with its trailer. It must not be read, nor be dropped
+/// except by [`clear_and_free`].
+///
+/// # Safety
+///
+/// [`lend`] gave these bytes. The result is their one owner, unless it is forgotten.
+unsafe fn take_back(start: NonNull<u8>, bytes: usize) -> ManuallyDrop<Buffer<u8>> {
+    // SAFETY: the caller's promise.
+    ManuallyDrop::new(unsafe {
+        Buffer::from_lease(
+            start.add(bytes).cast::<Trailer>().read_unaligned(),
+            bytes + size_of::<Trailer>(),
+        )
+    })
+}
+
+/// Frees a buffer whose first `bytes` may be uninitialised.
+fn clear_and_free(buffer: Buffer<u8>, bytes: usize) {
+    let buffer = ManuallyDrop::new(buffer);
+    let start = buffer.lease.address();
+    assert!(bytes <= buffer.capacity());
+    // SAFETY: within the buffer, which is never freed after an error.
+    let is_clear = unsafe {
+        match bytes as u64 > BLOCK_BYTES && buffer.lease.is_paged() {
+            true => sparse::clear(start, bytes).is_ok(),
+            false => (start.write_bytes(0, bytes), true).1,
+        }
+    };
+    is_clear.then(|| ManuallyDrop::into_inner(buffer));
+}
+
+/// Each allocation takes 24 bytes more than its size, which count against limits, and is cleared when it is
+/// freed. A refusal is the collection's to handle, so use its `try_` methods.
+///
+/// ```
+/// let pool = tensorpool::Pool::builder().max_bytes(1 << 20).build()?;
+/// let mut names = hashbrown::HashMap::new_in(&pool);
+/// names.insert(7, "seven");
+/// let mut ids = allocator_api2::vec::Vec::<u64, _>::new_in(pool.clone());
+/// assert!(ids.try_reserve(1000).is_ok() && ids.try_reserve(1 << 20).is_err());
+/// # Ok::<(), tensorpool::AllocError>(())
+/// ```
+// SAFETY: an allocation is a buffer's memory, which is its own and outlives every handle. The slice has
+// exactly the layout's size, so a layout that fits it says where the trailer is.
+unsafe impl Allocator for Pool {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        if layout.size() == 0 {
+            let start = NonNull::new(std::ptr::without_provenance_mut(layout.align()));
+            return start.map(|start| NonNull::slice_from_raw_parts(start, 0)).ok_or(AllocError);
+        }
+        let buffer = self.scratch_aligned(layout.size() + size_of::<Trailer>(), layout.align());
+        buffer.map(|buffer| lend(buffer, layout.size())).map_err(|_| AllocError)
+    }
+
+    unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
+        if layout.size() > 0 {
+            // SAFETY: the caller's promise.
+            let buffer = ManuallyDrop::into_inner(unsafe { take_back(start, layout.size()) });
+            clear_and_free(buffer, layout.size() + size_of::<Trailer>());
+        }
+    }
+
+    unsafe fn grow(
+        &self,
+        start: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<[u8]>, AllocError> {
+        if old.size() == 0 || new.align() > old.align() {
+            let moved = self.allocate(new)?;
+            // SAFETY: the caller's promise, and the new allocation is no smaller.
+            unsafe {
+                start.copy_to_nonoverlapping(moved.cast(), old.size());
+                self.deallocate(start, old);
+            }
+            return Ok(moved);
+        }
+        /// A panic may leave the trailer naming memory that has moved, and the collection would free that.
+        struct Abort;
+        impl Drop for Abort {
+            fn drop(&mut self) {
+                std::process::abort();
+            }
+        }
+        // SAFETY: the caller's promise. After an error the buffer is as it was, and is forgotten.
+        let (mut buffer, abort) = (unsafe { take_back(start, old.size()) }, Abort);
+        let (old_bytes, additional) = (buffer.len, new.size() - old.size());
+        let grown = if additional <= buffer.capacity() - old_bytes {
+            Ok(None)
+        } else {
+            buffer.grow(additional)
+        };
+        let grown = grown.map(|copied| copied.map(|old| clear_and_free(old, old_bytes)));
+        std::mem::forget(abort);
+        grown.map(|_| lend(ManuallyDrop::into_inner(buffer), new.size())).map_err(|_| AllocError)
+    }
+}
+
+// SAFETY: it passes every call on.
+unsafe impl Allocator for Quota {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        self.deref().allocate(layout)
+    }
+
+    unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { self.deref().deallocate(start, layout) }
+    }
+
+    unsafe fn grow(
+        &self,
+        start: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<[u8]>, AllocError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.deref().grow(start, old, new) }
+    }
+}

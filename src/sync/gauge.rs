@@ -1,0 +1,36 @@
+//! A number that threads share and that orders nothing.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use portable_atomic::AtomicU64;
+
+/// For statistics, and for values that something else publishes. Sums wrap.
+#[derive(Default)]
+pub(crate) struct Gauge(AtomicU64);
+
+impl Gauge {
+    #[inline(always)]
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
+    /// Returns the sum.
+    pub(crate) fn add(&self, amount: u64) -> u64 {
+        if amount == 0 {
+            self.get()
+        } else {
+            self.0.fetch_add(amount, Relaxed).wrapping_add(amount)
+        }
+    }
+
+    pub(crate) fn raise_to(&self, value: u64) {
+        if self.get() < value {
+            self.0.fetch_max(value, Relaxed);
+        }
+    }
+}

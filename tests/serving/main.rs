@@ -1,0 +1,43 @@
+//! What a server needs: quotas, children, growing buffers, and answers about its memory.
+
+mod answers;
+mod children;
+mod growth;
+mod promise;
+mod recording;
+mod waiting;
+
+use tensorpool::{AllocError, Buffer, Limit, Pool};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+fn with_budget(bytes: usize) -> Pool {
+    Pool::builder().max_bytes(bytes as u64).build().unwrap()
+}
+
+fn take(pool: &Pool, bytes: usize) -> Buffer<u8> {
+    pool.scratch_of(bytes).unwrap_or_else(|error| panic!("{error}\n{}", pool.snapshot()))
+}
+
+fn limit_of<T: std::fmt::Debug>(result: Result<T, AllocError>) -> Limit {
+    match result {
+        Err(AllocError::BudgetExhausted { limit, .. }) => limit,
+        Err(other) => panic!("{other}"),
+        Ok(_) => panic!("it was served"),
+    }
+}
+
+/// Allocates and frees until the thread has a tab with the pool's account.
+fn warm(pool: &Pool, bytes: usize) {
+    (0..40).for_each(|_| drop(take(pool, bytes)));
+}
+
+/// All of a budget can be set aside again, and nothing stays reserved.
+fn assert_all_back(pool: &Pool, bytes: usize) {
+    drop(pool.try_quota(bytes as u64).unwrap());
+    pool.trim();
+    let stats = pool.stats();
+    assert_eq!((stats.live_buffers, stats.set_aside_bytes, stats.reserved_bytes), (0, 0, 0));
+    assert_eq!(pool.snapshot().children, []);
+}

@@ -1,0 +1,189 @@
+//! Waiting for a quota, with futures that are polled by hand.
+
+use std::{
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Wake},
+    thread,
+    time::{Duration, Instant},
+};
+
+use tensorpool::{AllocError, Limit, Pool, Quota};
+use testkit::{random::Random, threads::beside_sleepers};
+
+use crate::{KIB, MIB, assert_all_back, limit_of, take, warm, with_budget};
+
+#[derive(Default)]
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+/// A task that is polled only when it has been woken.
+struct Waiter(Pin<Box<dyn Future<Output = Result<Quota, AllocError>>>>, Arc<Flag>);
+
+impl Waiter {
+    #[track_caller]
+    fn pending(pool: &Pool, bytes: usize) -> Self {
+        let mut waiter = Self(Box::pin(pool.quota(bytes as u64)), Arc::new(Flag(true.into())));
+        assert!(waiter.run().is_none(), "it did not wait");
+        waiter
+    }
+
+    fn run(&mut self) -> Option<Quota> {
+        while self.1.0.swap(false, Relaxed) {
+            let waker = Arc::clone(&self.1).into();
+            if let Poll::Ready(quota) = self.0.as_mut().poll(&mut Context::from_waker(&waker)) {
+                return Some(quota.unwrap());
+            }
+        }
+        None
+    }
+}
+
+#[test]
+fn a_large_quota_is_not_overtaken_by_later_small_ones() {
+    let pool = with_budget(8 * MIB);
+    let [first, second] = [(); 2].map(|()| pool.try_quota(3 << 20).unwrap());
+    let (mut large, mut small) = (Waiter::pending(&pool, 7 * MIB), Waiter::pending(&pool, MIB));
+    let error = pool.try_quota(4096).unwrap_err();
+    assert!(error.can_retry() && error.to_string().ends_with("2 earlier quota(s) wait"), "{error}");
+    drop(first);
+    assert!(small.run().is_none() && large.run().is_none());
+    drop(second);
+    assert!(small.run().is_some() && large.run().is_some());
+}
+
+#[test]
+fn a_tenant_at_its_cap_delays_only_its_own() {
+    let pool = with_budget(8 * MIB);
+    let [a, b] = ["a", "b"].map(|name| pool.child(name, 4 << 20).unwrap());
+    let [held_a, held_b] = [&a, &b].map(|tenant| take(tenant, 3 * MIB));
+    let (mut in_a, mut in_b) = (Waiter::pending(&a, 2 * MIB), Waiter::pending(&b, 2 * MIB));
+    assert!(a.try_quota(4096).is_err() && pool.try_quota(1 << 20).is_ok());
+    drop(held_b);
+    assert!(in_b.run().is_some() && in_a.run().is_none());
+    drop(held_a);
+    assert!(in_a.run().is_some());
+}
+
+#[test]
+fn any_free_on_any_thread_ends_the_wait() {
+    for (bytes, is_child, is_remote) in [64, 4 * KIB, MIB].into_iter().flat_map(|bytes| {
+        [(false, false), (false, true), (true, false), (true, true)].map(|(a, b)| (bytes, a, b))
+    }) {
+        let root = with_budget(if is_child { 64 * MIB } else { 4 * MIB });
+        let pool = if is_child { root.child("tenant", 4 << 20).unwrap() } else { root };
+        warm(&pool, bytes);
+        let (earlier, buffer) = (take(&pool, bytes), take(&pool, bytes));
+        let mut waiter = Waiter::pending(&pool, 4 * MIB);
+        // The heap fills again, so that these frees could be hits.
+        warm(&pool, bytes);
+        drop(earlier);
+        assert!(waiter.run().is_none());
+        let buffer = std::sync::Mutex::new(Some(buffer));
+        let free = || drop(buffer.lock().unwrap().take());
+        (!is_remote).then(free);
+        beside_sleepers(1, free, || assert!(waiter.run().is_some(), "{bytes} {is_child}"));
+    }
+}
+
+#[test]
+fn so_does_shrinking_and_the_last_buffer_of_a_quota() {
+    let pool = with_budget(4 * MIB);
+    let (mut plain, outlives) = (take(&pool, 2 * MIB), take(&pool.try_quota(2 << 20).unwrap(), 1));
+    let mut waiter = Waiter::pending(&pool, 3 * MIB);
+    drop(outlives);
+    assert!(waiter.run().is_none());
+    plain.truncate(MIB);
+    plain.shrink_to_fit();
+    assert!(waiter.run().is_some());
+}
+
+#[test]
+fn cancelling_passes_on_the_turn_or_the_bytes() {
+    let pool = with_budget(4 * MIB);
+    let held = pool.try_quota(2 << 20).unwrap();
+    let (first, mut second) = (Waiter::pending(&pool, 3 * MIB), Waiter::pending(&pool, MIB));
+    drop(first);
+    assert!(second.run().is_some());
+
+    let (granted, mut next) = (Waiter::pending(&pool, 4 * MIB), Waiter::pending(&pool, MIB));
+    drop(held);
+    assert!(next.run().is_none());
+    drop(granted);
+    assert!(next.run().is_some());
+    drop((second, next));
+    assert_all_back(&pool, 4 * MIB);
+}
+
+#[test]
+fn one_that_could_never_fit_fails_at_once() {
+    let pool = with_budget(4 * MIB);
+    let [small, vast] = [1, 100].map(|mib| pool.child("tenant", mib << 20).unwrap());
+    assert!(!pollster::block_on(small.quota(2 << 20)).unwrap_err().can_retry());
+    assert_eq!(limit_of(vast.quota_blocking(5 << 20, Duration::MAX)), Limit::Budget);
+}
+
+#[test]
+fn a_blocking_wait_times_out_and_leaves_the_queue() {
+    let pool = with_budget(4 * MIB);
+    let (held, start, timeout) = (take(&pool, MIB), Instant::now(), Duration::from_millis(30));
+    assert!(pool.quota_blocking(4 << 20, timeout).unwrap_err().can_retry());
+    assert!(start.elapsed() >= timeout && pool.try_quota(3 << 20).is_ok());
+    thread::scope(|scope| {
+        scope.spawn(move || (thread::sleep(timeout), drop(held)));
+        assert!(pool.quota_blocking(4 << 20, Duration::MAX).is_ok());
+    });
+}
+
+#[test]
+fn a_waker_may_use_the_pool() {
+    struct Reenter(Pool, AtomicBool);
+    impl Wake for Reenter {
+        fn wake(self: Arc<Self>) {
+            if !self.1.swap(true, Relaxed) {
+                drop((self.0.scratch(10), self.0.try_quota(0), self.0.snapshot()));
+            }
+        }
+    }
+    let pool = with_budget(4 * MIB);
+    let held = (take(&pool, MIB), pool.try_quota(1 << 20));
+    let (mut waiting, waker) =
+        (Box::pin(pool.quota(4 << 20)), Arc::new(Reenter(pool, false.into())));
+    let mut poll = || waiting.as_mut().poll(&mut Context::from_waker(&Arc::clone(&waker).into()));
+    assert!(poll().is_pending());
+    drop(held);
+    assert!(waker.1.load(Relaxed) && poll().is_ready());
+}
+
+#[test]
+fn no_wake_up_is_lost_among_many_threads() {
+    let pool = with_budget(4 * MIB);
+    let tenants = ["a", "b"].map(|name| pool.child(name, 3 << 20).unwrap());
+    let work = |seed: u64| {
+        let mut random = Random(seed);
+        for _ in 0..2000 {
+            let from = [&pool, &tenants[0], &tenants[1]][random.below(3)];
+            let bytes = random.log_uniform(64, 3 * MIB);
+            let patience = Duration::from_secs(60);
+            match random.below(4) {
+                0 => drop(take(
+                    &from.quota_blocking(pool.cost_of(bytes as u64), patience).unwrap(),
+                    bytes,
+                )),
+                1 => drop(from.quota_blocking(bytes as u64, Duration::from_micros(10))),
+                _ => drop((from.scratch_of::<u8>(bytes), thread::yield_now())),
+            }
+        }
+    };
+    thread::scope(|scope| (0..8).for_each(|seed| _ = scope.spawn(move || work(seed))));
+    drop(tenants);
+    assert_all_back(&pool, 4 * MIB);
+}
