@@ -1,6 +1,6 @@
 //! Why a request failed.
 
-use alloc::{borrow::Cow, string::String};
+use alloc::{borrow::Cow, boxed::Box, string::String};
 use core::{error::Error, fmt};
 
 /// Why a pool could not be built or a request could not be served.
@@ -22,7 +22,7 @@ pub enum AllocError {
     /// No pool can have these settings; the text names the one at fault.
     InvalidConfig(&'static str),
     /// The request does not fit the budget, a child's cap or a quota, even after idle memory was
-    /// recovered. The figures are those of that `limit`.
+    /// recovered. The figures are those of that limit.
     #[non_exhaustive]
     BudgetExhausted {
         /// What was asked for.
@@ -31,18 +31,8 @@ pub enum AllocError {
         live_bytes: u64,
         /// The value of the limit.
         max_bytes: u64,
-        /// Which limit it is.
-        limit: Limit,
-        /// What the request would have counted for. If that is above the limit, it can never fit.
-        cost_bytes: u64,
-        /// What rounding had added to the live buffers.
-        padding_bytes: u64,
-        /// Free memory that could not be released, for lying in a slab or a segment with live buffers.
-        pinned_bytes: u64,
-        /// What quotas had set aside, with their live buffers.
-        set_aside_bytes: u64,
-        /// For a quota, how many earlier ones were waiting.
-        waiting_quotas: u64,
+        /// Which limit it is, and where the rest of its memory was.
+        shortage: Box<Shortage>,
     },
     /// The request is larger than a fixed limit allows.
     #[non_exhaustive]
@@ -56,6 +46,24 @@ pub enum AllocError {
     },
     /// The storage failed, or there was no memory for the pool's own bookkeeping.
     Storage(StorageError),
+}
+
+/// The details of [`AllocError::BudgetExhausted`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Shortage {
+    /// Which limit it is.
+    pub limit: Limit,
+    /// What the request would have counted for. If that is above the limit, it can never fit.
+    pub cost_bytes: u64,
+    /// What rounding had added to the live buffers.
+    pub padding_bytes: u64,
+    /// Free memory that could not be released, for lying in a slab or a segment with live buffers.
+    pub pinned_bytes: u64,
+    /// What quotas had set aside, with their live buffers.
+    pub set_aside_bytes: u64,
+    /// For a quota, how many earlier ones were waiting.
+    pub waiting_quotas: u64,
 }
 
 /// The limit that refused a request.
@@ -83,7 +91,7 @@ impl AllocError {
     /// ```
     pub fn can_retry(&self) -> bool {
         match self {
-            Self::BudgetExhausted { cost_bytes, max_bytes, .. } => cost_bytes <= max_bytes,
+            Self::BudgetExhausted { shortage, max_bytes, .. } => shortage.cost_bytes <= *max_bytes,
             Self::Storage(error) => error.kind == StorageErrorKind::OutOfMemory,
             _ => false,
         }
@@ -104,17 +112,15 @@ impl fmt::Display for AllocError {
                 "the element type is aligned to {required} bytes, and buffers only to {supported}"
             ),
             Self::InvalidConfig(cause) => write!(f, "invalid configuration: {cause}"),
-            &Self::BudgetExhausted {
-                requested_bytes,
-                live_bytes,
-                max_bytes,
-                ref limit,
-                cost_bytes,
-                padding_bytes,
-                pinned_bytes,
-                set_aside_bytes,
-                waiting_quotas,
-            } => {
+            &Self::BudgetExhausted { requested_bytes, live_bytes, max_bytes, ref shortage } => {
+                let Shortage {
+                    ref limit,
+                    cost_bytes,
+                    padding_bytes,
+                    pinned_bytes,
+                    set_aside_bytes,
+                    waiting_quotas,
+                } = **shortage;
                 write!(
                     f,
                     "budget exhausted: asked for {requested_bytes} bytes \

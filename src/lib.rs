@@ -48,7 +48,7 @@ mod sanitizer;
 mod sync;
 
 pub use api::block_pool::{Block, BlockPool, BlockPoolBuilder};
-pub use error::{AllocError, Limit, StorageError, StorageErrorKind};
+pub use error::{AllocError, Limit, Shortage, StorageError, StorageErrorKind};
 #[cfg(feature = "std")]
 pub use {
     api::{

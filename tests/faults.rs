@@ -24,15 +24,25 @@ fn assert_whole(pool: &Pool) {
     pool.trim();
     let stats = pool.stats();
     assert_eq!((stats.live_buffers, stats.live_bytes, stats.reserved_bytes), (0, 0, 0));
+    assert!(stats.set_aside_bytes == 0 && pool.snapshot().children.is_empty());
 }
 
 /// Makes every kind of storage call, and goes on past errors and panics.
 fn exercise(pool: &Pool) {
     let (mut held, mut random) = (Vec::<Buffer<u8>>::new(), Random(7));
-    for step in 0..60_u8 {
-        let outcome = catch_unwind(AssertUnwindSafe(|| match random.below(9) {
+    let child = pool.child("child", 2 << 20).unwrap();
+    let faces = [pool.clone(), Pool::clone(&child.try_quota(1 << 20).unwrap()), child];
+    for step in 0..90_u8 {
+        let pool = &faces[random.below(3)];
+        let outcome = catch_unwind(AssertUnwindSafe(|| match random.below(12) {
             0 => _ = pool.trim(),
             8 => _ = pool.trim_to(100_000),
+            9 | 10 => _ = held.last_mut().map(|last| last.try_reserve(last.len())),
+            11 => {
+                _ = held
+                    .last_mut()
+                    .map(|last| (last.truncate(1 + last.len() / 3), last.shrink_to_fit()))
+            }
             1 => _ = pool.preallocate(&[100, 50_000]),
             2 | 3 => held.truncate(held.len() / 2),
             _ => held.extend(pool.copied(&vec![step; random.log_uniform(64, MIB)])),
@@ -62,6 +72,7 @@ fn the_storage_fails_or_panics_at_each_call_in_turn() {
                 storage.ledger().failing.clear();
                 assert_eq!(pool.stats().reserved_bytes, storage.ledger().held_bytes);
                 assert_whole(&pool);
+                drop(pool.try_quota(3 << 20).unwrap());
                 let ledger = storage.ledger();
                 assert!(ledger.segments.is_empty() && ledger.peak_bytes <= 3 << 20);
                 ledger.faults

@@ -8,7 +8,11 @@ fn frozen_threads() {
 
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod linux {
-    use std::sync::Mutex;
+    use std::{
+        pin::pin,
+        sync::Mutex,
+        task::{Context, Waker},
+    };
 
     use crossbeam_utils::atomic::AtomicCell;
     use tensorpool::{BlockPool, Pool};
@@ -76,6 +80,19 @@ mod linux {
                 (outcome.trials, outcome.stuck, pool.stats().reserved_bytes),
                 (TRIALS, 0, 0)
             );
+        });
+    }
+
+    #[test]
+    fn a_child_goes_on_at_its_cap_while_a_quota_waits() {
+        isolated(|| {
+            let pool = Pool::builder().max_bytes(8 << 20).build().unwrap();
+            let (child, _held) = (pool.child("child", 2 << 20).unwrap(), pool.scratch(1).unwrap());
+            let mut waiting = pin!(pool.quota(8 << 20));
+            assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            let outcome = trials(|random| _ = churn(&child, random));
+            assert_eq!((outcome.trials, outcome.stuck), (TRIALS, 0));
+            assert!(child.stats().failures > 0 && child.stats().live_buffers == 0);
         });
     }
 

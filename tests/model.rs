@@ -21,6 +21,11 @@ proptest! {
     }
 
     #[test]
+    fn children_quotas_and_growing_buffers(input in vec(any::<u8>(), 0..1500)) {
+        model::check_serving(&input);
+    }
+
+    #[test]
     fn offset_pool_over_a_failing_storage(input in vec(any::<u8>(), 0..1500)) {
         model::check_offsets(&input);
     }

@@ -214,24 +214,26 @@ impl Accounts {
         Some(Tab::new(id))
     }
 
-    pub(crate) fn refund_room(&self, tab: &mut Tab) {
-        if let room @ 1.. = tab.take_room() {
-            self.resized(tab.account, room.wrapping_neg(), 0);
-            self.refund(tab.account, room);
+    /// Reports what is on a tab, and refunds its room.
+    pub(crate) fn settle(&self, tab: &mut Tab) {
+        let Tab { account, room, hits, returns, live_bytes, .. } = tab.take();
+        if hits == 0 && returns == 0 {
+            return;
+        }
+        self.get(account).retain(hits.wrapping_sub(returns));
+        self.resized(account, room.wrapping_neg(), live_bytes);
+        self.refund(account, room);
+        for Account { counts, .. } in self.ancestry(account) {
+            counts.hits.add(hits);
+            counts.returns.add(returns);
+            counts.live_buffers.add(hits.wrapping_sub(returns));
         }
     }
 
     pub(crate) fn close_tab(&self, mut tab: Tab) {
-        self.refund_room(&mut tab);
-        for Account { counts, .. } in self.ancestry(tab.account) {
-            counts.hits.add(tab.hits);
-            counts.returns.add(tab.returns);
-            counts.live_buffers.add(tab.hits.wrapping_sub(tab.returns));
-            counts.live_bytes.add(tab.live_bytes);
-            counts.tabs.add(u64::MAX);
-        }
+        self.settle(&mut tab);
+        self.ancestry(tab.account).for_each(|account| _ = account.counts.tabs.add(u64::MAX));
         self.limits(tab.account).for_each(Account::remove_tab);
-        let references = TAB_REFERENCES.wrapping_add(tab.returns).wrapping_sub(tab.hits);
-        self.release_many(tab.account, references, false);
+        self.release_many(tab.account, TAB_REFERENCES, false);
     }
 }

@@ -117,7 +117,7 @@ impl Account {
         self.handles.fetch_sub(1, AcqRel) == 1
     }
 
-    /// Adds references, for a caller that has one.
+    /// Adds references, for a caller that has one. A tab's count wraps, and its own references cover that.
     pub(crate) fn retain(&self, count: u64) {
         self.references.fetch_add(count, Relaxed);
     }

@@ -43,9 +43,10 @@ impl Tab {
         self.most_room += bytes;
     }
 
-    pub(super) fn take_room(&mut self) -> u64 {
-        self.most_room -= self.room;
-        std::mem::take(&mut self.room)
+    /// Leaves the tab open, with nothing on it.
+    pub(super) fn take(&mut self) -> Self {
+        let rest = Self { most_room: self.most_room - self.room, ..Self::new(self.account) };
+        std::mem::replace(self, rest)
     }
 }
 

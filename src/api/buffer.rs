@@ -143,8 +143,20 @@ impl<T: Pod> Buffer<T> {
     #[cold]
     #[inline(never)]
     fn miss(engine: &Handle<AnyHost>, len: usize) -> Result<(Lease<AnyHost>, u64), AllocError> {
+        let is_aligned = align_of::<T>() <= AnyHost::ALIGNMENT;
+        match is_aligned.then(|| engine.block_on_tab(len as u64, size_of::<T>() as u64)).flatten() {
+            Some(lease) => Ok((lease, (len * size_of::<T>()) as u64)),
+            None => Self::miss_further(engine, len),
+        }
+    }
+
+    #[inline(never)]
+    fn miss_further(
+        engine: &Handle<AnyHost>,
+        len: usize,
+    ) -> Result<(Lease<AnyHost>, u64), AllocError> {
         let bytes = bytes_of::<T>(len)?;
-        match engine.hit_on_tab(bytes) {
+        match engine.run_on_tab(bytes) {
             Some(lease) => Ok((lease, bytes)),
             None if bytes == 0 => Ok((engine.anchor(Self::ALIGNMENT), 0)),
             None => engine.miss(bytes, Placement::Apart(&[])),

@@ -49,7 +49,8 @@ impl<S: Storage> OffsetPool<S> {
     #[cold]
     #[inline(never)]
     fn miss(&self, bytes: u64) -> Result<Allocation<S>, AllocError> {
-        let hit = self.0.hit_on_tab(bytes).map(Allocation);
+        let hit =
+            self.0.block_on_tab(bytes, 1).or_else(|| self.0.run_on_tab(bytes)).map(Allocation);
         hit.map_or_else(|| self.place(bytes, Placement::Apart(&[])), Ok)
     }
 

@@ -93,13 +93,11 @@ impl fmt::Display for Stats {
         let [reserved, peak, metadata] =
             [self.reserved_bytes, self.peak_reserved_bytes, self.metadata_bytes].map(Size);
         let Self { live_buffers, allocations, hits, misses, returns, failures, .. } = self;
+        writeln!(f, "live      {live} in {live_buffers} buffers, plus {padding} of padding")?;
         let [peak_live, set_aside] = [self.peak_live_bytes, self.set_aside_bytes].map(Size);
-        writeln!(
-            f,
-            "live      {live} in {live_buffers} buffers, plus {padding} of padding; peak {peak_live}"
-        )?;
+        writeln!(f, "          at most {peak_live} at the peak")?;
         if self.set_aside_bytes > 0 {
-            writeln!(f, "quotas    {set_aside}")?;
+            writeln!(f, "quotas    {set_aside} set aside")?;
         }
         writeln!(
             f,

@@ -59,7 +59,7 @@ impl<S: Storage> Handle<S> {
     pub(super) fn put_on_tab(&self, Debit { account, cost_bytes, .. }: Debit) {
         let Counts { hits, misses, .. } = &self.accounts.get(account).counts;
         let opens = (hits.get() + misses.get()).is_multiple_of(ALLOCATIONS_TO_A_TAB)
-            && Lease::<S>::block_can_name(account);
+            && Lease::<S>::block_can_name(account, 1);
         self.with_heap(|_, heap| {
             if opens
                 && heap.tabs.get(account).is_none()
@@ -93,9 +93,7 @@ impl<S: Storage> Engine<S> {
     /// Charges `bytes` to an account, with the room in tabs if need be.
     pub(super) fn pay(&self, account: AccountId, bytes: u64) -> Result<Payment<'_, S>, Refusal> {
         if account != AccountId::ROOT {
-            self.with_heap(|_, heap| {
-                heap.tabs.get(account).map(|tab| self.accounts.refund_room(tab))
-            });
+            self.with_heap(|_, heap| heap.tabs.get(account).map(|tab| self.accounts.settle(tab)));
             (self
                 .accounts
                 .charge(account, bytes)

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::{mem::MaybeUninit, ptr::NonNull};
+use std::ptr::NonNull;
 
 use super::{
     lease::{Lease, Parts, Piece},
@@ -61,11 +61,10 @@ impl<S: Storage> Lease<S> {
         address: Address,
         requested_bytes: u32,
         class: u8,
-        account: MaybeUninit<u16>,
     ) {
         // SAFETY: the caller's promise.
         let mut lease =
-            unsafe { Self::from_parts(Parts { record, address, requested_bytes, class, account }) };
+            unsafe { Self::from_parts(Parts { record, address, requested_bytes, class }) };
         // SAFETY: the lease or a pin keeps the pool alive for as long as this is used.
         let Some(engine) =
             lease.engine().map(|engine| unsafe { Engine::<S>::at(engine.address()) })

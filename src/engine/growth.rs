@@ -40,7 +40,8 @@ impl HostLease {
             match roomy.map(|roomy| engine.grow(lease, used_bytes, roomy)) {
                 Some(Ok(old)) => Ok(old),
                 _ => engine.grow(lease, used_bytes, bytes).map_err(|refusal| {
-                    let cost = engine.cost(engine.request(bytes, engine.placement_like(lease)));
+                    let cost =
+                        engine.cost(engine.request(bytes, engine.placement_like(lease, bytes)));
                     engine.refuse(lease.account(), (bytes, cost), refusal)
                 }),
             }
@@ -86,10 +87,10 @@ impl Engine<AnyHost> {
     }
 
     /// A run stays one, so that its cost is the same whether it moves or not.
-    fn placement_like(&self, lease: &HostLease) -> Placement<'static> {
+    fn placement_like(&self, lease: &HostLease, bytes: u64) -> Placement<'static> {
         match self.placement(lease.alignment(), true) {
             Placement::Apart(_)
-                if lease.is_run() || !HostLease::block_can_name(lease.account()) =>
+                if lease.is_run() || !HostLease::block_can_name(lease.account(), bytes) =>
             {
                 Placement::Run { alignment: 1, extra_bytes: 0 }
             }
@@ -103,7 +104,7 @@ impl Engine<AnyHost> {
         used_bytes: u64,
         bytes: u64,
     ) -> Result<Option<HostLease>, Refusal> {
-        let (account, placement) = (lease.account(), self.placement_like(lease));
+        let (account, placement) = (lease.account(), self.placement_like(lease, bytes));
         let request = self.request(bytes, placement);
         self.check_size(request.bytes)?;
         if lease.capacity() > 0 {
@@ -154,10 +155,10 @@ impl Engine<AnyHost> {
         let smallest = self.placement(lease.alignment(), true);
         let block = self.request(bytes, smallest).block_class().filter(|&class| {
             self.slabs.sizes.block_bytes(class) < lease.capacity()
-                && HostLease::block_can_name(account)
+                && HostLease::block_can_name(account, bytes)
         });
         let copied = block.and_then(|_| self.allocate(AccountId::ROOT, bytes, smallest).ok());
-        let placement = if copied.is_some() { smallest } else { self.placement_like(lease) };
+        let placement = if copied.is_some() { smallest } else { self.placement_like(lease, bytes) };
         let cost_bytes = self.cost(self.request(bytes, placement));
         let is_cheaper = old_debit.is_none_or(|old| cost_bytes <= old.cost_bytes);
         let mut old = match copied.filter(|_| is_cheaper) {

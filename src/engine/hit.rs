@@ -6,16 +6,15 @@
 #![allow(unsafe_code)]
 
 use std::{
-    mem::{ManuallyDrop, MaybeUninit},
+    mem::ManuallyDrop,
     ptr::{self, NonNull},
 };
 
 use super::{
-    lease::{Lease, Parts, Piece},
+    lease::{Lease, Parts},
     state::{Engine, Handle},
 };
 use crate::{
-    account::{AccountId, Debit},
     heap::{Lent, NodeRef},
     pages::Address,
     policy::BLOCK_BYTES,
@@ -35,18 +34,6 @@ impl<S: Storage> Handle<S> {
             self.slot,
             #[inline(always)]
             || self.slot.visit(),
-        )
-    }
-
-    /// Like [`hit`](Self::hit), for a child or a quota. It is for the start of a slow path.
-    #[inline(always)]
-    pub(crate) fn hit_on_tab(&self, bytes: u64) -> Option<Lease<S>> {
-        let account = Some(self.account).filter(|&account| account != AccountId::ROOT)?;
-        self.hit_on_tab_by(
-            account,
-            bytes,
-            #[inline(always)]
-            || self.quick_slot.visit(),
         )
     }
 
@@ -78,46 +65,10 @@ impl<S: Storage> Engine<S> {
             take_run(visit()?.reborrow(), bytes).map(|run| Lease::of_run(run, slot))
         }
     }
-
-    /// A hit that the thread's tab with `account` pays for.
-    #[inline(always)]
-    pub(super) fn hit_on_tab_by<'a>(
-        &self,
-        account: AccountId,
-        bytes: u64,
-        visit: impl FnOnce() -> Option<Visit<'a>>,
-    ) -> Option<Lease<S>> {
-        let mut visit = visit()?;
-        let debit = |cost_bytes| Debit { account, cost_bytes, requested_bytes: bytes };
-        if bytes.wrapping_sub(1) < BLOCK_BYTES {
-            let class = self.classes.class(bytes - 1);
-            let debit = debit(self.block_costs[class].into());
-            let block = visit.with_quickly(
-                #[inline(always)]
-                |heap| {
-                    let (tab, bins) = (heap.tabs.to_lend(debit)?, &mut heap.bins);
-                    bins.pop(class).inspect(|_| tab.lend(debit))
-                },
-            )?;
-            visit.tally().lent_block(class, bytes);
-            let mut lease = Lease::of_block(block, class, bytes, self.quick_slot);
-            lease.set_debit(debit);
-            Some(lease)
-        } else {
-            // Zero, or too many for the rounding, is no run's size.
-            let debit =
-                debit((bytes.wrapping_sub(1) | (self.shape.page_bytes - 1)).wrapping_add(1));
-            visit.with_quickly(|heap| heap.tabs.to_lend(debit).map(drop))?;
-            let mut lease = Lease::of_run(take_run(visit.reborrow(), bytes)?, self.quick_slot);
-            visit.with_quickly(|heap| heap.tabs.get(account).map(|tab| tab.lend(debit)));
-            lease.set_debit(debit);
-            Some(lease)
-        }
-    }
 }
 
 #[inline(never)]
-fn take_run(mut visit: ManuallyDrop<Visit<'_>>, bytes: u64) -> Option<Lent> {
+pub(super) fn take_run(mut visit: ManuallyDrop<Visit<'_>>, bytes: u64) -> Option<Lent> {
     /// Apart, so that the quicker path does not pay for its registers.
     #[inline(never)]
     fn fitting(mut visit: ManuallyDrop<Visit<'_>>, bytes: u64) -> Option<Lent> {
@@ -146,9 +97,9 @@ impl<S: Storage> Drop for Lease<S> {
                 return;
             }
         }
-        let Parts { record, address, requested_bytes, class, account } = parts;
+        let Parts { record, address, requested_bytes, class } = parts;
         // SAFETY: the lease ends here, and `shard` is what that function asks for.
-        unsafe { Self::finish_free(shard, record, address, requested_bytes, class, account) };
+        unsafe { Self::finish_free(shard, record, address, requested_bytes, class) };
     }
 }
 
@@ -166,7 +117,6 @@ impl<S: Storage> Lease<S> {
         address: Address,
         requested_bytes: u32,
         class: u8,
-        account: MaybeUninit<u16>,
     ) {
         // SAFETY: the caller's promises.
         unsafe {
@@ -177,88 +127,19 @@ impl<S: Storage> Lease<S> {
                         return;
                     }
                 }
-                Some(shard) if class == Parts::EMPTY => return Shard::empty_if_closed(shard),
                 Some(shard) => {
-                    return Self::finish_charged(
-                        shard,
-                        record,
-                        address,
-                        requested_bytes,
-                        class,
-                        account,
-                    );
+                    return Self::finish_charged(shard, record, address, requested_bytes, class);
                 }
                 None => {}
             }
-            Self::free_slowly(record, address, requested_bytes, class, account);
-        }
-    }
-
-    /// Apart, so that a plain run does not pay for its registers.
-    ///
-    /// # Safety
-    ///
-    /// As for `finish_free`, with a visit under way.
-    #[inline(never)]
-    unsafe fn finish_charged(
-        shard: NonNull<Shard>,
-        record: NonNull<()>,
-        address: Address,
-        requested_bytes: u32,
-        class: u8,
-        account: MaybeUninit<u16>,
-    ) {
-        // SAFETY: the caller's promises.
-        unsafe {
-            let lease =
-                Self::from_parts(Parts { record, address, requested_bytes, class, account });
-            if !lease.keep_on_tab(Visit::from_ptr(shard)) {
-                Self::free_slowly(record, address, requested_bytes, class, account);
-            }
-        }
-    }
-
-    /// Frees a charged lease into the heap, if that and the thread's tab have room. The engine may then
-    /// be gone, and the caller forgets the lease.
-    #[inline(always)]
-    pub(super) fn keep_on_tab(&self, mut visit: Visit<'_>) -> bool {
-        // SAFETY: the shard is of the lease's engine, which the lease keeps alive.
-        let Some(debit) = self.debit_in(|| unsafe { Engine::at(visit.shard().pool) }) else {
-            return false;
-        };
-        // SAFETY: the caller forgets the lease if the piece is kept.
-        match unsafe { self.piece() } {
-            Some(Piece::Block { block, class }) => {
-                let kept = visit.with_quickly(
-                    #[inline(always)]
-                    |heap| {
-                        let (tab, bins) = (heap.tabs.to_take_back(debit)?, &mut heap.bins);
-                        bins.push(class, block).ok().map(|()| tab.take_back(debit))
-                    },
-                );
-                kept.map(|()| {
-                    visit.tally().returned_block(class, debit.requested_bytes);
-                    visit.end_free();
-                })
-                .is_some()
-            }
-            Some(Piece::Run(run)) => {
-                Self::can_keep(&mut visit, &run)
-                    && visit
-                        .with_quickly(|heap| {
-                            heap.tabs.to_take_back(debit).map(|tab| tab.take_back(debit))
-                        })
-                        .is_some()
-                    && Self::keep_run(visit, run)
-            }
-            None => false,
+            Self::free_slowly(record, address, requested_bytes, class);
         }
     }
 
     /// Frees a block into the heap, if the lease is an uncharged one and its bin has room.
     #[inline(always)]
     pub(super) fn keep_block(&self, visit: &mut Visit<'_>) -> bool {
-        let Parts { record, address, requested_bytes, class, .. } = self.parts();
+        let Parts { record, address, requested_bytes, class } = self.parts();
         let class @ ..CLASSES = usize::from(class) else { return false };
         // SAFETY: the lease is a block, and the caller forgets it if that is kept.
         let block = unsafe { Block::from_raw(address, record.cast()) };
@@ -267,7 +148,7 @@ impl<S: Storage> Lease<S> {
     }
 
     #[inline(always)]
-    fn can_keep(visit: &mut Visit<'_>, run: &Lent) -> bool {
+    pub(super) fn can_keep(visit: &mut Visit<'_>, run: &Lent) -> bool {
         ptr::addr_eq(run.home.shard.0, visit.shard())
             && visit.with_quickly(|heap| heap.has_room(run.bytes()))
     }

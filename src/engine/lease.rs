@@ -4,7 +4,7 @@
 
 use std::{
     marker::PhantomData,
-    mem::{self, ManuallyDrop, MaybeUninit},
+    mem::{self, ManuallyDrop},
     ptr::NonNull,
 };
 
@@ -24,7 +24,6 @@ pub(super) struct Parts {
     pub(super) address: Address,
     pub(super) requested_bytes: u32,
     pub(super) class: u8,
-    pub(super) account: MaybeUninit<u16>,
 }
 
 impl Parts {
@@ -37,6 +36,17 @@ impl Parts {
     pub(super) const CHARGED_RUN: u8 = u8::MAX - 3;
     /// Added to the class of a block that is.
     pub(super) const CHARGED: u8 = 64;
+
+    /// A charged block's account and size in one field, so that other leases are no larger for them.
+    #[inline(always)]
+    fn pack(account: AccountId, requested_bytes: u64) -> u32 {
+        (account.0 << 16) | (requested_bytes as u32 - 1)
+    }
+
+    #[inline(always)]
+    pub(super) fn unpack(field: u32) -> (AccountId, u64) {
+        (AccountId(field >> 16), u64::from(field as u16) + 1)
+    }
 }
 
 /// What a lease is made of.
@@ -50,15 +60,13 @@ pub(crate) struct Lease<S: Storage> {
     /// The block's slab, the run's node, or the anchor's engine.
     record: NonNull<()>,
     address: Address,
-    /// For a block. A run's node has its own, so here a run has the alignment that was asked for, if
-    /// any, and an anchor has its account.
+    /// For a block. A charged one has its account here too, an anchor has only that, and a run has the
+    /// alignment that was asked for, if any.
     requested_bytes: u32,
     /// The record knows these two as well, but a free that had to wait for it to load could not
     /// overlap with the next allocation.
     class: u8,
     slot: NearSlot,
-    /// Only a charged block has it set, so that it costs the others nothing.
-    account: MaybeUninit<u16>,
     engine: PhantomData<NonNull<Engine<S>>>,
 }
 
@@ -95,8 +103,7 @@ impl<S: Storage> Lease<S> {
         class: u8,
         slot: NearSlot,
     ) -> Self {
-        let account = MaybeUninit::uninit();
-        Self { address, record, requested_bytes, class, slot, account, engine: PhantomData }
+        Self { address, record, requested_bytes, class, slot, engine: PhantomData }
     }
 
     /// The same lease, moved field by field, so that a hit need not pass through a slow call's
@@ -104,14 +111,14 @@ impl<S: Storage> Lease<S> {
     #[inline(always)]
     pub(crate) fn rebuilt(self) -> Self {
         let this = ManuallyDrop::new(self);
-        let Self { record, address, requested_bytes, class, slot, account, engine } = *this;
-        Self { record, address, requested_bytes, class, slot, account, engine }
+        let Self { record, address, requested_bytes, class, slot, engine } = *this;
+        Self { record, address, requested_bytes, class, slot, engine }
     }
 
     #[inline(always)]
     pub(super) fn parts(&self) -> Parts {
-        let Self { record, address, requested_bytes, class, account, .. } = *self;
-        Parts { record, address, requested_bytes, class, account }
+        let Self { record, address, requested_bytes, class, .. } = *self;
+        Parts { record, address, requested_bytes, class }
     }
 
     /// # Safety
@@ -119,15 +126,13 @@ impl<S: Storage> Lease<S> {
     /// The parts are those of a lease that is forgotten.
     #[inline(always)]
     pub(super) unsafe fn from_parts(parts: Parts) -> ManuallyDrop<Self> {
-        let (Parts { record, address, requested_bytes, class, account }, slot) =
-            (parts, NearSlot::NONE);
+        let (Parts { record, address, requested_bytes, class }, slot) = (parts, NearSlot::NONE);
         ManuallyDrop::new(Self {
             record,
             address,
             requested_bytes,
             class,
             slot,
-            account,
             engine: PhantomData,
         })
     }
@@ -237,7 +242,8 @@ impl<S: Storage> Lease<S> {
     #[inline(always)]
     pub(crate) fn requested_bytes(&self) -> u64 {
         self.inspect(|piece| match piece {
-            Piece::Block { .. } => self.requested_bytes.into(),
+            Piece::Block { .. } if self.class < Parts::CHARGED => self.requested_bytes.into(),
+            Piece::Block { .. } => Parts::unpack(self.requested_bytes).1,
             Piece::Run(run) => run.requested_bytes(),
         })
         .unwrap_or(0)
@@ -318,9 +324,9 @@ impl<S: Storage> Lease<S> {
         Self::new((address, NonNull::from(engine).cast()), account.0, Parts::ANCHOR, NearSlot::NONE)
     }
 
-    /// The requests of other accounts are all runs.
-    pub(super) fn block_can_name(account: AccountId) -> bool {
-        u16::try_from(account.0).is_ok()
+    /// Whether the lease of a block has room to say so. Otherwise the request must get a run.
+    pub(super) fn block_can_name(account: AccountId, requested_bytes: u64) -> bool {
+        account == AccountId::ROOT || (account.0 < 1 << 16 && requested_bytes <= 1 << 16)
     }
 
     pub(super) fn account(&self) -> AccountId {
@@ -331,27 +337,16 @@ impl<S: Storage> Lease<S> {
     }
 
     pub(super) fn debit(&self) -> Option<Debit> {
-        self.debit_in(|| self.engine().expect("it has a piece"))
-    }
-
-    /// The same, for a caller that has a quicker way to the lease's engine.
-    #[inline(always)]
-    pub(super) fn debit_in<'a>(&self, engine: impl FnOnce() -> &'a Engine<S>) -> Option<Debit> {
         if self.class != Parts::CHARGED_RUN && self.class / Parts::CHARGED != 1 {
             return None;
         }
+        let engine = self.engine()?;
         self.inspect(|piece| match piece {
-            &Piece::Block { class, .. } => Debit {
-                // SAFETY: `set_debit` has set it.
-                account: AccountId(unsafe { self.account.assume_init() }.into()),
-                cost_bytes: engine().block_costs[class].into(),
-                requested_bytes: self.requested_bytes.into(),
-            },
-            Piece::Run(run) => Debit {
-                account: run.account.get(),
-                cost_bytes: run.cost_bytes.get(),
-                requested_bytes: run.requested_bytes(),
-            },
+            &Piece::Block { class, .. } => {
+                let (account, requested_bytes) = Parts::unpack(self.requested_bytes);
+                Debit { account, cost_bytes: engine.block_costs[class].into(), requested_bytes }
+            }
+            Piece::Run(run) => run.debit(),
         })
     }
 
@@ -361,8 +356,8 @@ impl<S: Storage> Lease<S> {
         // SAFETY: it is not freed.
         match unsafe { self.piece() } {
             Some(Piece::Block { class, .. }) => {
-                (self.class, self.account) =
-                    (class as u8 + Parts::CHARGED, MaybeUninit::new(debit.account.0 as u16));
+                self.class = class as u8 + Parts::CHARGED;
+                self.requested_bytes = Parts::pack(debit.account, debit.requested_bytes);
             }
             Some(Piece::Run(run)) => {
                 run.account.set(debit.account);
@@ -376,8 +371,12 @@ impl<S: Storage> Lease<S> {
     /// Leaves the debit for the caller to settle.
     pub(super) fn take_debit(&mut self) -> Option<Debit> {
         let debit = self.debit()?;
-        self.class =
-            if self.class == Parts::CHARGED_RUN { Parts::RUN } else { self.class - Parts::CHARGED };
+        if self.class == Parts::CHARGED_RUN {
+            self.class = Parts::RUN;
+        } else {
+            (self.class, self.requested_bytes) =
+                (self.class - Parts::CHARGED, debit.requested_bytes as u32);
+        }
         Some(debit)
     }
 }

@@ -33,16 +33,13 @@ use crate::{
     sync::AtomicU64,
 };
 
-impl<S: Storage> Handle<S> {
-    pub(crate) fn new(
-        pages: Pages<S>,
-        serves: Serves,
-        max_events: Option<u64>,
-    ) -> Result<Self, AllocError> {
+impl<S: Storage> Core<S> {
+    #[inline(never)]
+    fn new(pages: Pages<S>, max_events: Option<u64>) -> Result<NonNull<Self>, AllocError> {
         let [in_flight, credit, peak_need] = [0; 3].map(AtomicU64::new);
         let (handles, (peak_live, failures)) = (AtomicU64::new(1), Default::default());
         let shared = Shared { handles, in_flight, credit, peak_need, peak_live, failures };
-        let core = boxed(Core {
+        boxed(Self {
             accounts: Accounts::new(pages.budget.max_bytes()),
             pages,
             queue: Queue::new(),
@@ -51,11 +48,20 @@ impl<S: Storage> Handle<S> {
             recording: max_events.map(Recording::new),
             plain: OnceBox::new(),
             promised: OnceBox::new(),
-        })?;
+        })
+    }
+}
+
+impl<S: Storage> Handle<S> {
+    pub(crate) fn new(
+        pages: Pages<S>,
+        serves: Serves,
+        max_events: Option<u64>,
+    ) -> Result<Self, AllocError> {
+        let core = Core::new(pages, max_events)?;
         // The page map was made with this one. It is the handles' from here on.
         let pin = Pin(core);
-        let handle =
-            pin.core().plain.get_or_fill(|| Engine::new(core, serves))?.handle(AccountId::ROOT);
+        let handle = Engine::get_or_make(&pin.core().plain, core, serves)?.handle(AccountId::ROOT);
         mem::forget(pin);
         Ok(handle)
     }
@@ -130,7 +136,9 @@ impl<S: Storage> Drop for Pin<S> {
 }
 
 impl<S: Storage> Engine<S> {
-    fn new(core: NonNull<Core<S>>, serves: Serves) -> Result<Self, AllocError> {
+    /// Apart, and boxed at once, so that a small stack holds few copies of it.
+    #[inline(never)]
+    fn new(core: NonNull<Core<S>>, serves: Serves) -> Result<OnceBox<Self>, AllocError> {
         // SAFETY: both callers keep the core alive.
         let Core { pages, recording, .. } = unsafe { core.as_ref() };
         let Geometry { alignment, page_bytes, max_segment_bytes, .. } = pages.geometry;
@@ -145,21 +153,39 @@ impl<S: Storage> Engine<S> {
             stagger_bytes: if staggers { alignment } else { 0 },
             pads: staggers && pages.limits.max_bytes.is_none(),
         };
-        let (mut classes, mut block_costs) = (ClassTable::EMPTY, [0; CLASSES]);
-        classes.fill(&sizes);
-        for (class, block_bytes) in sizes.all().enumerate() {
-            // The last live block of a slab pins all of it.
-            block_costs[class] =
-                if is_tight { sizes.slab_bytes(class) } else { block_bytes } as u32;
-        }
         let (slabs, loose, shards) = (Slabs::new(sizes)?, LooseRuns::new(), Shards::new()?);
         let quick_slot = if recording.is_some() { NearSlot::NONE } else { shards.near_slot() };
-        Ok(Self { classes, block_costs, slabs, loose, shape, serves, quick_slot, core, shards })
+        let (classes, block_costs) = (ClassTable::EMPTY, [0; CLASSES]);
+        let engine =
+            Self { classes, block_costs, slabs, loose, shape, serves, quick_slot, core, shards };
+        OnceBox::with(
+            engine,
+            |Self { classes, block_costs, slabs: Slabs { sizes, .. }, .. }| {
+                classes.fill(sizes);
+                for (class, block_bytes) in sizes.all().enumerate() {
+                    // The last live block of a slab pins all of it.
+                    block_costs[class] =
+                        if is_tight { sizes.slab_bytes(class) } else { block_bytes } as u32;
+                }
+            },
+        )
+    }
+
+    /// The engine in `place`, which is made if it is not there yet.
+    fn get_or_make(
+        place: &OnceBox<Self>,
+        core: NonNull<Core<S>>,
+        serves: Serves,
+    ) -> Result<&Self, AllocError> {
+        match place.get() {
+            Some(engine) => Ok(engine),
+            None => Ok(place.get_or_take(Self::new(core, serves)?).expect("the new box is full")),
+        }
     }
 
     /// The engine for quotas, for a caller that has a handle.
     pub(super) fn promised(&self) -> Result<&Self, AllocError> {
-        self.promised.get_or_fill(|| Self::new(self.core, Serves::Quotas))
+        Self::get_or_make(&self.promised, self.core, Serves::Quotas)
     }
 
     /// A handle that the caller has counted.

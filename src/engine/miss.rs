@@ -39,12 +39,24 @@ impl<S: Storage> Handle<S> {
         placement: Placement<'_>,
     ) -> Result<(Lease<S>, u64), AllocError> {
         // A hit after all, for a thread that needs a real fence or has very many pools.
-        let visit = || self.shards.visit();
-        if let Placement::Apart([]) = placement
-            && let Some(lease) = match self.account {
-                AccountId::ROOT => self.hit_by(bytes, 1, self.quick_slot, visit),
-                account => self.hit_on_tab_by(account, bytes, visit),
-            }
+        if let (Placement::Apart([]), AccountId::ROOT) = (placement, self.account)
+            && self.recording.is_none()
+            && let Some(lease) = self.hit_by(bytes, 1, self.quick_slot, || self.shards.visit())
+        {
+            return Ok((lease, bytes));
+        }
+        self.charge_and_serve(bytes, placement)
+    }
+
+    #[inline(never)]
+    fn charge_and_serve(
+        &self,
+        bytes: u64,
+        placement: Placement<'_>,
+    ) -> Result<(Lease<S>, u64), AllocError> {
+        if matches!(placement, Placement::Apart([]))
+            && self.account != AccountId::ROOT
+            && let Some(lease) = self.hit_on_tab_by(bytes, || self.shards.visit())
         {
             self.record(&lease, true);
             return Ok((lease, bytes));
@@ -103,7 +115,7 @@ impl<S: Storage> Engine<S> {
     ) -> Result<(Lease<S>, u64), Refusal> {
         let mut request = self.request(bytes, placement);
         request.is_promised = self.serves == Serves::Quotas && account != AccountId::ROOT;
-        if request.block_class().is_some() && !Lease::<S>::block_can_name(account) {
+        if request.block_class().is_some() && !Lease::<S>::block_can_name(account, bytes) {
             request.kind = Kind::Run;
         }
         self.check_size(request.bytes)?;

@@ -9,6 +9,7 @@ mod charge;
 mod free;
 mod growth;
 mod hit;
+mod hit_on_tab;
 mod idle_cap;
 mod lease;
 mod lifetime;

@@ -3,7 +3,7 @@
 use super::state::Engine;
 use crate::{
     account::{Account, AccountId},
-    error::{AllocError, Limit},
+    error::{AllocError, Limit, Shortage},
     pages::Refusal,
     storage::Storage,
 };
@@ -53,10 +53,7 @@ impl<S: Storage> Engine<S> {
             (true, true) => self.pages.taken_bytes(),
             _ => readings.reserved_bytes,
         };
-        AllocError::BudgetExhausted {
-            requested_bytes,
-            live_bytes: readings.live_bytes,
-            max_bytes: limit.max_bytes(),
+        let shortage = Box::new(Shortage {
             limit: match (is_root, limit.is_quota()) {
                 (true, _) => Limit::Budget,
                 (false, true) => Limit::Quota,
@@ -68,6 +65,8 @@ impl<S: Storage> Engine<S> {
             pinned_bytes: held_bytes.saturating_sub(readings.lent_bytes),
             set_aside_bytes: readings.set_aside_bytes,
             waiting_quotas,
-        }
+        });
+        let (live_bytes, max_bytes) = (readings.live_bytes, limit.max_bytes());
+        AllocError::BudgetExhausted { requested_bytes, live_bytes, max_bytes, shortage }
     }
 }

@@ -52,7 +52,7 @@ impl LooseRuns {
     pub(crate) fn sizes(&self) -> impl Iterator<Item = u64> {
         self.records
             .iter()
-            .map(|(_, record)| record.node.requested_bytes())
+            .map(|(_, record)| record.node.requested_bytes.get())
             .filter(|&bytes| bytes > 0)
     }
 

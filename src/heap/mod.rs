@@ -169,7 +169,7 @@ impl Heap {
 
     /// What the lent runs were asked for. Those whose pages have been taken show as zero.
     pub(crate) fn lent_sizes(&mut self) -> impl Iterator<Item = u64> {
-        self.runs.index().lent().map(|node| node.requested_bytes())
+        self.runs.index().lent().map(|node| node.requested_bytes.get())
     }
 
     /// The bytes of free runs.

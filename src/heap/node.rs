@@ -13,7 +13,7 @@
 use std::{ops::Deref, ptr::NonNull};
 
 use crate::{
-    account::AccountId,
+    account::{AccountId, Debit},
     error::AllocError,
     meta::{Array, boxed, unbox},
     pages::{Address, Place, Run},
@@ -90,7 +90,17 @@ impl Node {
 
     #[inline(always)]
     pub(crate) fn requested_bytes(&self) -> u64 {
-        self.requested_bytes.get()
+        // SAFETY: only a snapshot looks at a node that is not its own, and it does not come here.
+        unsafe { self.requested_bytes.get_own() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn debit(&self) -> Debit {
+        Debit {
+            account: self.account.get(),
+            cost_bytes: self.cost_bytes.get(),
+            requested_bytes: self.requested_bytes(),
+        }
     }
 
     /// The size of the whole run.

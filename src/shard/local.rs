@@ -64,6 +64,7 @@ impl Slot {
         slots.free.reserve(number).map(|()| Self(number))
     }
 
+    #[inline]
     pub(super) fn near(&self) -> NearSlot {
         u8::try_from(self.0).map_or(NearSlot::NONE, NearSlot)
     }

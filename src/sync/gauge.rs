@@ -14,6 +14,18 @@ impl Gauge {
         self.0.load(Relaxed)
     }
 
+    /// A plain load, which the compiler can fold into another instruction.
+    ///
+    /// # Safety
+    ///
+    /// No other thread writes meanwhile.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn get_own(&self) -> u64 {
+        // SAFETY: the caller's promise.
+        unsafe { *self.0.as_ptr() }
+    }
+
     #[inline(always)]
     pub(crate) fn set(&self, value: u64) {
         self.0.store(value, Relaxed);

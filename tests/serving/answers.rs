@@ -58,9 +58,10 @@ fn a_refusal_says_where_the_rest_is() {
     let mut held: Vec<_> = std::iter::from_fn(|| pool.scratch_of::<u8>(1000).ok()).collect();
     held.retain(|_| random.below(10) == 0);
     let error = pool.scratch_of::<u8>(16 * MIB).unwrap_err();
-    let AllocError::BudgetExhausted { live_bytes, padding_bytes, pinned_bytes, .. } = error else {
+    let AllocError::BudgetExhausted { live_bytes, ref shortage, .. } = error else {
         panic!("{error}")
     };
+    let (padding_bytes, pinned_bytes) = (shortage.padding_bytes, shortage.pinned_bytes);
     assert!(pinned_bytes > 48 << 20 && live_bytes + padding_bytes + pinned_bytes <= 64 << 20);
     assert!(
         error

@@ -22,7 +22,7 @@ fn take(pool: &Pool, bytes: usize) -> Buffer<u8> {
 
 fn limit_of<T: std::fmt::Debug>(result: Result<T, AllocError>) -> Limit {
     match result {
-        Err(AllocError::BudgetExhausted { limit, .. }) => limit,
+        Err(AllocError::BudgetExhausted { shortage, .. }) => shortage.limit,
         Err(other) => panic!("{other}"),
         Ok(_) => panic!("it was served"),
     }

@@ -166,3 +166,19 @@ fn a_first_dynamic_dispatch_does_not_wipe_a_racing_upload() {
         assert!(held.iter().take(20).all(|block| block.read().unwrap() == [1.0]));
     }
 }
+
+#[test]
+fn a_quotas_bytes_return_when_no_encoder_retains_its_tensors() {
+    let (device, queue) = gpu::noop(32);
+    let pool = GpuPool::builder(&device, &queue).max_bytes(16 << 20).build().unwrap();
+    let tenant = pool.child("tenant", 8 << 20).unwrap();
+    let quota = pollster::block_on(tenant.quota(tenant.cost_of(16) + (6 << 20))).unwrap();
+    let (input, result) = (quota.copied(&[1.0_f32; 4]).unwrap(), pool.scratch(4).unwrap());
+    assert!(quota.apart_from(&[&input]).scratch(2 << 20).is_err());
+    let mut encoder = pool.encoder();
+    encoder.copy(&input, &result).unwrap();
+    drop((input, quota));
+    assert!(tenant.try_quota(4 << 20).is_err() && tenant.stats().live_bytes == 16);
+    encoder.submit().unwrap();
+    assert!(tenant.try_quota(8 << 20).is_ok() && result.read().unwrap() == [1.0; 4]);
+}

@@ -48,6 +48,8 @@ impl Workload {
             "idle cap" => {
                 self.on(leak(Pool::builder().max_idle_bytes(self.limit()).build().unwrap()))
             }
+            "child" => self.on(leak(tenant())),
+            "quota" => self.on(&**leak(tenant().try_quota(16 << 30).unwrap())),
             "PoolAlloc" => self.on(leak(Malloc(PoolAlloc::new()))),
             "glibc" => self.on(&Malloc(System)),
             "mimalloc" => self.on(&Malloc(mimalloc::MiMalloc)),
@@ -100,6 +102,11 @@ impl Workload {
             Self::Columns { len } => columns(allocator, len),
         }
     }
+}
+
+/// A child of a pool with a budget. No workload reaches either limit.
+pub fn tenant() -> Pool {
+    Pool::builder().max_bytes(64 << 30).build().unwrap().child("tenant", 32 << 30).unwrap()
 }
 
 const ROUND: usize = 4096;

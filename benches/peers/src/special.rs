@@ -1,13 +1,14 @@
-//! Workloads with peers of their own: zeroed buffers, fixed blocks, and making a pool.
+//! Workloads with peers of their own: zeroed and growing buffers, fixed blocks, and making a pool.
 
-use std::{hint::black_box, sync::Mutex};
+use std::{hint::black_box, sync::Mutex, time::Instant};
 
 use crossbeam_queue::ArrayQueue;
+use peers::back_free_memory;
 use tensorpool::{BlockPool, Pool};
 use testkit::random::Random;
 use whisper_apr::memory::MemoryPool;
 
-use crate::timing::time;
+use crate::{host::tenant, timing::time};
 
 /// A round of `count` calls.
 fn repeat(count: usize, mut operation: impl FnMut()) -> impl FnMut() -> usize {
@@ -39,6 +40,38 @@ pub fn zeroed(allocator: &str, bytes: usize) -> Vec<f64> {
             })
         }),
     }
+}
+
+/// Milliseconds to grow `count` buffers side by side, 4 KiB at a time, to 256 MiB in all.
+pub fn growing(allocator: &str, count: usize) -> Vec<f64> {
+    const STEP: [u8; 4096] = [1; 4096];
+    fn fill<B>(mut buffers: Vec<B>, append: impl Fn(&mut B)) -> Vec<f64> {
+        back_free_memory(512 << 20);
+        let start = Instant::now();
+        for _ in 0..(256 << 20) / STEP.len() / buffers.len() {
+            black_box(&mut buffers).iter_mut().for_each(&append);
+        }
+        vec![start.elapsed().as_secs_f64() * 1e3]
+    }
+    let pool = match allocator {
+        "tensorpool" => Pool::new(),
+        "quota" => Pool::clone(&tenant().try_quota(256 << 20).unwrap()),
+        _ => return fill(vec![Vec::new(); count], |vector| vector.extend_from_slice(&STEP)),
+    };
+    fill((0..count).map(|_| pool.with_capacity(0).unwrap()).collect(), |buffer| {
+        buffer.try_reserve(STEP.len()).and_then(|()| buffer.extend_from_slice(&STEP)).unwrap();
+    })
+}
+
+/// Nanoseconds to make a child or a quota, take a buffer from it, and drop both.
+pub fn per_request(allocator: &str) -> Vec<f64> {
+    let pool = tenant();
+    time(1, |_| {
+        repeat(256, || match allocator {
+            "child" => drop(pool.child("request", 1 << 20).unwrap().scratch(1024).unwrap()),
+            _ => drop(pool.try_quota(1 << 20).unwrap().scratch(1024).unwrap()),
+        })
+    })
 }
 
 /// Claims and frees one of 1,024 blocks.

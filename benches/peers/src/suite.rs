@@ -217,6 +217,34 @@ pub fn tables() -> Vec<Table> {
         .among(&["glibc", "mimalloc", "jemalloc", "zeropool", "mutex lists"])
         .ours(&["tensorpool", "limit"], 1)
         .target(0.85, 1.15),
+        Table::new("accounts", "Pairs through a child or a quota (ns)", pairs())
+            .ours(&["child", "quota"], 2)
+            .among(&["tensorpool"])
+            .target(None, 2.0),
+        Table::new(
+            "jobs",
+            "Traces through one child or quota (ns per allocation)",
+            traces(&[2], |trace, threads| Workload::Replay { trace, threads }),
+        )
+        .ours(&["child", "quota"], 2)
+        .among(&["tensorpool"]),
+        Table::new(
+            "request",
+            "A child or a quota for each request (ns)",
+            [row("with one buffer", special::per_request)],
+        )
+        .ours(&["child", "quota"], 2)
+        .among(&[]),
+        Table::new(
+            "growing",
+            "Growing to 256 MiB in steps of 4 KiB (ms)",
+            [(1, "one buffer"), (8, "eight side by side")].map(|(count, name)| {
+                row(name, move |allocator| special::growing(allocator, count))
+            }),
+        )
+        .ours(&["tensorpool", "quota"], 2)
+        .among(&["glibc Vec"])
+        .target(None, 1.0),
         Table::new("small", "Random replacement of small buffers (ns)", small.map(replacement)),
         Table::new(
             "zeroed",

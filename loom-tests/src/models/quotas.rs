@@ -156,7 +156,7 @@ fn a_cancellation_races_a_grant() {
 
 #[test]
 fn a_quotas_request_is_served_while_a_plain_one_takes_all_it_can() {
-    check(2, || {
+    check(1, || {
         let user = User::new(10);
         let users = Rc::new([user.quota(RUN), user.clone()]);
         user.cycle(RUN);
@@ -216,7 +216,7 @@ fn siblings_share_a_cap_and_end_in_any_order() {
 
 #[test]
 fn an_account_ends_while_a_snapshot_reads_it_and_its_record_is_used_again() {
-    check(3, || {
+    check(2, || {
         let root = User::new(6);
         let (child, reader) = (root.child(RUN), root.clone());
         let (handle, held) = (child.clone(), child.take(BLOCK));

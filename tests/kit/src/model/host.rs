@@ -3,7 +3,7 @@ use std::ops::Range;
 use arbitrary::Arbitrary;
 use tensorpool::{Buffer, Pool};
 
-use super::{Accounts, Elsewhere, Occupied, Size, pick, script};
+use super::{Accounts, Elsewhere, Occupied, Size, holds_only, pick, script};
 
 #[derive(Arbitrary, Debug)]
 struct Setup {
@@ -43,11 +43,6 @@ impl Held {
         let start = self.buffer.as_ptr() as u64;
         start..start + self.buffer.capacity() as u64
     }
-}
-
-/// Compares by `memcmp`, which stays quick under a sanitizer.
-fn holds_only(bytes: &[u8], value: u8) -> bool {
-    bytes.first().is_none_or(|&first| first == value && bytes[1..] == bytes[..bytes.len() - 1])
 }
 
 #[derive(Default)]

@@ -3,13 +3,16 @@
 mod blocks;
 mod host;
 mod offsets;
+mod serving;
 
 use std::{collections::BTreeMap, ops::Range, sync::mpsc, thread};
 
 use arbitrary::{Arbitrary, Unstructured};
 use tensorpool::{AllocError, Snapshot, Stats};
 
-pub use self::{blocks::check_blocks, host::check_pool, offsets::check_offsets};
+pub use self::{
+    blocks::check_blocks, host::check_pool, offsets::check_offsets, serving::check_serving,
+};
 
 /// Reads a setup, and then operations until the input ends.
 fn script<'a, Setup: Arbitrary<'a>, Op: Arbitrary<'a>>(input: &'a [u8]) -> (Setup, Vec<Op>) {
@@ -38,6 +41,11 @@ impl Size {
 /// Removes one of `held`, if there is any.
 fn pick<T>(held: &mut Vec<T>, choice: u8) -> Option<T> {
     (!held.is_empty()).then(|| held.swap_remove(usize::from(choice) % held.len()))
+}
+
+/// Compares by `memcmp`, which stays quick under a sanitizer.
+fn holds_only(bytes: &[u8], value: u8) -> bool {
+    bytes.first().is_none_or(|&first| first == value && bytes[1..] == bytes[..bytes.len() - 1])
 }
 
 /// The ranges that are live, by segment and start.
