@@ -69,3 +69,9 @@ pub use {
 #[cfg(all(doctest, feature = "std"))]
 #[doc = include_str!("../docs/recipes.md")]
 struct Recipes;
+
+#[cfg(all(doctest, feature = "std"))]
+#[doc = include_str!("../docs/memory.md")]
+#[doc = include_str!("../docs/serving.md")]
+#[doc = include_str!("../docs/traces.md")]
+struct Manual;

@@ -132,9 +132,9 @@ pub(crate) const REMAP_BYTES: u64 = 4 * MIB;
 pub(crate) const QUOTA_REMAP_BYTES: u64 = 256 * KIB;
 
 /// The address space that such a segment has to spare. With none, growing in small steps would make a
-/// segment for each.
-pub(crate) fn spare_bytes_to_grow(bytes: u64) -> u64 {
-    (bytes / 2).max(REMAP_BYTES / 2)
+/// segment for each. With little, most of a buffer is the small pages that each new segment starts with.
+pub(crate) fn spare_bytes_to_grow(bytes: u64, address_space_is_short: bool) -> u64 {
+    if address_space_is_short || usize::BITS < 64 { bytes / 2 } else { (3 * bytes).max(16 * MIB) }
 }
 
 /// The capacity that a large buffer asks for when it needs `bytes`: a quarter more, with its rounding.

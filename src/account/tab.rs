@@ -6,14 +6,17 @@
 use super::{ledger::Debit, record::AccountId};
 use crate::policy::TABS;
 
+/// No two fields that a hit writes are neighbours. The compiler would update them as one vector, and a wide
+/// load of what was just stored narrowly stalls for longer than a whole hit takes.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(crate) struct Tab {
+    pub(super) hits: u64,
+    pub(super) returns: u64,
     pub(crate) account: AccountId,
     pub(super) room: u64,
     /// What the thread has charged. A thread that only frees would otherwise gather room without end.
     most_room: u64,
-    pub(super) hits: u64,
-    pub(super) returns: u64,
     /// It wraps.
     pub(super) live_bytes: u64,
 }
@@ -64,13 +67,13 @@ impl Tabs {
 
     /// The tab that can pay for a request.
     #[inline(always)]
-    pub(crate) fn to_lend(&mut self, debit: Debit) -> Option<&mut Tab> {
+    pub(crate) fn able_to_lend(&mut self, debit: Debit) -> Option<&mut Tab> {
         self.get(debit.account).filter(|tab| tab.room >= debit.cost_bytes)
     }
 
     /// The tab that can take a buffer back.
     #[inline(always)]
-    pub(crate) fn to_take_back(&mut self, debit: Debit) -> Option<&mut Tab> {
+    pub(crate) fn able_to_take_back(&mut self, debit: Debit) -> Option<&mut Tab> {
         self.get(debit.account).filter(|tab| tab.room + debit.cost_bytes <= tab.most_room)
     }
 
@@ -88,8 +91,9 @@ impl Tabs {
         open.map(|tab| std::mem::replace(tab, Tab::new(AccountId::ROOT)))
     }
 
+    /// The tab with `account`, for a caller that knows there is one.
     #[inline(always)]
-    fn slot(&mut self, account: AccountId) -> &mut Tab {
+    pub(crate) fn slot(&mut self, account: AccountId) -> &mut Tab {
         &mut self.0[account.0 as usize % TABS]
     }
 }

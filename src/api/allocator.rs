@@ -11,9 +11,8 @@ use allocator_api2::alloc::{AllocError, Allocator};
 
 use super::{buffer::Buffer, pool::Pool, quota::Quota};
 use crate::{
-    engine::Lease,
-    policy::BLOCK_BYTES,
-    storage::{AnyHost, sparse},
+    engine::{Engine, Lease},
+    storage::AnyHost,
 };
 
 type Trailer = Lease<AnyHost>;
@@ -47,15 +46,11 @@ unsafe fn take_back(start: NonNull<u8>, bytes: usize) -> ManuallyDrop<Buffer<u8>
 /// Frees a buffer whose first `bytes` may be uninitialised.
 fn clear_and_free(buffer: Buffer<u8>, bytes: usize) {
     let buffer = ManuallyDrop::new(buffer);
-    let start = buffer.lease.address();
     assert!(bytes <= buffer.capacity());
-    // SAFETY: within the buffer, which is never freed after an error.
-    let is_clear = unsafe {
-        match bytes as u64 > BLOCK_BYTES && buffer.lease.is_paged() {
-            true => sparse::clear(start, bytes).is_ok(),
-            false => (start.write_bytes(0, bytes), true).1,
-        }
-    };
+    // SAFETY: within the buffer, which is never freed after a failure.
+    let clear =
+        |pool: &Engine<AnyHost>| unsafe { pool.storage().clear(buffer.lease.address(), bytes) };
+    let is_clear = buffer.lease.engine().is_none_or(clear);
     is_clear.then(|| ManuallyDrop::into_inner(buffer));
 }
 

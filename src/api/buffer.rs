@@ -7,7 +7,6 @@ use std::{
     fmt,
     hash::{Hash, Hasher},
     marker::PhantomData,
-    mem::ManuallyDrop,
     ops::{Deref, DerefMut},
     ptr::NonNull,
     slice,
@@ -16,10 +15,9 @@ use std::{
 use bytemuck::Pod;
 
 use crate::{
-    engine::{Handle, Lease, Placement},
+    engine::{Handle, Lease, Packed, Placement},
     error::AllocError,
     pages::Address,
-    policy::BLOCK_BYTES,
     sanitizer,
     storage::{AnyHost, sparse},
 };
@@ -93,25 +91,11 @@ impl<T: Pod> Buffer<T> {
     #[inline(always)]
     pub(crate) fn zeroed(pool: &Handle<AnyHost>, len: usize) -> Result<Self, AllocError> {
         let (buffer, dirty_bytes) = Self::allocate(pool, len)?;
-        if dirty_bytes > BLOCK_BYTES {
-            return Self::clear_lazily(buffer, dirty_bytes as usize);
-        }
         // SAFETY: the dirty bytes are within the lease, which nobody else can reach.
-        unsafe { buffer.lease.address().write_bytes(0, dirty_bytes as usize) };
-        Ok(buffer)
-    }
-
-    #[inline(never)]
-    fn clear_lazily(self, dirty_bytes: usize) -> Result<Self, AllocError> {
-        let buffer = ManuallyDrop::new(self);
-        // SAFETY: as in `zeroed`. After an error the buffer is never used or freed.
-        unsafe {
-            match buffer.lease.is_paged() {
-                true => sparse::clear(buffer.lease.address(), dirty_bytes)?,
-                false => buffer.lease.address().write_bytes(0, dirty_bytes),
-            }
+        match unsafe { pool.storage().clear(buffer.lease.address(), dirty_bytes as usize) } {
+            true => Ok(buffer),
+            false => Err((std::mem::forget(buffer), sparse::LOST.into()).1),
         }
-        Ok(ManuallyDrop::into_inner(buffer))
     }
 
     #[inline(always)]
@@ -133,7 +117,7 @@ impl<T: Pod> Buffer<T> {
             Some(lease) => (lease, (len * size_of::<T>()) as u64),
             None => {
                 let (lease, dirty_bytes) = Self::miss(engine, len)?;
-                (lease.rebuilt(), dirty_bytes)
+                (lease.unpacked(), dirty_bytes)
             }
         };
         // SAFETY: it is aligned, and has room for `len`.
@@ -142,10 +126,10 @@ impl<T: Pod> Buffer<T> {
 
     #[cold]
     #[inline(never)]
-    fn miss(engine: &Handle<AnyHost>, len: usize) -> Result<(Lease<AnyHost>, u64), AllocError> {
+    fn miss(engine: &Handle<AnyHost>, len: usize) -> Result<(Packed<AnyHost>, u64), AllocError> {
         let is_aligned = align_of::<T>() <= AnyHost::ALIGNMENT;
-        match is_aligned.then(|| engine.block_on_tab(len as u64, size_of::<T>() as u64)).flatten() {
-            Some(lease) => Ok((lease, (len * size_of::<T>()) as u64)),
+        match is_aligned.then(|| engine.hit_on_tab(len as u64, size_of::<T>() as u64)).flatten() {
+            Some(lease) => Ok((lease.packed(), (len * size_of::<T>()) as u64)),
             None => Self::miss_further(engine, len),
         }
     }
@@ -154,12 +138,10 @@ impl<T: Pod> Buffer<T> {
     fn miss_further(
         engine: &Handle<AnyHost>,
         len: usize,
-    ) -> Result<(Lease<AnyHost>, u64), AllocError> {
-        let bytes = bytes_of::<T>(len)?;
-        match engine.run_on_tab(bytes) {
-            Some(lease) => Ok((lease, bytes)),
-            None if bytes == 0 => Ok((engine.anchor(Self::ALIGNMENT), 0)),
-            None => engine.miss(bytes, Placement::Apart(&[])),
+    ) -> Result<(Packed<AnyHost>, u64), AllocError> {
+        match bytes_of::<T>(len)? {
+            0 => Ok((engine.anchor(Self::ALIGNMENT).packed(), 0)),
+            bytes => engine.miss(bytes, Placement::Apart(&[])),
         }
     }
 
@@ -179,7 +161,7 @@ impl<T: Pod> Buffer<T> {
         let lease = match (size_of_slice::<T>(len)?, engine.placement(alignment as u64, grows)) {
             (0, _) => engine.anchor(alignment),
             (_, Placement::Apart(_)) => return Self::scratch(engine, len),
-            (bytes, placement) => engine.miss(bytes, placement)?.0,
+            (bytes, placement) => engine.miss(bytes, placement)?.0.unpacked(),
         };
         // SAFETY: it is aligned, and has room for `len`.
         Ok(unsafe { Self::from_lease(lease, len) })

@@ -9,7 +9,7 @@ use super::{
     stats::Stats,
 };
 use crate::{
-    engine::{Handle, Lease, Placement},
+    engine::{Handle, Lease, Packed, Placement},
     error::AllocError,
     pages::{Address, Pages},
     storage::Storage,
@@ -42,16 +42,17 @@ impl<S: Storage> OffsetPool<S> {
     pub fn allocate(&self, bytes: u64) -> Result<Allocation<S>, AllocError> {
         match self.0.hit(bytes, 1) {
             Some(lease) => Ok(Allocation(lease)),
-            None => Ok(Allocation(self.miss(bytes)?.0.rebuilt())),
+            None => Ok(Allocation(self.miss(bytes)?.unpacked())),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn miss(&self, bytes: u64) -> Result<Allocation<S>, AllocError> {
-        let hit =
-            self.0.block_on_tab(bytes, 1).or_else(|| self.0.run_on_tab(bytes)).map(Allocation);
-        hit.map_or_else(|| self.place(bytes, Placement::Apart(&[])), Ok)
+    fn miss(&self, bytes: u64) -> Result<Packed<S>, AllocError> {
+        match self.0.hit_on_tab(bytes, 1) {
+            Some(lease) => Ok(lease.packed()),
+            None => Ok(self.place(bytes, Placement::Apart(&[]))?.0.packed()),
+        }
     }
 
     /// Takes a range in a segment that none of `others` lies in, for devices that track hazards by
@@ -83,7 +84,7 @@ impl<S: Storage> OffsetPool<S> {
         if bytes == 0 {
             return Ok(Allocation::EMPTY);
         }
-        Ok(Allocation(self.0.miss(bytes, placement)?.0))
+        Ok(Allocation(self.0.miss(bytes, placement)?.0.unpacked()))
     }
 
     /// Reserves memory so that requests for these numbers of bytes, all live at once, are hits.

@@ -76,7 +76,7 @@ impl Engine<AnyHost> {
     /// Where a buffer with this `alignment` can lie. One that is to grow in a quota is a run, since a
     /// block's pages cannot be released as it is copied.
     pub(crate) fn placement(&self, alignment: u64, grows: bool) -> Placement<'static> {
-        let given = self.storage().page_alignment.min(self.page_bytes());
+        let given = self.storage().page_alignment().min(self.page_bytes());
         match alignment > AnyHost::ALIGNMENT as u64 || (grows && self.serves == Serves::Quotas) {
             true => Placement::Run {
                 alignment: alignment.max(1),

@@ -156,16 +156,17 @@ impl<S: Storage> Lease<S> {
     /// Frees a run into the heap, if it is that heap's and there is room. The engine may then be gone.
     #[inline(always)]
     pub(super) fn keep_run(mut visit: Visit<'_>, run: Lent) -> bool {
+        Self::can_keep(&mut visit, &run).then(|| Self::put_run(visit, run)).is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn put_run(mut visit: Visit<'_>, run: Lent) {
         let run_bytes = run.bytes();
-        if !Self::can_keep(&mut visit, &run) {
-            return false;
-        }
         visit.tally().returned_run(run_bytes, run.requested_bytes());
         match visit.with_quickly(|heap| heap.put_last(run, run_bytes)) {
             Some(older) => coalesce(visit, older),
             None => visit.end_free(),
         }
-        true
     }
 }
 

@@ -21,32 +21,24 @@ use crate::{
 };
 
 impl<S: Storage> Handle<S> {
-    /// A block of `len` elements of `element_bytes`. It makes no call, and so saves no register.
+    /// `len` elements of `element_bytes`, if no search is needed. It makes no call, and so saves few
+    /// registers.
     #[inline(always)]
-    pub(crate) fn block_on_tab(&self, len: u64, element_bytes: u64) -> Option<Lease<S>> {
-        let is_block = len.wrapping_sub(1) < BLOCK_BYTES.checked_div(element_bytes)?;
-        (is_block && self.account != AccountId::ROOT).then_some(())?;
-        self.lend_block_on_tab(self.quick_slot.visit()?, len * element_bytes)
-    }
-
-    /// A block or a run, in the heap that `visit` enters.
-    #[inline(always)]
-    pub(super) fn hit_on_tab_by<'a>(
-        &self,
-        bytes: u64,
-        visit: impl FnOnce() -> Option<Visit<'a>>,
-    ) -> Option<Lease<S>> {
-        match bytes {
-            0 => None,
-            1..=BLOCK_BYTES => self.lend_block_on_tab(visit()?, bytes),
-            _ => self.lend_run_on_tab(visit()?, bytes),
+    pub(crate) fn hit_on_tab(&self, len: u64, element_bytes: u64) -> Option<Lease<S>> {
+        let visit = (self.account != AccountId::ROOT).then(|| self.quick_slot.visit())??;
+        match len.wrapping_sub(1) < BLOCK_BYTES.checked_div(element_bytes)? {
+            true => self.lend_block_on_tab(visit, len * element_bytes),
+            false => self.lend_run_on_tab(visit, len.checked_mul(element_bytes)?, false),
         }
     }
 
+    /// Any hit, also for a thread that needs a real fence or has very many pools.
     #[inline(always)]
-    pub(crate) fn run_on_tab(&self, bytes: u64) -> Option<Lease<S>> {
-        (bytes > BLOCK_BYTES && self.account != AccountId::ROOT).then_some(())?;
-        self.lend_run_on_tab(self.quick_slot.visit()?, bytes)
+    pub(super) fn search_on_tab(&self, bytes: u64) -> Option<Lease<S>> {
+        match bytes {
+            1..=BLOCK_BYTES => self.lend_block_on_tab(self.shards.visit()?, bytes),
+            _ => self.lend_run_on_tab(self.shards.visit()?, bytes, true),
+        }
     }
 
     #[inline(always)]
@@ -60,7 +52,7 @@ impl<S: Storage> Handle<S> {
         let block = visit.with_quickly(
             #[inline(always)]
             |heap| {
-                let (tab, bins) = (heap.tabs.to_lend(debit)?, &mut heap.bins);
+                let (tab, bins) = (heap.tabs.able_to_lend(debit)?, &mut heap.bins);
                 bins.pop(class).inspect(|_| tab.lend(debit))
             },
         )?;
@@ -71,13 +63,34 @@ impl<S: Storage> Handle<S> {
     }
 
     #[inline(always)]
-    fn lend_run_on_tab(&self, mut visit: Visit<'_>, bytes: u64) -> Option<Lease<S>> {
+    fn lend_run_on_tab(
+        &self,
+        mut visit: Visit<'_>,
+        bytes: u64,
+        searches: bool,
+    ) -> Option<Lease<S>> {
         // A size for which this wraps is no run's.
-        let cost_bytes = ((bytes - 1) | (self.shape.page_bytes - 1)).wrapping_add(1);
+        let cost_bytes = (bytes.wrapping_sub(1) | (self.shape.page_bytes - 1)).wrapping_add(1);
         let debit = Debit { account: self.account, cost_bytes, requested_bytes: bytes };
-        visit.with_quickly(|heap| heap.tabs.to_lend(debit).map(drop))?;
-        let mut lease = Lease::of_run(take_run(visit.reborrow(), bytes)?, self.quick_slot);
-        visit.with_quickly(|heap| heap.tabs.get(debit.account).map(|tab| tab.lend(debit)));
+        let last = visit.with_quickly(
+            #[inline(always)]
+            |heap| {
+                heap.tabs.able_to_lend(debit)?;
+                let last = heap.take_last(bytes);
+                last.is_some().then(|| heap.tabs.slot(debit.account).lend(debit));
+                Some(last)
+            },
+        )?;
+        let run = match last {
+            Some((run, run_bytes)) => (visit.tally().lent_run(run_bytes, bytes), run).1,
+            None if searches => {
+                let run = take_run(visit.reborrow(), bytes)?;
+                visit.with_quickly(|heap| heap.tabs.slot(debit.account).lend(debit));
+                run
+            }
+            None => return None,
+        };
+        let mut lease = Lease::of_run(run, self.quick_slot);
         lease.set_debit(debit);
         Some(lease)
     }
@@ -125,7 +138,7 @@ impl<S: Storage> Lease<S> {
             let kept = visit.with_quickly(
                 #[inline(always)]
                 |heap| {
-                    let (tab, bins) = (heap.tabs.to_take_back(debit)?, &mut heap.bins);
+                    let (tab, bins) = (heap.tabs.able_to_take_back(debit)?, &mut heap.bins);
                     bins.push(class, block).ok().map(|()| tab.take_back(debit))
                 },
             );
@@ -139,10 +152,10 @@ impl<S: Storage> Lease<S> {
             Self::can_keep(&mut visit, &run)
                 && visit
                     .with_quickly(|heap| {
-                        heap.tabs.to_take_back(debit).map(|tab| tab.take_back(debit))
+                        heap.tabs.able_to_take_back(debit).map(|tab| tab.take_back(debit))
                     })
                     .is_some()
-                && Self::keep_run(visit, run)
+                && (Self::put_run(visit, run), true).1
         } else {
             false
         }

@@ -70,6 +70,24 @@ pub(crate) struct Lease<S: Storage> {
     engine: PhantomData<NonNull<Engine<S>>>,
 }
 
+/// A lease as a call returns it. The caller loads whole words from memory, and would stall for longer than
+/// a hit takes if they had been stored in parts. It also keeps a hit from passing through that memory.
+#[must_use]
+pub(crate) struct Packed<S: Storage> {
+    record: NonNull<()>,
+    address: Address,
+    rest: u64,
+    engine: PhantomData<NonNull<Engine<S>>>,
+}
+
+impl<S: Storage> Packed<S> {
+    #[inline(always)]
+    pub(crate) fn unpacked(self) -> Lease<S> {
+        let Self { record, address, rest, .. } = self;
+        Lease::new((address, record), rest as u32, (rest >> 32) as u8, NearSlot((rest >> 40) as u8))
+    }
+}
+
 // SAFETY: a lease owns its piece, and an engine takes pieces back on any thread.
 unsafe impl<S: Storage> Send for Lease<S> {}
 // SAFETY: a shared lease only reads what stands still while it is lent, and the engine.
@@ -106,13 +124,12 @@ impl<S: Storage> Lease<S> {
         Self { address, record, requested_bytes, class, slot, engine: PhantomData }
     }
 
-    /// The same lease, moved field by field, so that a hit need not pass through a slow call's
-    /// result in memory.
     #[inline(always)]
-    pub(crate) fn rebuilt(self) -> Self {
-        let this = ManuallyDrop::new(self);
-        let Self { record, address, requested_bytes, class, slot, engine } = *this;
-        Self { record, address, requested_bytes, class, slot, engine }
+    pub(crate) fn packed(self) -> Packed<S> {
+        let Self { record, address, requested_bytes, class, slot, engine } =
+            *ManuallyDrop::new(self);
+        let rest = u64::from(requested_bytes) | u64::from(class) << 32 | u64::from(slot.0) << 40;
+        Packed { record, address, rest, engine }
     }
 
     #[inline(always)]

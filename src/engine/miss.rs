@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    lease::Lease,
+    lease::{Lease, Packed},
     state::{Engine, Handle, Serves},
     take::{Kind, Request},
 };
@@ -37,13 +37,16 @@ impl<S: Storage> Handle<S> {
         &self,
         bytes: u64,
         placement: Placement<'_>,
-    ) -> Result<(Lease<S>, u64), AllocError> {
-        // A hit after all, for a thread that needs a real fence or has very many pools.
-        if let (Placement::Apart([]), AccountId::ROOT) = (placement, self.account)
+    ) -> Result<(Packed<S>, u64), AllocError> {
+        // A hit after all, for a thread that needs a real fence, or after a search for a child or a quota.
+        if let Placement::Apart([]) = placement
             && self.recording.is_none()
-            && let Some(lease) = self.hit_by(bytes, 1, self.quick_slot, || self.shards.visit())
+            && let Some(lease) = match self.account {
+                AccountId::ROOT => self.hit_by(bytes, 1, self.quick_slot, || self.shards.visit()),
+                _ => self.search_on_tab(bytes),
+            }
         {
-            return Ok((lease, bytes));
+            return Ok((lease.packed(), bytes));
         }
         self.charge_and_serve(bytes, placement)
     }
@@ -53,14 +56,7 @@ impl<S: Storage> Handle<S> {
         &self,
         bytes: u64,
         placement: Placement<'_>,
-    ) -> Result<(Lease<S>, u64), AllocError> {
-        if matches!(placement, Placement::Apart([]))
-            && self.account != AccountId::ROOT
-            && let Some(lease) = self.hit_on_tab_by(bytes, || self.shards.visit())
-        {
-            self.record(&lease, true);
-            return Ok((lease, bytes));
-        }
+    ) -> Result<(Packed<S>, u64), AllocError> {
         let (lease, dirty_bytes) =
             self.allocate(self.account, bytes, placement).map_err(|refusal| {
                 self.refuse(
@@ -70,7 +66,7 @@ impl<S: Storage> Handle<S> {
                 )
             })?;
         lease.debit().inspect(|&debit| self.put_on_tab(debit));
-        Ok((lease, dirty_bytes))
+        Ok((lease.packed(), dirty_bytes))
     }
 }
 

@@ -28,8 +28,10 @@ mod state;
 mod take;
 mod timer;
 
+#[cfg(feature = "allocator-api2")]
+pub(crate) use self::state::Engine;
 pub(crate) use self::{
-    lease::Lease,
+    lease::{Lease, Packed},
     miss::Placement,
     queue::Waiting,
     report::{Readings, Views},

@@ -14,7 +14,7 @@ use crate::{
     pages::{HugePages, Refusal},
     policy::{REMAP_BYTES, spare_bytes_to_grow},
     sanitizer,
-    storage::{AsPaging, HostStorage, sparse},
+    storage::{AsPaging, HostStorage, Paging, sparse},
 };
 
 /// A loose record that goes back unless it gets pages.
@@ -62,13 +62,14 @@ impl<S: HostStorage<Segment: AsPaging>> Engine<S> {
                         lease.address(),
                         skip_bytes..skip_bytes + used_bytes?,
                         run_bytes..segment_bytes,
+                        huge,
                     )
                 }
                 .inspect(|_| was_copied.set(true))
             })
         };
-        let roomy_bytes =
-            self.pages.geometry.whole_pages(run_bytes + spare_bytes_to_grow(run_bytes));
+        let spare_bytes = spare_bytes_to_grow(run_bytes, self.pages.address_limit().is_some());
+        let roomy_bytes = self.pages.geometry.whole_pages(run_bytes + spare_bytes);
         let attempt = || {
             self.within_share(more_bytes, || {
                 // SAFETY: the lease holds the run, which is passed on below.
@@ -111,12 +112,16 @@ impl<S: HostStorage<Segment: AsPaging>> Engine<S> {
         from: *mut u8,
         offsets: Range<u64>,
         rest: Range<u64>,
+        huge: bool,
     ) -> Option<S::Segment> {
         let (storage, bytes) = (self.storage(), (offsets.end - offsets.start) as usize);
         let segment = storage.allocate(rest.end).ok()?;
         if storage.commit(&segment, 0..rest.start).is_err() {
             storage.release(segment);
             return None;
+        }
+        if let Some(paging) = segment.paging().and_then(Paging::huge_pages).filter(|_| huge) {
+            paging.advise(0..rest.start);
         }
         let to = storage.base(&segment).as_ptr().wrapping_add(offsets.start as usize);
         sanitizer::unpoison(to, bytes);

@@ -42,7 +42,7 @@ impl Bins {
         // SAFETY: the slot below `top` holds a block, which lowering `top` moves out.
         unsafe {
             self.top[class] = self.top[class].sub(1);
-            Some(self.top[class].read())
+            Some(Block::read_from(self.top[class]))
         }
     }
 

@@ -187,8 +187,8 @@ impl<S: Storage> Pages<S> {
         Some((paging, chunks))
     }
 
-    fn trust(&self, claim: &Claim<'_, S::Segment>) -> &Trust {
-        &self.trust[claim.segment.zone().index()]
+    fn trust<'a>(&'a self, claim: &Claim<'a, S::Segment>) -> &'a Trust {
+        self.trust.get(claim.segment.zone().index()).unwrap_or(&claim.segment.trust)
     }
 
     fn least_probe_bytes(&self) -> u64 {

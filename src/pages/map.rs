@@ -117,7 +117,7 @@ impl<S: Storage> Pages<S> {
     }
 
     /// The limit on the address space that lazy segments take up, if there is one.
-    pub(super) fn address_limit(&self) -> Option<u64> {
+    pub(crate) fn address_limit(&self) -> Option<u64> {
         (self.is_on_host() && self.geometry.lazy).then(os::address_limit)?
     }
 

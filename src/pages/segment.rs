@@ -13,7 +13,7 @@ use std::{
     sync::atomic::Ordering::{AcqRel, Relaxed},
 };
 
-use super::{bitmap::Bitmap, run::Address, summary::Want};
+use super::{bitmap::Bitmap, run::Address, summary::Want, trust::Trust};
 use crate::{
     error::AllocError,
     policy::ZONES,
@@ -29,7 +29,8 @@ impl Zone {
     pub(crate) const SLABS: Self = Self(ZONES);
     pub(super) const DEDICATED: Self = Self(ZONES + 1);
 
-    pub(super) const COUNT: usize = ZONES as usize + 2;
+    /// Without the dedicated.
+    pub(super) const COUNT: usize = ZONES as usize + 1;
 
     pub(super) fn index(self) -> usize {
         self.0 as usize
@@ -50,6 +51,9 @@ pub(super) struct Segment<T> {
     retired_pages: AtomicU32,
     /// The first page of the chunk that has run ahead. It only steers.
     ahead: AtomicU32,
+    /// In a dedicated segment, which holds a buffer that grows. Buffers side by side would take turns at
+    /// one probe for their zone, and none would get a verdict.
+    pub(super) trust: Trust,
     base: AtomicPtr<u8>,
     resource: UnsafeCell<Option<T>>,
 }
@@ -105,6 +109,7 @@ impl<T> Segment<T> {
             pages: AtomicU32::new(0),
             retired_pages: AtomicU32::new(0),
             ahead: AtomicU32::new(NO_PAGE),
+            trust: Trust::new(),
             base: AtomicPtr::new(Address::NONE.0),
             resource: UnsafeCell::new(None),
         })
@@ -163,6 +168,7 @@ impl<T> Segment<T> {
     pub(super) unsafe fn open(&self, resource: T, base: Address, pages: u32, zone: Zone) {
         // SAFETY: the caller holds every page.
         self.resource.with_mut(|slot| unsafe { *slot = Some(resource) });
+        self.trust.reset();
         self.base.store(base.0, Relaxed);
         self.zone.store(zone.0, Relaxed);
         self.pages.store(pages, Relaxed);

@@ -7,65 +7,72 @@
 //!
 //! These numbers only steer, so threads that share a zone need not agree on them.
 
-use std::{ops::Range, sync::atomic::Ordering::Relaxed};
+use std::ops::Range;
 
 use super::run::Place;
 use crate::{
     policy::{DENSE_BYTES_TO_TRUST, most_on_trust},
-    sync::{AtomicBool, AtomicU64},
+    sync::Gauge,
 };
 
+#[derive(Default)]
 pub(super) struct Trust {
-    probe_start: AtomicU64,
-    probe_bytes: AtomicU64,
+    probe_start: Gauge,
+    probe_bytes: Gauge,
     /// The bytes that may yet be given without a verdict.
-    allowance: AtomicU64,
+    allowance: Gauge,
     /// Those given since the last.
-    spent: AtomicU64,
-    /// Whether that one was "dense".
-    is_earned: AtomicBool,
+    spent: Gauge,
+    /// One if that was "dense".
+    is_earned: Gauge,
 }
 
 impl Trust {
     pub(super) fn new() -> Self {
-        let [probe_start, probe_bytes, spent] = [0; 3].map(AtomicU64::new);
-        let allowance = AtomicU64::new(most_on_trust(0));
-        Self { probe_start, probe_bytes, allowance, spent, is_earned: AtomicBool::new(false) }
+        let trust = Self::default();
+        trust.reset();
+        trust
+    }
+
+    pub(super) fn reset(&self) {
+        self.probe_bytes.set(0);
+        self.allowance.set(most_on_trust(0));
+        self.found_sparse();
     }
 
     /// The bytes of huge pages that the zone may have now.
     pub(super) fn credit(&self) -> u64 {
-        if self.is_earned.load(Relaxed) { self.allowance.load(Relaxed) } else { 0 }
+        self.is_earned.get() * self.allowance.get()
     }
 
     pub(super) fn spend(&self, bytes: u64) {
-        self.allowance.store(self.allowance.load(Relaxed).saturating_sub(bytes), Relaxed);
-        self.spent.fetch_add(bytes, Relaxed);
+        self.allowance.set(self.allowance.get().saturating_sub(bytes));
+        self.spent.add(bytes);
     }
 
     /// The probe's offsets, which are none unless it is in `segment`.
     pub(super) fn probe(&self, segment: u32) -> Range<u64> {
-        let start = Place(self.probe_start.load(Relaxed));
-        let bytes = if start.segment() == segment { self.probe_bytes.load(Relaxed) } else { 0 };
+        let start = Place(self.probe_start.get());
+        let bytes = if start.segment() == segment { self.probe_bytes.get() } else { 0 };
         start.offset()..start.offset() + bytes
     }
 
     pub(super) fn set_probe(&self, segment: u32, offsets: Range<u64>) {
-        self.probe_start.store(Place::new(segment, offsets.start).0, Relaxed);
-        self.probe_bytes.store(offsets.end - offsets.start, Relaxed);
+        self.probe_start.set(Place::new(segment, offsets.start).0);
+        self.probe_bytes.set(offsets.end - offsets.start);
     }
 
     /// Records that `bytes` of the probe were written, in a pool that holds `reserved_bytes`.
     pub(super) fn found_dense(&self, bytes: u64, reserved_bytes: u64) {
-        let spent = self.spent.swap(0, Relaxed);
-        let allowance =
-            self.allowance.load(Relaxed) + spent + (spent + bytes) / DENSE_BYTES_TO_TRUST;
-        self.allowance.store(allowance.min(most_on_trust(reserved_bytes)), Relaxed);
-        self.is_earned.store(true, Relaxed);
+        let spent = self.spent.get();
+        let allowance = self.allowance.get() + spent + (spent + bytes) / DENSE_BYTES_TO_TRUST;
+        self.spent.set(0);
+        self.allowance.set(allowance.min(most_on_trust(reserved_bytes)));
+        self.is_earned.set(1);
     }
 
     pub(super) fn found_sparse(&self) {
-        self.spent.store(0, Relaxed);
-        self.is_earned.store(false, Relaxed);
+        self.spent.set(0);
+        self.is_earned.set(0);
     }
 }

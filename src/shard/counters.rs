@@ -112,7 +112,7 @@ impl Counters {
 /// Two counts as they stood at one moment, unless a few tries find none.
 fn read_together(lent: &AtomicU64, returned: &AtomicU64) -> (u64, u64) {
     let mut counts = (lent.load(Relaxed), returned.load(Relaxed));
-    for _ in 0..if cfg!(loom) { 0 } else { 8 } {
+    for _ in 0..if cfg!(loom) { 1 } else { 8 } {
         match lent.load(Relaxed) {
             again if again == counts.0 => break,
             again => counts = (again, returned.load(Relaxed)),

@@ -36,7 +36,7 @@ fn slots() -> Result<&'static Slots, AllocError> {
 
 /// A slot as the quickest paths know it. All from the last on share an entry that stays empty.
 #[derive(Clone, Copy)]
-pub(crate) struct NearSlot(u8);
+pub(crate) struct NearSlot(pub(crate) u8);
 
 impl NearSlot {
     pub(crate) const NONE: Self = Self(u8::MAX);

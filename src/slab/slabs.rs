@@ -67,6 +67,19 @@ impl Block {
         }
     }
 
+    /// The counterpart of [`write_to`](Self::write_to).
+    ///
+    /// # Safety
+    ///
+    /// `slot` holds a block, which this moves out.
+    #[inline(always)]
+    pub(crate) unsafe fn read_from(slot: *const Self) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Self { address: (*slot).address, slab: (&raw const (*slot).slab).read_volatile() }
+        }
+    }
+
     pub(crate) fn slab(&self) -> &Slab {
         // SAFETY: a block keeps its slab's pages taken, and so the pool and its records alive.
         unsafe { self.slab.as_ref() }

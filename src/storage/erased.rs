@@ -7,9 +7,10 @@ use std::{any::Any, ops::Range, ptr::NonNull};
 use super::{
     SystemStorage,
     paging::{AsPaging, Paging},
+    sparse,
     traits::{HostStorage, Storage},
 };
-use crate::{error::StorageError, sanitizer};
+use crate::{error::StorageError, policy::BLOCK_BYTES, sanitizer};
 
 type AnySegment = Box<dyn Any + Send + Sync>;
 type SystemSegment = <SystemStorage as Storage>::Segment;
@@ -76,8 +77,8 @@ pub(crate) struct AnyHost {
     max_segment_bytes: u64,
     commit_granularity: Option<u64>,
     commits_zeroed: bool,
-    /// What the address of every page is a multiple of.
-    pub(crate) page_alignment: u64,
+    /// Whether the memory is the operating system's.
+    is_paged: bool,
 }
 
 impl AnyHost {
@@ -85,10 +86,9 @@ impl AnyHost {
 
     pub(crate) fn new(storage: impl HostStorage) -> Self {
         let alignment = storage.alignment();
-        let system_page =
-            storage.commit_granularity().filter(|_| (&storage as &dyn Any).is::<SystemStorage>());
         Self {
-            page_alignment: system_page.unwrap_or(Self::ALIGNMENT as u64),
+            is_paged: (&storage as &dyn Any).is::<SystemStorage>()
+                && storage.commit_granularity().is_some(),
             // A bad alignment stays bad, for the pool to reject.
             alignment: match alignment.is_power_of_two() {
                 true => alignment.max(Self::ALIGNMENT as u64),
@@ -99,6 +99,28 @@ impl AnyHost {
             commits_zeroed: storage.commits_zeroed(),
             inner: Box::new(storage),
         }
+    }
+
+    /// What the address of every page is a multiple of.
+    pub(crate) fn page_alignment(&self) -> u64 {
+        self.commit_granularity.filter(|_| self.is_paged).unwrap_or(Self::ALIGNMENT as u64)
+    }
+
+    /// Sets `bytes` to zero, lazily if they are many. If that fails they must never be used or freed.
+    ///
+    /// # Safety
+    ///
+    /// They are committed memory of this storage, and the caller's alone.
+    #[inline(always)]
+    pub(crate) unsafe fn clear(&self, start: *mut u8, bytes: usize) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if bytes as u64 > BLOCK_BYTES && self.is_paged {
+                return sparse::clear(start, bytes).is_ok();
+            }
+            start.write_bytes(0, bytes);
+        }
+        true
     }
 
     /// Idle memory is poisoned while the pool has it, and only then.

@@ -17,7 +17,7 @@ use crate::{
     policy::{DENSE_STEP_PAGES, HUGE_VECTOR_BYTES, MOVE_STEP_BYTES},
 };
 
-const LOST: StorageError =
+pub(crate) const LOST: StorageError =
     StorageError::fixed(StorageErrorKind::OutOfMemory, "the system could not renew released pages");
 
 /// The offsets of the whole pages among `bytes` at `start`.

@@ -61,7 +61,8 @@ impl Pooled {
         if alignment > self.engine.page_bytes() {
             return None;
         }
-        let (mut lease, dirty_bytes) = self.engine.miss(bytes, Placement::Apart(&[])).ok()?;
+        let (lease, dirty_bytes) = self.engine.miss(bytes, Placement::Apart(&[])).ok()?;
+        let mut lease = lease.unpacked();
         let staggered = lease.address().addr();
         if alignment > self.engine.alignment() {
             lease.unstagger();

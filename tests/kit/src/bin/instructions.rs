@@ -46,15 +46,15 @@ const CASES: [Case; 17] = [
     ),
     Case("256 B from a child", |count| pairs(&child(), 256, count), 10_000, Limit::Hit(175)),
     Case("256 B from a quota", |count| pairs(&quota(), 256, count), 10_000, Limit::Hit(175)),
-    Case("1 MiB from a child", |count| pairs(&child(), MIB, count), 10_000, Limit::Hit(240)),
-    Case("1 MiB from a quota", |count| pairs(&quota(), MIB, count), 10_000, Limit::Hit(240)),
+    Case("1 MiB from a child", |count| pairs(&child(), MIB, count), 10_000, Limit::Hit(190)),
+    Case("1 MiB from a quota", |count| pairs(&quota(), MIB, count), 10_000, Limit::Hit(190)),
     Case("256 B from one pool in turn", |count| in_turn(1, count), 10_000, Limit::None),
     Case("256 B from 40 pools in turn", |count| in_turn(40, count), 10_000, Limit::Times(1.1)),
     Case("growth", |count| growth(1, count), 1000, Limit::None),
     Case("growth after 400 threads", |count| growth(400, count), 1000, Limit::Times(1.25)),
     Case("a dedicated allocation", |count| dedicated(0, count), 500, Limit::None),
     Case("the same beside 10,000", |count| dedicated(10_000, count), 500, Limit::Times(1.25)),
-    Case("256 B without membarrier", without_membarrier, 10_000, Limit::Fenced(310)),
+    Case("256 B without membarrier", without_membarrier, 10_000, Limit::Fenced(290)),
 ];
 
 fn budget(bytes: u64) -> Pool {
