@@ -1,8 +1,10 @@
 //! Collections under a pool's budget, through allocator-api2.
 
-use std::mem::MaybeUninit;
+#![allow(unsafe_code)]
 
-use allocator_api2::{boxed::Box, vec::Vec};
+use std::{alloc::Layout, mem::MaybeUninit};
+
+use allocator_api2::{alloc::Allocator, boxed::Box, vec::Vec};
 use hashbrown::HashMap;
 use tensorpool::Pool;
 
@@ -65,10 +67,41 @@ fn scratch_never_shows_what_a_collection_held() {
         }
     }
     vectors[1].truncate(100_000);
-    vectors[1].shrink_to_fit();
+    vectors[0].truncate(1000);
+    vectors.iter_mut().for_each(Vec::shrink_to_fit);
     drop(vectors);
     let sizes = (0..23).flat_map(|log| [4, 5, 6, 7].map(|quarters| (quarters << log) / 4));
     let all: std::vec::Vec<_> = sizes.map(|len| pool.scratch_of::<u8>(len).unwrap()).collect();
     assert!(all.iter().all(|buffer| buffer.iter().all(|&byte| byte == 0)));
     assert!(pool.stats().hits > all.len() as u64 / 2);
+}
+
+#[test]
+fn a_small_vector_grows_and_a_large_one_shrinks_in_a_quota_of_a_full_pool() {
+    let pool = with_budget(4 * MIB);
+    let [small, large] = [8192, 1 << 20].map(|bytes| pool.try_quota(bytes).unwrap());
+    let _rest = pool.try_quota((3 << 20) - 8192).map(|rest| rest.scratch_of::<u8>(3 * MIB - 8192));
+    let mut long = Vec::with_capacity_in(MIB - 24, &large);
+    long.resize(800 << 10, 7_u8);
+    let mut short = Vec::<u8, _>::with_capacity_in(1000, &small);
+    short.try_reserve_exact(8000).unwrap();
+
+    let long = long.into_boxed_slice();
+    assert!(long.len() == 800 << 10 && long.iter().all(|&byte| byte == 7));
+    assert!(large.scratch_of::<u8>(200 << 10).is_ok());
+}
+
+#[test]
+fn zeroed_growth_needs_no_second_copy() {
+    let quota = Pool::new().try_quota(1 << 20).unwrap();
+    let [old, new] = [600 << 10, 900 << 10].map(|len| Layout::array::<u8>(len).unwrap());
+    let start = quota.allocate(old).unwrap().cast::<u8>();
+    // SAFETY: each call has the layout that the last one left.
+    unsafe {
+        start.write_bytes(7, old.size());
+        let grown = quota.grow_zeroed(start, old, new).unwrap();
+        let (kept, added) = grown.as_ref().split_at(old.size());
+        assert!(kept.iter().all(|&byte| byte == 7) && added.iter().all(|&byte| byte == 0));
+        quota.deallocate(grown.cast(), new);
+    }
 }

@@ -15,4 +15,5 @@ pub(crate) use self::{
     ledger::{Accounts, Debit},
     record::{Account, AccountId, Counts, Terms},
     tab::Tabs,
+    watch::wake,
 };

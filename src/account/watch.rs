@@ -8,34 +8,35 @@ use std::{
     task::Waker,
 };
 
-use crate::sync::{AtomicU64, AtomicWaker, fence};
+use crate::sync::{AtomicCell, AtomicU64, catch_panic, fence};
 
 pub(crate) struct Watch {
     /// The waiter fits once fewer bytes than this are used. Zero with no waiter.
     below_bytes: AtomicU64,
     /// At the root, the most that frees may have left in heaps since those were last emptied.
     cached_bytes: AtomicU64,
-    waker: AtomicWaker,
+    /// Boxed, so that a swap takes no lock. The usual `AtomicWaker` can wake while it registers, which
+    /// here is under the queue's lock.
+    waker: AtomicCell<Option<Box<Waker>>>,
 }
 
 impl Watch {
     pub(super) fn new() -> Self {
         let [below_bytes, cached_bytes] = [0; 2].map(AtomicU64::new);
-        Self { below_bytes, cached_bytes, waker: AtomicWaker::new() }
+        Self { below_bytes, cached_bytes, waker: AtomicCell::new(None) }
     }
 
     /// Has `waker` woken when at most `used_bytes` are used, and returns the waker that it replaces.
     pub(crate) fn start(&self, used_bytes: u64, waker: &Waker) -> Option<Waker> {
-        let old = self.waker.take();
-        self.waker.register(waker);
+        let old = self.waker.swap(Some(Box::new(waker.clone())));
         self.below_bytes.store(used_bytes.saturating_add(1), Relaxed);
         fence(SeqCst);
-        old
+        old.map(|old| *old)
     }
 
     pub(crate) fn stop(&self) -> Option<Waker> {
         self.below_bytes.store(0, Relaxed);
-        self.waker.take()
+        self.waker.swap(None).map(|old| *old)
     }
 
     pub(crate) fn add_cached(&self, bytes: u64) {
@@ -56,6 +57,11 @@ impl Watch {
 
     /// This runs the waiter's code, which may use the pool.
     pub(super) fn wake(&self) {
-        self.waker.wake();
+        self.waker.swap(None).into_iter().for_each(|waker| wake(*waker));
     }
+}
+
+/// A waker's panic is no fault of the caller's, which has accounts to settle and others to wake.
+pub(crate) fn wake(waker: Waker) {
+    _ = catch_panic(|| waker.wake());
 }

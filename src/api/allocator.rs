@@ -5,17 +5,20 @@
 
 #![allow(unsafe_code)]
 
-use std::{alloc::Layout, mem::ManuallyDrop, ops::Deref, ptr::NonNull};
+use std::{
+    alloc::Layout,
+    mem::ManuallyDrop,
+    ops::{Deref, Range},
+    ptr::NonNull,
+};
 
 use allocator_api2::alloc::{AllocError, Allocator};
 
 use super::{buffer::Buffer, pool::Pool, quota::Quota};
-use crate::{
-    engine::{Engine, Lease},
-    storage::AnyHost,
-};
+use crate::{engine::Lease, storage::AnyHost};
 
 type Trailer = Lease<AnyHost>;
+type Allocated = Result<NonNull<[u8]>, AllocError>;
 
 /// Leaves the buffer in its own trailer, after `bytes`.
 fn lend(buffer: Buffer<u8>, bytes: usize) -> NonNull<[u8]> {
@@ -43,15 +46,19 @@ unsafe fn take_back(start: NonNull<u8>, bytes: usize) -> ManuallyDrop<Buffer<u8>
     })
 }
 
+/// Clears some of a buffer's bytes, which may be uninitialised. If that fails it must never be freed.
+fn clear(buffer: &ManuallyDrop<Buffer<u8>>, bytes: Range<usize>) -> bool {
+    assert!(bytes.start <= bytes.end && bytes.end <= buffer.capacity());
+    // SAFETY: within the buffer, which nothing borrows as a slice.
+    buffer.lease.engine().is_none_or(|pool| unsafe {
+        pool.storage().clear(buffer.lease.address().add(bytes.start), bytes.len())
+    })
+}
+
 /// Frees a buffer whose first `bytes` may be uninitialised.
 fn clear_and_free(buffer: Buffer<u8>, bytes: usize) {
     let buffer = ManuallyDrop::new(buffer);
-    assert!(bytes <= buffer.capacity());
-    // SAFETY: within the buffer, which is never freed after a failure.
-    let clear =
-        |pool: &Engine<AnyHost>| unsafe { pool.storage().clear(buffer.lease.address(), bytes) };
-    let is_clear = buffer.lease.engine().is_none_or(clear);
-    is_clear.then(|| ManuallyDrop::into_inner(buffer));
+    clear(&buffer, 0..bytes).then(|| ManuallyDrop::into_inner(buffer));
 }
 
 /// Each allocation takes 24 bytes more than its size, which count against limits, and is cleared when it is
@@ -68,12 +75,13 @@ fn clear_and_free(buffer: Buffer<u8>, bytes: usize) {
 // SAFETY: an allocation is a buffer's memory, which is its own and outlives every handle. The slice has
 // exactly the layout's size, so a layout that fits it says where the trailer is.
 unsafe impl Allocator for Pool {
-    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+    fn allocate(&self, layout: Layout) -> Allocated {
         if layout.size() == 0 {
             let start = NonNull::new(std::ptr::without_provenance_mut(layout.align()));
             return start.map(|start| NonNull::slice_from_raw_parts(start, 0)).ok_or(AllocError);
         }
-        let buffer = self.scratch_aligned(layout.size() + size_of::<Trailer>(), layout.align());
+        let bytes = layout.size() + size_of::<Trailer>();
+        let buffer = Buffer::placed(&self.0, bytes, layout.align(), true);
         buffer.map(|buffer| lend(buffer, layout.size())).map_err(|_| AllocError)
     }
 
@@ -85,60 +93,90 @@ unsafe impl Allocator for Pool {
         }
     }
 
-    unsafe fn grow(
-        &self,
-        start: NonNull<u8>,
-        old: Layout,
-        new: Layout,
-    ) -> Result<NonNull<[u8]>, AllocError> {
-        if old.size() == 0 || new.align() > old.align() {
-            let moved = self.allocate(new)?;
-            // SAFETY: the caller's promise, and the new allocation is no smaller.
-            unsafe {
-                start.copy_to_nonoverlapping(moved.cast(), old.size());
-                self.deallocate(start, old);
-            }
-            return Ok(moved);
+    unsafe fn grow(&self, start: NonNull<u8>, old: Layout, new: Layout) -> Allocated {
+        // SAFETY: the caller's promise.
+        unsafe { resize(self, start, old, new) }
+    }
+
+    unsafe fn grow_zeroed(&self, start: NonNull<u8>, old: Layout, new: Layout) -> Allocated {
+        // SAFETY: the caller's promise, and the new allocation is no smaller.
+        unsafe {
+            let grown = resize(self, start, old, new)?;
+            grown.cast::<u8>().add(old.size()).write_bytes(0, new.size() - old.size());
+            Ok(grown)
         }
-        /// A panic may leave the trailer naming memory that has moved, and the collection would free that.
-        struct Abort;
-        impl Drop for Abort {
-            fn drop(&mut self) {
-                std::process::abort();
-            }
-        }
-        // SAFETY: the caller's promise. After an error the buffer is as it was, and is forgotten.
-        let (mut buffer, abort) = (unsafe { take_back(start, old.size()) }, Abort);
-        let (old_bytes, additional) = (buffer.len, new.size() - old.size());
-        let grown = if additional <= buffer.capacity() - old_bytes {
-            Ok(None)
-        } else {
-            buffer.grow(additional)
-        };
-        let grown = grown.map(|copied| copied.map(|old| clear_and_free(old, old_bytes)));
-        std::mem::forget(abort);
-        grown.map(|_| lend(ManuallyDrop::into_inner(buffer), new.size())).map_err(|_| AllocError)
+    }
+
+    unsafe fn shrink(&self, start: NonNull<u8>, old: Layout, new: Layout) -> Allocated {
+        // SAFETY: the caller's promise.
+        unsafe { resize(self, start, old, new) }
     }
 }
 
-// SAFETY: it passes every call on.
+/// Grows or shrinks an allocation as a buffer does, so that it needs no room for two copies.
+///
+/// # Safety
+///
+/// The allocation is `pool`'s, and has the `old` layout.
+unsafe fn resize(pool: &Pool, start: NonNull<u8>, old: Layout, new: Layout) -> Allocated {
+    let common_bytes = old.size().min(new.size());
+    if common_bytes == 0 || new.align() > old.align() {
+        let moved = pool.allocate(new)?;
+        // SAFETY: the caller's promise, and both are at least this long.
+        unsafe {
+            start.copy_to_nonoverlapping(moved.cast(), common_bytes);
+            pool.deallocate(start, old);
+        }
+        return Ok(moved);
+    }
+    /// A panic may leave the trailer naming memory that has moved, and the collection would free that.
+    struct Abort;
+    impl Drop for Abort {
+        fn drop(&mut self) {
+            std::process::abort();
+        }
+    }
+    // SAFETY: the caller's promise. After an error the buffer is as it was, and is forgotten.
+    let (mut buffer, abort) = (unsafe { take_back(start, old.size()) }, Abort);
+    let bytes = new.size() + size_of::<Trailer>();
+    let copied = if bytes < buffer.len {
+        let is_clear = clear(&buffer, bytes..buffer.len);
+        assert!(is_clear, "the system would not clear a collection's memory");
+        buffer.len = bytes;
+        Ok(buffer.shrink())
+    } else if bytes > buffer.capacity() {
+        buffer.grow(new.size() - old.size())
+    } else {
+        Ok(None)
+    };
+    let resized = copied.map(|old| old.map(|old| clear_and_free(old, buffer.len)));
+    std::mem::forget(abort);
+    resized.map(|_| lend(ManuallyDrop::into_inner(buffer), new.size())).map_err(|_| AllocError)
+}
+
+// SAFETY: it passes every call on, with its caller's promise.
 unsafe impl Allocator for Quota {
-    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+    fn allocate(&self, layout: Layout) -> Allocated {
         self.deref().allocate(layout)
     }
 
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: as above.
         unsafe { self.deref().deallocate(start, layout) }
     }
 
-    unsafe fn grow(
-        &self,
-        start: NonNull<u8>,
-        old: Layout,
-        new: Layout,
-    ) -> Result<NonNull<[u8]>, AllocError> {
-        // SAFETY: the caller's promise.
+    unsafe fn grow(&self, start: NonNull<u8>, old: Layout, new: Layout) -> Allocated {
+        // SAFETY: as above.
         unsafe { self.deref().grow(start, old, new) }
+    }
+
+    unsafe fn grow_zeroed(&self, start: NonNull<u8>, old: Layout, new: Layout) -> Allocated {
+        // SAFETY: as above.
+        unsafe { self.deref().grow_zeroed(start, old, new) }
+    }
+
+    unsafe fn shrink(&self, start: NonNull<u8>, old: Layout, new: Layout) -> Allocated {
+        // SAFETY: as above.
+        unsafe { self.deref().shrink(start, old, new) }
     }
 }

@@ -16,8 +16,8 @@ impl<T: Pod> Buffer<T> {
     /// growing in small steps is amortised O(1). In a quota it takes nothing to spare.
     ///
     /// The old and the new memory are not both counted, except for a buffer of up to 64 KiB when the
-    /// budget is full, and on a storage of your own. In a quota, one from
-    /// [`with_capacity`](crate::Pool::with_capacity) can always grow to the quota's size.
+    /// budget is full, for one aligned to more than a page, and on a storage of your own. In a quota, one
+    /// from [`with_capacity`](crate::Pool::with_capacity) can always grow to the quota's size.
     ///
     /// ```
     /// let pool = tensorpool::Pool::builder().max_bytes(8 << 20).build()?;
@@ -59,10 +59,15 @@ impl<T: Pod> Buffer<T> {
     /// # Ok::<(), tensorpool::AllocError>(())
     /// ```
     pub fn shrink_to_fit(&mut self) {
+        self.shrink();
+    }
+
+    /// Returns the old memory, if the elements were copied from it.
+    pub(super) fn shrink(&mut self) -> Option<Buffer<u8>> {
         sanitizer::poison(self.lease.address(), self.lease.capacity() as usize);
         sanitizer::unpoison(self.lease.address(), self.used_bytes() as usize);
         let old = self.lease.shrink(self.used_bytes());
-        self.after_resize(old);
+        self.after_resize(old)
     }
 
     fn after_resize(&self, old: Option<Lease<AnyHost>>) -> Option<Buffer<u8>> {
@@ -119,6 +124,10 @@ impl<T: Pod> Buffer<T> {
                 .take(self.capacity() - self.len - 1)
                 .for_each(|value| append(value.borrow()));
             self.len = len;
+            // The iterator has ended, and may yield more if it is asked again.
+            if len < self.capacity() {
+                break;
+            }
         }
         Ok(())
     }

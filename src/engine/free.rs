@@ -73,7 +73,7 @@ impl<S: Storage> Lease<S> {
         };
         if class == Parts::ANCHOR {
             // SAFETY: the anchor's own.
-            let _pin = unsafe { engine.forgotten_pin() };
+            let _pin = unsafe { engine.end_anchor() };
             return engine.accounts.release(lease.account());
         }
         engine.record(&lease, false);

@@ -38,13 +38,13 @@ impl HostLease {
             let roomy = Some(roomy_bytes(bytes, engine.page_bytes()))
                 .filter(|&roomy| has_spare && roomy > bytes);
             match roomy.map(|roomy| engine.grow(lease, used_bytes, roomy)) {
-                Some(Ok(old)) => Ok(old),
-                _ => engine.grow(lease, used_bytes, bytes).map_err(|refusal| {
-                    let cost =
-                        engine.cost(engine.request(bytes, engine.placement_like(lease, bytes)));
-                    engine.refuse(lease.account(), (bytes, cost), refusal)
-                }),
+                Some(Ok(old)) => return Ok(old),
+                // What that held for a moment may have been in a waiter's way.
+                Some(Err(_)) => engine.accounts.wake(lease.account()),
+                None => {}
             }
+            (engine.grow(lease, used_bytes, bytes))
+                .map_err(|(refusal, cost)| engine.refuse(lease.account(), (bytes, cost), refusal))
         };
         self.in_its_pool(grow).unwrap_or(Err(AllocError::TooLarge {
             requested_bytes: bytes,
@@ -98,22 +98,24 @@ impl Engine<AnyHost> {
         }
     }
 
+    /// A refusal comes with the most that the buffer would have counted for.
     fn grow(
         &self,
         lease: &mut HostLease,
         used_bytes: u64,
         bytes: u64,
-    ) -> Result<Option<HostLease>, Refusal> {
+    ) -> Result<Option<HostLease>, (Refusal, u64)> {
         let (account, placement) = (lease.account(), self.placement_like(lease, bytes));
         let request = self.request(bytes, placement);
-        self.check_size(request.bytes)?;
+        let (old_debit, cost_bytes) = (lease.debit(), self.cost(request));
+        let refused = |refusal: Refusal| (refusal, cost_bytes);
+        self.check_size(request.bytes).map_err(refused)?;
+        let is_promised = self.serves == Serves::Quotas;
+        let is_large =
+            lease.capacity() >= if is_promised { QUOTA_REMAP_BYTES } else { REMAP_BYTES };
         if lease.capacity() > 0 {
-            let (old_debit, cost_bytes) = (lease.debit(), self.cost(request));
-            let payment =
-                self.pay(account, old_debit.map_or(0, |old| cost_bytes - old.cost_bytes))?;
-            let is_promised = self.serves == Serves::Quotas;
-            let is_large =
-                lease.capacity() >= if is_promised { QUOTA_REMAP_BYTES } else { REMAP_BYTES };
+            let more_bytes = old_debit.map_or(0, |old| cost_bytes - old.cost_bytes);
+            let payment = self.pay(account, more_bytes).map_err(refused)?;
             // A new segment is only as aligned as a page.
             let can_move = request.bytes == bytes;
             let regrown = |lease: &mut HostLease| {
@@ -138,11 +140,13 @@ impl Engine<AnyHost> {
                     return Ok(old);
                 }
                 Err(Refusal::NotFound) => {}
-                Err(refusal) => return Err(refusal),
+                Err(refusal) => return Err(refused(refusal)),
             }
         }
-        // 4. A new allocation, beside the old.
-        let (new, _) = self.allocate(account, bytes, placement)?;
+        // 4. A new allocation, beside the old. Only a small one may do with less next time, by step 2.
+        let both_bytes = cost_bytes.saturating_add(if is_large { lease.capacity() } else { 0 });
+        let (new, _) =
+            self.allocate(account, bytes, placement).map_err(|refusal| (refusal, both_bytes))?;
         Ok(Some(copy(lease, new, used_bytes)))
     }
 

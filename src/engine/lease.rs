@@ -2,11 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::{
-    marker::PhantomData,
-    mem::{self, ManuallyDrop},
-    ptr::NonNull,
-};
+use std::{marker::PhantomData, mem::ManuallyDrop, ptr::NonNull};
 
 use super::state::Engine;
 use crate::{
@@ -30,7 +26,7 @@ impl Parts {
     /// In place of a size class.
     pub(super) const RUN: u8 = u8::MAX;
     pub(super) const EMPTY: u8 = u8::MAX - 1;
-    /// Empty, with a pin on the pool that it can grow in, and a reference to an account there.
+    /// Empty, but it keeps alive the pool and the account that it can grow in.
     pub(super) const ANCHOR: u8 = u8::MAX - 2;
     /// A run that is charged to a child or a quota.
     pub(super) const CHARGED_RUN: u8 = u8::MAX - 3;
@@ -313,7 +309,7 @@ impl<S: Storage> Lease<S> {
         });
         let anchor =
             || (self.class == Parts::ANCHOR).then_some(Address(self.record.as_ptr().cast()));
-        // SAFETY: the lease's pages or its pin keep the pool alive.
+        // SAFETY: the lease's pages or its anchor keep the pool alive.
         Some(unsafe { Engine::at(pool.or_else(anchor)?) })
     }
 
@@ -335,7 +331,7 @@ impl<S: Storage> Lease<S> {
 impl<S: Storage> Lease<S> {
     /// An empty lease that can grow in `account`. Its address is its `alignment`.
     pub(super) fn anchor(engine: &Engine<S>, account: AccountId, alignment: usize) -> Self {
-        mem::forget(engine.pin());
+        engine.add_anchor();
         engine.accounts.retain(account);
         let address = Address(std::ptr::without_provenance_mut(alignment));
         Self::new((address, NonNull::from(engine).cast()), account.0, Parts::ANCHOR, NearSlot::NONE)

@@ -36,9 +36,9 @@ use crate::{
 impl<S: Storage> Core<S> {
     #[inline(never)]
     fn new(pages: Pages<S>, max_events: Option<u64>) -> Result<NonNull<Self>, AllocError> {
-        let [in_flight, credit, peak_need] = [0; 3].map(AtomicU64::new);
+        let [anchors, in_flight, credit, peak_need] = [0; 4].map(AtomicU64::new);
         let (handles, (peak_live, failures)) = (AtomicU64::new(1), Default::default());
-        let shared = Shared { handles, in_flight, credit, peak_need, peak_live, failures };
+        let shared = Shared { handles, anchors, in_flight, credit, peak_need, peak_live, failures };
         boxed(Self {
             accounts: Accounts::new(pages.budget.max_bytes()),
             pages,
@@ -213,11 +213,25 @@ impl<S: Storage> Engine<S> {
         Pin(self.core)
     }
 
+    /// Keeps the pool alive for an empty buffer. The caller does so until this returns.
+    pub(super) fn add_anchor(&self) {
+        if self.shared.anchors.fetch_add(1, Relaxed) == 0 {
+            self.pages.pin();
+        }
+    }
+
+    /// Trades an anchor for a pin.
+    ///
     /// # Safety
     ///
-    /// The caller has forgotten a pin, and takes it up once.
-    pub(super) unsafe fn forgotten_pin(&self) -> Pin<S> {
-        Pin(self.core)
+    /// The caller has an anchor, which ends here.
+    pub(super) unsafe fn end_anchor(&self) -> Pin<S> {
+        let pin = self.pin();
+        // Each anchor's pin comes before the end of the one that they share.
+        if self.shared.anchors.fetch_sub(1, AcqRel) == 1 {
+            drop(Pin(self.core));
+        }
+        pin
     }
 
     /// Gives the calling thread a shard, if it has none.

@@ -28,8 +28,6 @@ mod state;
 mod take;
 mod timer;
 
-#[cfg(feature = "allocator-api2")]
-pub(crate) use self::state::Engine;
 pub(crate) use self::{
     lease::{Lease, Packed},
     miss::Placement,

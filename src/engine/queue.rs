@@ -17,7 +17,7 @@ use std::{
 
 use super::state::{Engine, Handle};
 use crate::{
-    account::{Account, AccountId, Terms},
+    account::{Account, AccountId, Terms, wake},
     error::AllocError,
     storage::Storage,
     sync::{Mutex, fence},
@@ -59,7 +59,7 @@ impl<S: Storage> Engine<S> {
         let mut line = self.queue.0.lock().unwrap_or_else(PoisonError::into_inner);
         let result = work(&mut line, &mut wakers);
         drop(line);
-        wakers.due.into_iter().for_each(Waker::wake);
+        wakers.due.into_iter().for_each(wake);
         result
     }
 

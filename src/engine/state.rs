@@ -35,6 +35,8 @@ pub(crate) struct Core<S: Storage> {
 /// What only the slow paths write.
 pub(super) struct Shared {
     pub(super) handles: AtomicU64,
+    /// The empty buffers. They share one pin, since there can be more of them than pins.
+    pub(super) anchors: AtomicU64,
     /// Threads that may be holding pages which are neither lent nor idle. It only steers retries.
     pub(super) in_flight: AtomicU64,
     /// Under a cap on idle bytes, the credit of all heaps and inboxes.

@@ -24,7 +24,8 @@ use crate::{
     sync::{AtomicU32, AtomicU64, Gauge},
 };
 
-/// One pin, above any number of pages: their bitmaps would take 256 GiB.
+/// One pin, above any number of pages: their bitmaps would take 256 GiB. There is room for 2²⁴, so only
+/// a thread in an operation may have one to itself.
 const PIN: u64 = 1 << 40;
 
 /// What a pool's builder can set.

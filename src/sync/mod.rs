@@ -16,8 +16,8 @@ pub(crate) use crossbeam_utils::Backoff;
 pub(crate) use portable_atomic::{AtomicU32, AtomicU64};
 #[cfg(feature = "std")]
 pub(crate) use {
-    atomic_waker::AtomicWaker,
     clock::Clock,
+    crossbeam_utils::atomic::AtomicCell,
     gauge::Gauge,
     portable_atomic::{AtomicBool, AtomicPtr, fence},
     std::{cell::Cell, sync::Mutex, thread::yield_now, thread_local},
@@ -34,7 +34,7 @@ macro_rules! global {
 #[cfg(feature = "std")]
 pub(crate) use global;
 
-/// Runs clean-up that calls a user's storage. The models let a panic through, as that is how they fail.
+/// Runs clean-up that calls a user's storage or waker. The models let a panic through, as that is how they fail.
 #[cfg(feature = "std")]
 pub(crate) fn catch_panic(work: impl FnOnce()) -> std::thread::Result<()> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))

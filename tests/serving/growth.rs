@@ -229,3 +229,29 @@ fn direct_reads_land_in_aligned_buffers() {
     }
     skip("this file system has no O_DIRECT");
 }
+
+#[test]
+fn extending_stops_at_the_iterators_first_end() {
+    let mut buffer = Pool::new().with_capacity::<u32>(16).unwrap();
+    buffer.try_extend([1, 2, -1, 4].into_iter().map_while(|x| u32::try_from(x).ok())).unwrap();
+    assert_eq!(buffer, [1, 2]);
+}
+
+#[test]
+fn growth_that_needs_two_copies_says_if_they_can_never_fit() {
+    let tenant = Pool::new().child("tenant", 16 << 20).unwrap();
+    let mut aligned = tenant.scratch_aligned::<u8>(10 * MIB, MIB).unwrap();
+    let _in_the_way = take(&tenant, MIB);
+    assert!(!aligned.try_reserve(2 * MIB).unwrap_err().can_retry());
+}
+
+/// As many would overflow the count that keeps a pool alive, if each had a pin of its own.
+#[test]
+fn sixteen_million_empty_buffers_leave_the_pool_alive() {
+    let pool = Pool::new();
+    (1..1 << 24).for_each(|_| std::mem::forget(take(&pool, 0)));
+    let mut last = take(&pool, 0);
+    drop((take(&pool, 0), pool));
+    last.try_push(7).unwrap();
+    assert_eq!(last, [7]);
+}

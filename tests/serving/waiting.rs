@@ -187,3 +187,50 @@ fn no_wake_up_is_lost_among_many_threads() {
     drop(tenants);
     assert_all_back(&pool, 4 * MIB);
 }
+
+#[test]
+fn a_waker_that_panics_loses_no_bytes_and_strands_no_other_waiter() {
+    struct Panics;
+    impl Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            panic!("a faulty waker");
+        }
+    }
+    let pool = with_budget(8 * MIB);
+    let holder = pool.try_quota(8 << 20).unwrap();
+    let (buffer, mut first) = (take(&holder, MIB), Box::pin(pool.quota(1 << 20)));
+    let waker = Arc::new(Panics).into();
+    assert!(first.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    let mut second = Waiter::pending(&pool, MIB);
+    drop((buffer, holder));
+    assert!(second.run().is_some());
+    drop((first, second));
+    assert_all_back(&pool, 8 * MIB);
+}
+
+#[test]
+fn a_waker_may_use_the_queue_while_frees_race_the_waiter() {
+    struct Asks(Pool, Flag);
+    impl Wake for Asks {
+        fn wake(self: Arc<Self>) {
+            _ = self.0.try_quota(4096);
+            self.1.0.store(true, Relaxed);
+        }
+    }
+    let tenant = Pool::new().child("tenant", 1 << 20).unwrap();
+    let asks = Arc::new(Asks(tenant.clone(), Flag::default()));
+    let (waker, is_done) = (Arc::clone(&asks).into(), AtomicBool::new(false));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                _ = tenant.scratch(100_000);
+            }
+        });
+        for _ in 0..20_000 {
+            let mut waiting = Box::pin(tenant.quota(1 << 20));
+            while waiting.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {}
+        }
+        is_done.store(true, Relaxed);
+    });
+    assert_eq!(tenant.stats().set_aside_bytes, 0);
+}

@@ -12,7 +12,7 @@ use std::{
 
 use super::{
     check, check_on,
-    memory::PAGE,
+    memory::{Memory, PAGE},
     race, spawn,
     user::{BLOCK, RUN, User, WORKING},
 };
@@ -137,6 +137,40 @@ fn the_last_buffer_of_a_quota_wakes_a_waiter() {
         let held = user.quota(RUN).take(RUN);
         Task::new(&user, 6 * PAGE).finish([spawn(|| drop(held))]);
         user.assert_settled();
+    });
+}
+
+#[test]
+fn a_failed_attempt_at_spare_capacity_wakes_a_waiter() {
+    check(1, || {
+        // Of 18 pages, a slab has one. The buffer tries for all 18, and then takes 16.
+        let memory = Memory::new(true, 24, 18);
+        let pool = Pool::builder().max_bytes(18 * PAGE).build_on(memory.clone()).unwrap();
+        let root = User { pool, memory };
+        let (_slab, tenant) = (root.take(BLOCK), root.child(18 * PAGE));
+        let mut buffer = tenant.pool.scratch_of::<u8>(15 * PAGE as usize).unwrap();
+        let mut task = Task::new(&tenant, PAGE);
+        let waiter = spawn(move || (task.poll_if_woken(), task));
+        buffer.try_reserve(PAGE as usize).unwrap();
+        let (early, task) = waiter.join().unwrap();
+        early.is_none().then(|| task.finish([]));
+    });
+}
+
+/// Empty buffers share a pin, which the first takes and the last ends.
+#[test]
+fn empty_buffers_come_and_go_while_the_pool_closes() {
+    check(3, || {
+        let user = User::new(6);
+        user.cycle(RUN);
+        let (empty, memory) = (user.pool.scratch(0).unwrap(), user.memory.clone());
+        let other = spawn(move || {
+            let empty = user.pool.scratch(0).unwrap();
+            drop((user, empty));
+        });
+        drop(empty);
+        other.join().unwrap();
+        assert_eq!(memory.segments(), 0);
     });
 }
 

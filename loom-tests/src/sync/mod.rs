@@ -7,7 +7,7 @@ pub(crate) mod globals;
 pub(crate) mod locals;
 pub(crate) mod membarrier;
 
-use std::{cell::RefCell, io, task::Waker, time::Duration};
+use std::{cell::RefCell, io, time::Duration};
 
 use loom::thread::JoinHandle;
 pub(crate) use loom::{
@@ -97,29 +97,17 @@ pub(crate) fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Each call is one read-modify-write that acquires and releases, as the real one promises.
-pub(crate) struct AtomicWaker(AtomicU32, std::sync::Mutex<Option<Waker>>);
+/// A swap is one read-modify-write that acquires and releases, as the real one promises.
+pub(crate) struct AtomicCell<T>(AtomicU32, std::sync::Mutex<T>);
 
-impl AtomicWaker {
-    pub(crate) fn new() -> Self {
-        Self(AtomicU32::new(0), None.into())
+impl<T> AtomicCell<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(AtomicU32::new(0), value.into())
     }
 
-    pub(crate) fn register(&self, waker: &Waker) {
-        self.replace(Some(waker.clone()));
-    }
-
-    pub(crate) fn take(&self) -> Option<Waker> {
-        self.replace(None)
-    }
-
-    pub(crate) fn wake(&self) {
-        self.take().into_iter().for_each(Waker::wake);
-    }
-
-    fn replace(&self, waker: Option<Waker>) -> Option<Waker> {
+    pub(crate) fn swap(&self, value: T) -> T {
         self.0.fetch_add(1, std::sync::atomic::Ordering::AcqRel);
-        std::mem::replace(&mut self.1.lock().unwrap(), waker)
+        std::mem::replace(&mut self.1.lock().unwrap(), value)
     }
 }
 
