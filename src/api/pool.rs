@@ -44,7 +44,7 @@ use crate::{
 /// assert_eq!(pool.stats().returns, 4);
 /// ```
 #[derive(Clone)]
-pub struct Pool(pub(super) Handle<AnyHost>);
+pub struct Pool(pub(crate) Handle<AnyHost>);
 
 impl Pool {
     /// A pool with no budget. It reserves nothing until it is used.

@@ -252,7 +252,7 @@ impl<S: Storage> Engine<S> {
         // holds something keeps that pool alive.
         let pin = unsafe {
             let shard = shard.as_ref();
-            shard.with_closed_heap(|heap| {
+            shard.with_revoked_heap(|heap| {
                 let engine = (!heap.is_empty()).then(|| Self::at(shard.pool))?;
                 let pin = engine.pin();
                 engine.drain(heap);

@@ -111,3 +111,26 @@ impl<S: Storage> Engine<S> {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use testkit::threads::beside_sleepers;
+
+    use super::Reach;
+    use crate::Pool;
+
+    #[test]
+    fn a_revoker_that_stalls_keeps_only_one_heap_from_others() {
+        let pool = Pool::new();
+        let (shards, mut reached) = (&pool.0.shards, Vec::new());
+        let revoke_twice = || {
+            shards.revoke(Reach::All, false, |_, _| {
+                let mut count = 0;
+                shards.revoke(Reach::All, false, |_, _| count += 1);
+                reached.push(count);
+            });
+        };
+        beside_sleepers(4, || drop(pool.scratch(1)), revoke_twice);
+        assert_eq!(reached, [3; 4]);
+    }
+}

@@ -17,7 +17,7 @@ use std::{
 use self::{
     counters::Counters,
     local::Slot,
-    record::{Lock, Needs},
+    record::{Bar, Needs},
 };
 pub(crate) use self::{
     counters::{Tally, Totals},
@@ -223,23 +223,22 @@ impl Shards {
         };
         let own = self.own_id();
         let active = self.active.iter().filter(|&id| with_own || Some(id) != own);
-        let locks = (active.map(|id| self.records[id].shard()).filter(within_reach))
-            .filter_map(|shard| lock(shard, own));
+        let shards = active.map(|id| self.records[id].shard()).filter(within_reach);
         let mut any = false;
-        for_quiet(locks, false, |shard, lock| {
-            any = true;
-            // SAFETY: `for_quiet` passes on only shards whose owner is out and will see the lock.
-            unsafe { lock.with(|heap| work(shard, heap)) }
+        for_quiet(shards.map(|shard| bar(shard, own)), false, |shard, _bar| {
+            // SAFETY: `for_quiet` passes on only shards whose owner is out and will see the bar.
+            any |= unsafe { shard.with_revoked_heap(|heap| work(shard, heap)) }.is_some();
         });
         any
     }
 
-    /// Calls `work` on every heap, and waits for those that are in use. Sweeps lock in one order.
+    /// Calls `work` on every heap, and waits for those that are in use.
     pub(crate) fn sweep(&self, mut work: impl FnMut(&Shard, &mut Heap)) {
         let own = self.own_id();
-        let locks = self.iter().map(|shard| wait_for(|| lock(shard, own)));
-        // SAFETY: as in `revoke`.
-        for_quiet(locks, true, |shard, lock| unsafe { lock.with(|heap| work(shard, heap)) });
+        for_quiet(self.iter().map(|shard| bar(shard, own)), true, |shard, _bar| {
+            // SAFETY: as in `revoke`.
+            wait_for(|| unsafe { shard.with_revoked_heap(|heap| work(shard, heap)) });
+        });
     }
 
     /// Ends all caching, and calls `work` on each active heap, except those that their owner will
@@ -253,7 +252,7 @@ impl Shards {
         });
         for_quiet(flagged, false, |shard, ()| {
             // SAFETY: the owner is out, and will see that the shard is closed.
-            _ = unsafe { shard.with_closed_heap(|heap| work(shard, heap)) }
+            _ = unsafe { shard.with_revoked_heap(|heap| work(shard, heap)) }
         });
     }
 
@@ -269,10 +268,10 @@ impl Drop for Shards {
     }
 }
 
-/// Locks a shard, for a thread whose own has the number `own`.
-fn lock(shard: &Shard, own: Option<u32>) -> Option<(&Shard, Needs, Lock<'_>)> {
-    let (lock, needs) = shard.lock()?;
-    Some((shard, if Some(shard.id) == own { Needs::Fence } else { needs }, lock))
+/// Bars a shard, for a thread whose own has the number `own`.
+fn bar(shard: &Shard, own: Option<u32>) -> (&Shard, Needs, Bar<'_>) {
+    let (bar, needs) = shard.bar();
+    (shard, if Some(shard.id) == own { Needs::Fence } else { needs }, bar)
 }
 
 /// Fences after `flagged` has set a flag in each shard, and calls `each` for the quiet ones. If it

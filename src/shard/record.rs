@@ -2,10 +2,13 @@
 //!
 //! The heap belongs to one of two parties at a time, and neither ever waits for the other:
 //!
-//! - The **owner** sets `busy`, fences, and goes on only if `state` has neither `LOCKED` nor
+//! - The **owner** sets `busy`, fences, and goes on only if `state` has neither `BARS` nor
 //!   `CLOSED`. Otherwise it does without its heap.
-//! - A **revoker** sets one of those flags, fences, and goes on only if `busy` is clear and it is the
-//!   one who set `LOCKED`. Otherwise it leaves the heap alone.
+//! - A **revoker** adds a bar or sets `CLOSED`, fences, and goes on only if `busy` is clear and it is
+//!   the one who then sets `LOCKED`. Otherwise it leaves the heap alone.
+//!
+//! A revoker bars many shards to share one fence, but locks one at a time. If it is preempted, other
+//! revokers still reach the rest.
 //!
 //! The fences make at least one of them see the other. The owner's half is free when the revoker's
 //! is a `membarrier`; a `FENCED` shard pays for a real one instead.
@@ -38,7 +41,7 @@ use crate::{
     sync::{AtomicBool, AtomicU32, AtomicU64, UnsafeCell, fence, membarrier},
 };
 
-/// Somebody other than a busy owner has the right to the heap.
+/// A revoker, or the owner of a closed shard, is in the heap.
 const LOCKED: u32 = 1;
 /// The pool's last handle is gone. Never cleared.
 const CLOSED: u32 = 2;
@@ -50,6 +53,9 @@ const VACANT: u32 = 8;
 const ORPHANED: u32 = 16;
 /// A quota is waiting for memory, so no free may go unreported.
 const OBSERVED: u32 = 32;
+/// The remaining bits count the revokers that keep the owner out.
+const ONE_BAR: u32 = 64;
+const BARS: u32 = !(ONE_BAR - 1);
 
 /// What every shard of a pool is made from.
 #[derive(Clone, Copy)]
@@ -144,7 +150,7 @@ impl Shard {
         // SAFETY: the thread keeps the record alive until it is vacant.
         let (state, take_back) = unsafe { (&this.as_ref().state, this.as_ref().take_back) };
         let vacate = |state| (state & CLOSED == 0).then_some(state | VACANT);
-        // Release: pairs with `adopt`, `lock` and `close`, for the heap and the counters.
+        // Release: pairs with `adopt`, `bar` and `close`, for the heap and the counters.
         if state.fetch_update(Release, Relaxed, vacate).is_err() {
             let _vacate = Vacate(this);
             // SAFETY: the pool has closed, and the record is this thread's.
@@ -245,7 +251,7 @@ impl Shard {
                 // SAFETY: the caller's promise.
                 return unsafe { Self::enter_unless(this, !OBSERVED) };
             }
-            // Release: pairs with `lock`, which then skips the `membarrier` that would have shown it
+            // Release: pairs with a revoker's fence. It then skips the `membarrier` that would have shown it
             // the visits so far.
             shard.state.fetch_or(FENCED, Release);
         }
@@ -253,7 +259,7 @@ impl Shard {
         shard.busy.store(true, Relaxed);
         fence(SeqCst);
         // Acquire: as in `enter_unless`.
-        (shard.state.load(Acquire) & (LOCKED | CLOSED) == 0).then_some(visit)
+        (shard.state.load(Acquire) & (BARS | CLOSED) == 0).then_some(visit)
     }
 
     /// Empties the heap if the pool closed during a visit. That may free the pool and the record.
@@ -298,15 +304,13 @@ impl Shard {
 
 /// The revoker's side.
 impl Shard {
-    /// Keeps the owner from starting new visits, unless another revoker already does.
-    pub(super) fn lock(&self) -> Option<(Lock<'_>, Needs)> {
-        // Acquire: pairs with `Lock::drop`, for what the last revoker did to the heap.
-        let state = self.state.fetch_or(LOCKED, Acquire);
-        (state & LOCKED == 0).then(|| (Lock(self), Needs::of(state)))
+    /// Keeps the owner from starting new visits. The caller's fence afterwards is the acquire that
+    /// pairs with `disown` and `enter`.
+    pub(super) fn bar(&self) -> (Bar<'_>, Needs) {
+        (Bar(self), Needs::of(self.state.fetch_add(ONE_BAR, Relaxed)))
     }
 
-    /// Keeps the owner from starting new visits for good. The caller's fence afterwards is the
-    /// acquire that pairs with `disown` and `enter`.
+    /// Like `bar`, for good.
     pub(super) fn close(&self) -> Needs {
         Needs::of(self.state.fetch_or(CLOSED, Relaxed))
     }
@@ -317,17 +321,19 @@ impl Shard {
         !self.busy.load(Acquire)
     }
 
-    /// Runs `work` on the heap of a closed pool, unless another thread is doing so.
+    /// Runs `work` on the heap, unless another thread is doing so.
     ///
     /// # Safety
     ///
-    /// The owner is not visiting, and has seen or will see that the pool has closed.
-    pub(crate) unsafe fn with_closed_heap<R>(
+    /// The owner is not visiting, and before it does will see `CLOSED` or a bar of the caller's.
+    pub(crate) unsafe fn with_revoked_heap<R>(
         &self,
         work: impl FnOnce(&mut Heap) -> R,
     ) -> Option<R> {
-        // SAFETY: the caller's promise.
-        self.lock().map(|(lock, _)| unsafe { lock.with(work) })
+        // Acquire: pairs with `Lock::drop`, for what the last revoker did to the heap.
+        let _lock = (self.state.fetch_or(LOCKED, Acquire) & LOCKED == 0).then(|| Lock(self))?;
+        // SAFETY: the lock keeps other revokers out, and the caller vouches for the owner.
+        Some(unsafe { self.with_heap(work) })
     }
 }
 
@@ -408,18 +414,17 @@ impl Drop for Visit<'_> {
     }
 }
 
-/// The `LOCKED` flag, held.
-pub(super) struct Lock<'a>(&'a Shard);
+/// One of a shard's `BARS`.
+pub(super) struct Bar<'a>(&'a Shard);
 
-impl Lock<'_> {
-    /// # Safety
-    ///
-    /// The owner is not visiting, and will see a flag before it does.
-    pub(super) unsafe fn with<R>(self, work: impl FnOnce(&mut Heap) -> R) -> R {
-        // SAFETY: the flag keeps other revokers out, and the caller vouches for the owner.
-        unsafe { self.0.with_heap(work) }
+impl Drop for Bar<'_> {
+    fn drop(&mut self) {
+        self.0.state.fetch_sub(ONE_BAR, Relaxed);
     }
 }
+
+/// The `LOCKED` flag, held.
+struct Lock<'a>(&'a Shard);
 
 impl Drop for Lock<'_> {
     fn drop(&mut self) {
