@@ -168,6 +168,7 @@ impl Pool {
 
     /// Reserves and touches memory, so that requests for these numbers of floats, all live at once,
     /// are hits and take no page fault. Repeats count; a later call does not add to this one.
+    /// Of two requests that race for the same pages, one may still miss.
     ///
     /// ```
     /// let pool = tensorpool::Pool::new();

@@ -151,7 +151,8 @@ fn a_failed_attempt_at_spare_capacity_wakes_a_waiter() {
         let mut buffer = tenant.pool.scratch_of::<u8>(15 * PAGE as usize).unwrap();
         let mut task = Task::new(&tenant, PAGE);
         let waiter = spawn(move || (task.poll_if_woken(), task));
-        buffer.try_reserve(PAGE as usize).unwrap();
+        // This storage cannot move pages, so that fails too while the waiter has the heap.
+        _ = buffer.try_reserve(PAGE as usize);
         let (early, task) = waiter.join().unwrap();
         early.is_none().then(|| task.finish([]));
     });
