@@ -100,5 +100,8 @@ pub fn images(meter: &mut Meter) -> Outcome {
     };
     let sums =
         meter.time(|| [1, 2].map(|seed| thread::spawn(move || worker(seed))).map(|w| w.join()));
-    sums.into_iter().try_for_each(|sum| Ok(meter.output(sum.map_err(|_| "a worker panicked")?)))
+    for sum in sums {
+        meter.output(sum.map_err(|_| "a worker panicked")?);
+    }
+    Ok(())
 }
