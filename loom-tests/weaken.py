@@ -128,11 +128,7 @@ def main() -> int:
 
     def judge(mutant: Mutant) -> str:
         excused = mutant.name in reasons
-        trials = (
-            (model, depth)
-            for depth in ([-1] if excused or os.environ.get("Q") else [-1, 0])
-            for model in models
-        )
+        trials = ((model, depth) for depth in ([-1] if excused else [-1, 0]) for model in models)
         failed = next((m for m, d in trials if not passes(program, m, mutant.switch, d)), None)
         if failed:
             verdict = "NEEDLESS EXCUSE" if excused else "caught"

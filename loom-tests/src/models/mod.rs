@@ -1,5 +1,6 @@
 //! The models, from the bottom layer up, and how they are run.
 
+mod accounts;
 mod id_set;
 mod memory;
 mod pages;
@@ -15,7 +16,11 @@ use std::{
     alloc::{self, GlobalAlloc, Layout},
     env,
     rc::Rc,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::Wake,
 };
 
 use loom::thread::JoinHandle;
@@ -92,6 +97,15 @@ impl Payload {
     fn touch(&self) {
         self.set_owned(true);
         self.set_owned(false);
+    }
+}
+
+/// A waker that is invisible to loom, so that waking orders nothing.
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
     }
 }
 

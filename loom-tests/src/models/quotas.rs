@@ -3,15 +3,12 @@
 use std::{
     pin::Pin,
     rc::Rc,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    task::{Context, Poll, Wake},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Context, Poll},
 };
 
 use super::{
-    check, check_on,
+    Flag, check, check_on,
     memory::{Memory, PAGE},
     race, spawn,
     user::{BLOCK, RUN, User, WORKING},
@@ -41,15 +38,6 @@ impl User {
         self.assert_balanced();
         assert!(self.pool.snapshot().children.is_empty() && self.pool.stats().set_aside_bytes == 0);
         self.quota(self.memory.max_bytes());
-    }
-}
-
-/// Invisible to loom, so that waking orders nothing.
-struct Flag(AtomicBool);
-
-impl Wake for Flag {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Relaxed);
     }
 }
 
@@ -270,11 +258,12 @@ fn a_trace_is_written_while_events_are_logged() {
         race(&recording, 3, |recording, index| {
             let mut text = Vec::new();
             match index {
-                0 => recording.write(&mut text).unwrap(),
-                key => [64, 0].into_iter().for_each(|bytes| recording.log(key as u64, bytes)),
+                2 => recording.write(&mut text).unwrap(),
+                key => [64, 32].into_iter().for_each(|bytes| recording.log(key as u64 + 1, bytes)),
             }
+            // A size that was read too early would be zero, which is a free with nothing after it.
             let text = String::from_utf8(text).unwrap();
-            assert!(text.matches("\nf").count() <= text.matches(" 64\n").count(), "{text}");
+            assert!(text.matches("\nf").count() <= text.matches(" 32\n").count(), "{text}");
         });
     });
 }
