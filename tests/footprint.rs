@@ -72,7 +72,9 @@ fn with_no_budget_holes_are_released_before_the_pool_exceeds_its_peak_by_a_third
 fn ever_larger_requests_reuse_the_same_pages() {
     let pool = Pool::new();
     (1..=100).for_each(|mib| drop(take(&pool, mib * MIB)));
-    assert_eq!(peak_mib(&pool), 100);
+    // On 32 bits they outgrow a segment, and only the retention rule applies.
+    let most = if usize::BITS < 64 { 133 } else { 100 };
+    assert!((100..=most).contains(&peak_mib(&pool)), "{}", pool.stats());
 }
 
 #[test]

@@ -21,6 +21,9 @@ const MADV_COLD: c_int = 20;
 const MADV_POPULATE_WRITE: c_int = 23;
 const MREMAP_MAYMOVE: c_int = 1;
 const RUSAGE_THREAD: c_int = 1;
+unsafe extern "C" {
+    fn mremap(start: *mut c_void, old: usize, new: usize, flags: c_int, ...) -> *mut c_void;
+}
 
 /// What one page of 8-byte page-table entries covers: 2 MiB with 4 KiB pages, 512 MiB with 64 KiB.
 fn chunk_bytes() -> usize {
@@ -108,7 +111,7 @@ impl Mapping {
         self.is_advised.fetch_or(huge, Relaxed);
         advise(start, bytes, if huge { MADV_HUGEPAGE } else { MADV_NOHUGEPAGE });
         // SAFETY: the caller's promise, and the kernel chooses the address, so nothing is replaced.
-        let moved = unsafe { libc::mremap(start, bytes, new_bytes, MREMAP_MAYMOVE) };
+        let moved = unsafe { mremap(start, bytes, new_bytes, MREMAP_MAYMOVE) };
         let moved = NonNull::new(moved.cast()).filter(|_| moved != libc::MAP_FAILED)?;
         let mapping = Self::new(moved, new_bytes, [0; 2]);
         mapping.is_advised.store(true, Relaxed);
