@@ -90,8 +90,8 @@ fn a_storage_may_allocate_free_and_trim() {
 fn a_heap_that_is_emptied_while_it_grows_keeps_nothing_extra() {
     let pool = hooked_pool(1 << 20, || _ = current().snapshot());
     drop(pool.allocate(512 << 10).unwrap());
-    let _large = pool.allocate(100 << 20).unwrap();
-    assert_eq!(pool.stats().peak_reserved_bytes, 100 << 20);
+    let _large = pool.allocate(10 << 20).unwrap();
+    assert_eq!(pool.stats().peak_reserved_bytes, 10 << 20);
 }
 
 struct Counting;

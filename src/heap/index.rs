@@ -166,7 +166,13 @@ impl Index {
     /// Takes out the least useful free run, or its last `max_bytes`. That is the smallest, since a
     /// larger one can serve all that it can.
     pub(super) fn evict(&mut self, max_bytes: u64) -> Option<Run> {
-        let node = self.by_size.from(self.page_bytes).next().or(self.top_run())?;
+        let node = if self.reserve().is_ok() {
+            self.by_size.from(self.page_bytes).next().or(self.top_run())?
+        } else {
+            // With nodes for one run only, the largest does most to end the shortage.
+            let free = self.by_size.from(self.page_bytes).chain(self.top_run());
+            free.max_by_key(|node| node.bytes()).inspect(|_| self.nodes.spend_held_back())?
+        };
         self.take_tail(node, max_bytes)
     }
 

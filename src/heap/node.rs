@@ -277,6 +277,8 @@ pub(super) struct Nodes {
     spare: Option<NodeRef>,
     count: usize,
     chunks: Option<NonNull<Chunk>>,
+    /// Giving up a run takes nodes too, and must work when the system has no memory for more.
+    held_back: Option<NodeRef>,
 }
 
 struct Chunk {
@@ -290,6 +292,7 @@ impl Nodes {
         spare: None,
         count: 0,
         chunks: None,
+        held_back: None,
     };
 
     /// Makes sure of `count` spare nodes, which is at most four.
@@ -298,13 +301,27 @@ impl Nodes {
             return Ok(());
         }
         let len = (self.count / 2).max(8);
-        let nodes = Array::new(len, |_| Node::new(self.home))?;
+        let extra = if self.held_back.is_none() { count } else { 0 };
+        let nodes = Array::new(len + extra, |_| Node::new(self.home))?;
         let first = nodes.start();
         self.chunks = Some(boxed(Chunk { _nodes: nodes, older: self.chunks })?);
         self.count += len;
-        // SAFETY: within the array.
-        (0..len).rev().for_each(|index| self.put(NodeRef(unsafe { first.add(index) })));
+        for index in (0..len + extra).rev() {
+            // SAFETY: within the array.
+            let node = NodeRef(unsafe { first.add(index) });
+            let list = if index < len { &mut self.spare } else { &mut self.held_back };
+            node.next.set(list.replace(node));
+        }
         Ok(())
+    }
+
+    /// Lets one `reserve` succeed without memory.
+    pub(super) fn spend_held_back(&mut self) {
+        while let Some(node) = self.held_back {
+            self.held_back = node.next.get();
+            self.put(node);
+            self.count += 1;
+        }
     }
 
     #[inline(always)]

@@ -1,6 +1,9 @@
 //! Under a limit on address space or on commit charge, what glibc could serve is served.
 
-use std::hint::black_box;
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    hint::black_box,
+};
 
 use tensorpool::Pool;
 use testkit::process::{
@@ -27,9 +30,11 @@ fn fitting_mib(bytes: usize) -> usize {
 #[test]
 fn ever_larger_requests_fit_one_at_a_time() {
     isolated_on_linux(|| {
-        cap_address_space(1600 << 20);
+        // On 32 bits more survivors would leave no gap that is large enough, whatever the limit.
+        let steps: usize = if usize::BITS < 64 { 5 } else { 15 };
+        cap_address_space(((steps + 1) * 100 * MIB) as u64);
         Face::each(|face, _| {
-            let _survivors: Vec<_> = (1..=15)
+            let _survivors: Vec<_> = (1..=steps)
                 .map(|step| (drop(face.zeroed(step * 100 * MIB)), face.zeroed(MIB)))
                 .collect();
             assert_eq!(face.stats().failures, 0);
@@ -40,7 +45,8 @@ fn ever_larger_requests_fit_one_at_a_time() {
 fn assert_a_peak_makes_way(cap: fn(u64)) {
     cap(256 << 20);
     for bytes in [MIB, 200 * MIB, 100 * KIB] {
-        assert!(fitting_mib(bytes) >= 200, "in pieces of {bytes}");
+        let mib = fitting_mib(bytes);
+        assert!(mib >= 200, "{mib} MiB in pieces of {bytes}\n{}", ALLOC.snapshot());
     }
     let _survivor = try_take(100 * KIB).unwrap();
     let mib = fitting_mib(10 * KIB);
@@ -55,6 +61,22 @@ fn a_freed_peak_makes_way_for_small_allocations_under_a_limit_on_address_space()
 #[test]
 fn and_under_a_limit_on_data() {
     isolated_on_linux(|| assert_a_peak_makes_way(CAPS[1]));
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_heap_gives_up_its_free_memory_when_there_is_none_for_its_records() {
+    isolated_on_linux(|| {
+        let mut held = Vec::with_capacity(500);
+        drop(try_take(12 * MIB).zip(try_take(100 * MIB)));
+        cap_data(0);
+        // SAFETY: the size is not zero.
+        while !black_box(unsafe { System.alloc(Layout::new::<[u64; 8]>()) }).is_null() {}
+        held.extend(std::iter::from_fn(|| try_take(100 * KIB)).take(500));
+        let count = held.len();
+        drop(held);
+        assert_eq!(count, 500);
+    });
 }
 
 #[test]
