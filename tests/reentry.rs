@@ -90,8 +90,10 @@ fn a_storage_may_allocate_free_and_trim() {
 fn a_heap_that_is_emptied_while_it_grows_keeps_nothing_extra() {
     let pool = hooked_pool(1 << 20, || _ = current().snapshot());
     drop(pool.allocate(512 << 10).unwrap());
-    let _large = pool.allocate(10 << 20).unwrap();
-    assert_eq!(pool.stats().peak_reserved_bytes, 10 << 20);
+    // It must fit the first segment, which is small on 32 bits.
+    let bytes: u64 = if usize::BITS < 64 { 10 << 20 } else { 100 << 20 };
+    let _large = pool.allocate(bytes).unwrap();
+    assert_eq!(pool.stats().peak_reserved_bytes, bytes);
 }
 
 struct Counting;

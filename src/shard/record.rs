@@ -7,11 +7,11 @@
 //! - A **revoker** adds a bar or sets `CLOSED`, fences, and goes on only if `busy` is clear and it is
 //!   the one who then sets `LOCKED`. Otherwise it leaves the heap alone.
 //!
-//! A revoker bars many shards to share one fence, but locks one at a time. If it is preempted, other
-//! revokers still reach the rest.
-//!
 //! The fences make at least one of them see the other. The owner's half is free when the revoker's
 //! is a `membarrier`; a `FENCED` shard pays for a real one instead.
+//!
+//! A revoker bars many shards to share one fence, but locks one at a time. If it is preempted, other
+//! revokers still reach the rest.
 //!
 //! A closed pool has no revoker to come back later, so after a visit for a free an owner looks at `state` again,
 //! and empties the heap itself. The pool may be gone by then, so the record lives until both the
