@@ -12,8 +12,12 @@ extern crate alloc;
 compile_error!("tensorpool needs a target with compare-and-swap, such as thumbv7m or riscv32imac");
 
 // From the top layer down. Each imports only from those after it.
+// The examples in the shared source are written for `wgpu_31`, and tested there.
+#[cfg(all(feature = "wgpu-30", not(doctest)))]
+#[path = "gpu/version_30.rs"]
+pub mod wgpu_30;
 #[cfg(feature = "wgpu-31")]
-#[path = "gpu/mod.rs"]
+#[path = "gpu/version_31.rs"]
 pub mod wgpu_31;
 
 mod api;

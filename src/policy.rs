@@ -59,14 +59,15 @@ pub(crate) fn most_to_reserve(needed_bytes: u64) -> u64 {
 /// The size of the next segment of a zone whose segments have `zone_bytes`.
 ///
 /// Slabs start small, since many programs have few. Address space is cheap, and runs coalesce only
-/// within a segment, so lazy segments are large. All of an eager one counts, so it adds a fraction.
+/// within a segment, so lazy segments are large. All of an eager one counts, so it adds a fraction:
+/// with a quarter, outputs apart from their inputs reserve three times what a small model has live.
 pub(crate) fn segment_bytes(zone_bytes: u64, lazy: bool, for_slabs: bool) -> u64 {
     let lazy_bytes = if usize::BITS < 64 { 16 * MIB } else { 256 * MIB };
     match (lazy, for_slabs) {
         (true, false) => zone_bytes.saturating_mul(16).clamp(lazy_bytes, 16 * lazy_bytes),
         (true, true) => zone_bytes.saturating_mul(4).clamp(4 * MIB, lazy_bytes),
-        (false, false) => (zone_bytes / 4).clamp(4 * MIB, 256 * MIB),
-        (false, true) => (zone_bytes / 4).clamp(2 * MIB, 256 * MIB),
+        (false, false) => (zone_bytes / 16).clamp(MIB, 256 * MIB),
+        (false, true) => (zone_bytes / 4).clamp(256 * KIB, 256 * MIB),
     }
 }
 
@@ -75,6 +76,10 @@ pub(crate) fn segment_bytes(zone_bytes: u64, lazy: bool, for_slabs: bool) -> u64
 pub(crate) fn decommit_step_bytes(max_bytes: u64) -> u64 {
     (max_bytes / 16).clamp(1, 32 * MIB)
 }
+
+/// An intermediate goes in no segment of more than this many times its size, or the usual size, while
+/// the pool can grow. It would keep all of that from the large output that comes next.
+pub(crate) const OVERSIZED: u64 = 2;
 
 /// A limit holds this many eager segments, for outputs apart from their inputs.
 pub(crate) const SEGMENTS_IN_A_LIMIT: u64 = 4;
@@ -159,3 +164,8 @@ pub(crate) const GIANT_BYTES: u64 = 32 * MIB;
 
 /// A large copy gives back its source in steps of this size: a huge page, which then goes whole.
 pub(crate) const MOVE_STEP_BYTES: usize = 2 << 20;
+
+/// How many of the tensors that an encoder holds it looks at for each intermediate, to find memory
+/// to reuse. Looking at all would be slow in a training step, where thousands are alive.
+#[cfg(any(feature = "wgpu-30", feature = "wgpu-31"))]
+pub(crate) const LOOKS_FOR_REUSE: usize = 128;

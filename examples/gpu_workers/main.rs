@@ -6,7 +6,11 @@ mod unpooled;
 
 use std::{error::Error, process::ExitCode, thread, time::Instant};
 
-use tensorpool::wgpu_31::{GpuPool, GpuTensor};
+use tensorpool::wgpu_31::{
+    AnyTensor,
+    Bind::{Read, Write},
+    GpuPool, GpuTensor,
+};
 use testkit::{
     gpu::{self, Kernel},
     random::Random,
@@ -28,20 +32,18 @@ fn forward(
     layers: &[Layer<GpuTensor>],
     job: &Job,
 ) -> Result<Vec<f32>, Failure> {
-    let mut x = pool.copied(&job.input)?;
     let mut encoder = pool.encoder();
-    for Layer { weights, bias, outputs } in layers {
-        let y = pool.apart_from(&[&x, weights, bias]).scratch(job.rows * outputs)?;
-        let group = pool.bind_group(&kernel.layout).tensor(0, &x).tensor(1, weights);
-        let group = group.tensor(2, bias).tensor(3, &y).build()?;
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        pass.set_pipeline(&kernel.pipeline);
-        pass.set_bind_group(0, &group, &[])?;
-        pass.dispatch_workgroups(y.len().div_ceil(WORKGROUP) as u32, 1, 1);
-        // The encoder keeps the old input until it is submitted.
-        x = y;
+    let mut apply = |x: &dyn AnyTensor, Layer { weights, bias, outputs }: &Layer<GpuTensor>| {
+        let y = encoder.temp(job.rows * outputs);
+        let bindings = [Read(x), Read(weights), Read(bias), Write(&y)];
+        let workgroups = [y.len().div_ceil(WORKGROUP) as u32, 1, 1];
+        encoder.dispatch(&kernel.pipeline, &bindings, workgroups).map(|()| y)
+    };
+    let mut y = apply(&pool.copied(&job.input)?, &layers[0])?;
+    for layer in &layers[1..] {
+        y = apply(&y, layer)?;
     }
-    Ok(encoder.submit_and_read(&x).wait()?)
+    Ok(encoder.commit_and_read(&y).wait()?)
 }
 
 /// Runs the jobs on all threads, and returns the milliseconds that took.
@@ -73,8 +75,7 @@ fn time(
 }
 
 fn run() -> Result<(), Failure> {
-    let adapter = gpu::adapter().ok_or(gpu::NO_ADAPTER)?;
-    let (device, queue) = &gpu::device(&adapter, 32);
+    let (device, queue) = &pollster::block_on(gpu::device(32))?;
     let kernel = Kernel::new(device, WGSL, &[true, true, true, false], false);
     let mut random = Random(1);
     let network = Network::new(&mut random);
@@ -91,7 +92,7 @@ fn run() -> Result<(), Failure> {
     println!(
         "{} batches on {THREADS} threads, on {}; all match the CPU\n",
         jobs.len(),
-        adapter.get_info().name
+        device.adapter_info().name
     );
     println!("{:<14} {:>10} {:>16}", "", "time", "buffers created");
     for (name, millis, created) in [

@@ -23,3 +23,5 @@ pub(crate) mod quota;
 pub(crate) mod snapshot;
 #[cfg(feature = "std")]
 pub(crate) mod stats;
+#[cfg(any(feature = "wgpu-30", feature = "wgpu-31", loom))]
+pub(crate) mod stream;

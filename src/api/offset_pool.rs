@@ -20,7 +20,7 @@ use crate::{
 /// It is the allocator behind [`Pool`](crate::Pool), without the pointers: the same size classes,
 /// heaps, budget and statistics. Clones share the pool. [`Storage`] has an example, and
 /// [`PoolBuilder::build_offsets`] sets a budget.
-pub struct OffsetPool<S: Storage>(Handle<S>);
+pub struct OffsetPool<S: Storage>(pub(super) Handle<S>);
 
 impl<S: Storage> OffsetPool<S> {
     /// A pool with no budget.
@@ -66,8 +66,7 @@ impl<S: Storage> OffsetPool<S> {
         bytes: u64,
         others: impl IntoIterator<Item = &'a Allocation<S>>,
     ) -> Result<Allocation<S>, AllocError> {
-        let own = others.into_iter().filter(|other| self.owns(other));
-        let avoid: Vec<u32> = own.filter_map(|other| Some(other.0.place()?.segment())).collect();
+        let avoid: Vec<u32> = others.into_iter().filter_map(|it| self.segment_of(it)).collect();
         self.place(bytes, Placement::Apart(&avoid))
     }
 
@@ -80,7 +79,16 @@ impl<S: Storage> OffsetPool<S> {
         self.place(bytes, Placement::Dedicated)
     }
 
-    fn place(&self, bytes: u64, placement: Placement<'_>) -> Result<Allocation<S>, AllocError> {
+    /// The number of an allocation's segment, if it is one of this pool's.
+    pub(crate) fn segment_of(&self, allocation: &Allocation<S>) -> Option<u32> {
+        Some(allocation.0.place().filter(|_| self.owns(allocation))?.segment())
+    }
+
+    pub(super) fn place(
+        &self,
+        bytes: u64,
+        placement: Placement<'_>,
+    ) -> Result<Allocation<S>, AllocError> {
         if bytes == 0 {
             return Ok(Allocation::EMPTY);
         }
@@ -203,7 +211,7 @@ impl<S: Storage> fmt::Debug for OffsetPool<S> {
 
 /// A range of one segment of an [`OffsetPool`]. It returns to the pool when dropped, on any thread,
 /// and can outlive the pool's handles.
-pub struct Allocation<S: Storage>(Lease<S>);
+pub struct Allocation<S: Storage>(pub(super) Lease<S>);
 
 impl<S: Storage> Allocation<S> {
     const EMPTY: Self = Self(Lease::empty(Address::NONE));

@@ -69,7 +69,7 @@ impl<S: Storage> Engine<S> {
     }
 
     /// Releases the idle pages for which the cap has no room.
-    pub(super) fn release_above_cap(&self) {
+    pub(crate) fn release_above_cap(&self) {
         if !self.release_for_credit(0) {
             // An eager storage takes back only whole segments, and the heap may have a part of one.
             self.empty_own_heap();

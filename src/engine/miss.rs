@@ -92,7 +92,9 @@ impl<S: Storage> Engine<S> {
                 Request::new(bytes.saturating_add(extra_bytes), Kind::Loose(self.own_zone()))
             }
             Placement::Apart(avoid) if bytes > self.shape.max_block_bytes => {
-                Request { avoid, ..Request::new(bytes, Kind::Run) }
+                let kind =
+                    if self.pages.is_most_of_the_budget(bytes) { Kind::Segment } else { Kind::Run };
+                Request { avoid, ..Request::new(bytes, kind) }
             }
             Placement::Apart(avoid) => Request {
                 avoid,

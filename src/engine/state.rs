@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub(crate) struct Core<S: Storage> {
-    pub(super) pages: Pages<S>,
+    pub(crate) pages: Pages<S>,
     pub(super) accounts: Accounts,
     pub(super) queue: Queue,
     pub(super) shared: CachePadded<Shared>,

@@ -82,7 +82,7 @@ impl<S: Storage> Engine<S> {
     }
 
     /// The zone in which the calling thread's runs lie.
-    pub(super) fn own_zone(&self) -> Zone {
+    pub(crate) fn own_zone(&self) -> Zone {
         Zone::of_thread(self.shards.own_id().unwrap_or(0))
     }
 
@@ -174,8 +174,11 @@ impl<S: Storage> Engine<S> {
             self.collect(shard, heap);
             // The free run that these pages were to extend may have been revoked meanwhile.
             let below = heap.top().filter(|&(top, _)| top == start).map_or(0, |(_, bytes)| bytes);
-            unused =
-                heap.add(unused.take_if(|pages| below + pages.bytes() >= request.bytes)?).err();
+            // A new segment can have the number of one to avoid that has been released.
+            let will_do = !request.avoid.contains(&start.segment());
+            unused = heap
+                .add(unused.take_if(|it| will_do && below + it.bytes() >= request.bytes)?)
+                .err();
             unused.is_none().then(|| heap.take_apart(request.bytes, request.avoid))?
         });
         let Some(run) = run.flatten() else {

@@ -1,23 +1,24 @@
 //! Bind groups that retain their tensors.
 
-use std::{fmt, sync::Arc};
+use std::{borrow::Cow, fmt, sync::Arc};
 
-use wgpu::{BindingResource, BufferBinding, BufferSize, BufferUsages};
-
-use super::{AnyTensor, GpuError, context::Context, region::Region, storage::Buffers};
-
-/// wgpu cannot bind zero bytes, so an empty tensor gets a buffer of this size, which holds any
-/// scalar, vector or matrix.
-const PLACEHOLDER_BYTES: u64 = 64;
+use super::{
+    AnyTensor, GpuError,
+    cache::{Entries, Key, Layout},
+    context::Context,
+    region::Region,
+    storage::Buffers,
+    wgpu::{self, BindingResource},
+};
 
 /// A wgpu bind group with the tensors that it names, which stay allocated as long as it lives.
 ///
-/// Creating one costs more than a buffer does, so keep it across encoders where possible. Clones
-/// share it.
+/// Clones share it. [`Encoder::dispatch`](super::Encoder::dispatch) and [`Pass::bind`](super::Pass::bind)
+/// need none, and let memory be reused sooner.
 #[derive(Clone)]
-pub struct BindGroup(pub(super) Arc<Bound>);
+pub struct BindGroup(pub(super) Arc<Group>);
 
-pub(super) struct Bound {
+pub(super) struct Group {
     pub(super) group: wgpu::BindGroup,
     context: Arc<Context>,
     _tensors: Vec<Region>,
@@ -52,8 +53,8 @@ impl BindGroup {
             return Err(mismatch("there must be one tensor for each dynamic entry"));
         }
         let offset = |(tensor, window): (&&dyn AnyTensor, &Option<Window>)| {
-            tensor.region().check_member(context)?;
-            match (tensor.region().bindable()?, window) {
+            tensor.region().check_usable(context)?;
+            match (tensor.region().bindable(context)?, window) {
                 (None, None) => Ok(0),
                 (Some(slice), Some(window)) if slice.size() == window.bytes => {
                     if *slice.buffer() != window.buffer {
@@ -76,8 +77,8 @@ impl fmt::Debug for BindGroup {
 
 /// The entries of a [`BindGroup`], from `bind_group` on either kind of pool.
 ///
-/// A binding covers a tensor's length, so `arrayLength` is right. An empty tensor is bound as 64 zero
-/// bytes of its own, since wgpu has no empty binding.
+/// A binding covers a tensor's length, so `arrayLength` is right. An empty tensor is bound as 64
+/// bytes of no tensor, since wgpu has no empty binding.
 #[must_use]
 pub struct BindGroupBuilder<'a> {
     storage: &'a Buffers,
@@ -105,6 +106,9 @@ impl<'a> BindGroupBuilder<'a> {
 
     /// Makes an entry with a dynamic offset, for any tensor with the buffer and the length of `like`.
     /// The tensor is chosen, and retained, when the group is set in a pass.
+    ///
+    /// **The shader must not call `arrayLength` on such an entry,** nor rely on its bounds. DX12 binds it
+    /// up to the end of the buffer, over other tensors. Pass the length in a uniform.
     pub fn dynamic(mut self, binding: u32, like: &'a dyn AnyTensor) -> Self {
         self.tensors.push(Entry { binding, region: like.region(), dynamic: true });
         self
@@ -117,51 +121,42 @@ impl<'a> BindGroupBuilder<'a> {
         self
     }
 
-    /// Creates the bind group.
+    /// Finds the bind group in the pool's cache, or creates it.
     ///
     /// # Errors
     ///
-    /// [`GpuError::ForeignHandle`]; [`GpuError::Misaligned`] for a slice that starts off the pool's
-    /// alignment; [`GpuError::Rejected`] if the entries do not match the layout.
+    /// [`GpuError::ForeignHandle`] or [`GpuError::Unsubmitted`]; [`GpuError::Misaligned`] for a slice
+    /// that starts off the pool's alignment; [`GpuError::Alloc`] for a tensor larger than a binding;
+    /// [`GpuError::Rejected`] if the entries do not match the layout.
     pub fn build(self) -> Result<BindGroup, GpuError> {
-        let Self { storage: Buffers { context, label, .. }, layout, mut tensors, others } = self;
+        let Self { storage, layout, mut tensors, others } = self;
+        let (context, layout) =
+            (Arc::clone(&storage.context), Layout::Given(Cow::Borrowed(layout)));
         context.check_alive()?;
         tensors.sort_by_key(|entry| entry.binding);
-        let (mut ranges, mut retained, mut windows) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut keys, mut ranges, mut retained, mut windows): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+            Default::default();
         for Entry { binding, region, dynamic } in tensors {
-            region.check_member(context)?;
-            let slice = region.bindable()?;
-            let (buffer, offset, bytes) = match slice {
-                Some(slice) => (slice.buffer().clone(), slice.offset(), slice.size()),
-                None => {
-                    let usage = BufferUsages::STORAGE | BufferUsages::UNIFORM;
-                    (context.create_buffer(label, PLACEHOLDER_BYTES, usage)?, 0, PLACEHOLDER_BYTES)
-                }
-            };
+            region.check_usable(&context)?;
+            let (mut key, mut slice) = (
+                Key::of(binding, false, region, region.memory().map(|it| &**it)),
+                region.bindable(&context)?,
+            );
             if dynamic {
-                windows.push(slice.map(|_| Window { buffer: buffer.clone(), bytes }));
+                (key.address.offset, slice) = (0, slice.map(|it| it.buffer().slice(..it.size())));
+                windows
+                    .push(slice.map(|it| Window { buffer: it.buffer().clone(), bytes: it.size() }));
             } else {
                 retained.push(region.clone());
             }
-            ranges.push((
-                binding,
-                buffer,
-                if dynamic { 0 } else { offset },
-                BufferSize::new(bytes),
-            ));
+            keys.push(key);
+            ranges.push((binding, slice));
         }
-        let entries: Vec<_> = (ranges.iter())
-            .map(|&(binding, ref buffer, offset, size)| wgpu::BindGroupEntry {
-                binding,
-                resource: BindingResource::Buffer(BufferBinding { buffer, offset, size }),
-            })
-            .chain(others)
-            .collect();
-        let descriptor =
-            wgpu::BindGroupDescriptor { label: Some(label), layout, entries: &entries };
-        let group = context.guard(|| context.device.create_bind_group(&descriptor))?;
-        let context = Arc::clone(context);
-        Ok(BindGroup(Arc::new(Bound { group, context, _tensors: retained, windows })))
+        let group = match storage.cached_group(&layout, &keys).filter(|_| others.is_empty()) {
+            Some(group) => group,
+            None => storage.new_group(&layout, &keys, Entries { ranges, others })?,
+        };
+        Ok(BindGroup(Arc::new(Group { group, context, _tensors: retained, windows })))
     }
 }
 

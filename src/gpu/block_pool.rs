@@ -7,9 +7,11 @@ use bytemuck::Pod;
 use super::{
     AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuPool, GpuPoolBuilder, GpuTensor,
     context::Context,
-    owner::{Arena, Owner},
-    region::Region,
+    memory::{Arena, Block, Owner},
+    recording::Recording,
     storage::{Buffers, Settings},
+    tensor::sealed::Sealed as _,
+    wgpu,
 };
 use crate::slab::{BlockLayout, Claimed, FreeBlocks};
 
@@ -17,8 +19,8 @@ use crate::slab::{BlockLayout, Claimed, FreeBlocks};
 /// entering wgpu.
 ///
 /// A claim fails only when no block is free. Blocks start out zero and keep their contents from one
-/// owner to the next. Clones share the blocks. One bind group with a
-/// [dynamic entry](BindGroupBuilder::dynamic) serves them all.
+/// owner to the next. Clones share the blocks. A shader can have them one by one, or
+/// [all in one binding](Self::arena).
 ///
 /// ```
 /// # let (device, queue) = testkit::gpu::noop(32);
@@ -29,7 +31,7 @@ use crate::slab::{BlockLayout, Claimed, FreeBlocks};
 /// # Ok::<(), tensorpool::wgpu_31::GpuError>(())
 /// ```
 #[derive(Clone)]
-pub struct GpuBlockPool(Arc<Arena>);
+pub struct GpuBlockPool(pub(super) Arc<Arena>);
 
 impl GpuBlockPool {
     /// A pool of `blocks` blocks of `block_bytes` bytes in a storage buffer.
@@ -84,12 +86,45 @@ impl GpuBlockPool {
 
     /// The number of the block that `tensor` lies in, if that is one of this pool's.
     pub fn index_of(&self, tensor: &dyn AnyTensor) -> Option<usize> {
-        match tensor.region().owner.as_deref()? {
-            Owner::Block(arena, claimed) if Arc::ptr_eq(arena, &self.0) => {
-                Some(claimed.index() as usize)
-            }
-            _ => None,
-        }
+        let Owner::Block(Block { arena, claimed }) = tensor.region().share.owner()? else {
+            return None;
+        };
+        Arc::ptr_eq(arena, &self.0).then(|| claimed.index() as usize)
+    }
+
+    /// One tensor over all the blocks, as for paged attention. Block `i` starts at byte
+    /// `i * stride_bytes()`.
+    ///
+    /// It retains `in_use`, which are the blocks that the commands will touch through it. Others may
+    /// have any owner.
+    ///
+    /// ```
+    /// # let (device, queue) = testkit::gpu::noop(32);
+    /// let pool = tensorpool::wgpu_31::GpuBlockPool::new(&device, &queue, 32, 100)?;
+    /// let pages = [pool.claim().unwrap(), pool.claim().unwrap()];
+    /// let table: Vec<u32> = pages.iter().map(|page| pool.index_of(page).unwrap() as u32).collect();
+    /// let all = pool.arena(&pages)?; // bind this, and an upload of `table`
+    /// assert_eq!((all.len(), table.len()), (800, 2));
+    /// # Ok::<(), tensorpool::wgpu_31::GpuError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`GpuError::ForeignHandle`] for a tensor that is none of this pool's blocks.
+    pub fn arena<'a, T: Pod>(
+        &self,
+        in_use: impl IntoIterator<Item = &'a GpuTensor<T>>,
+    ) -> Result<GpuTensor<T>, GpuError> {
+        let retain =
+            |block: &GpuTensor<T>| self.index_of(block).and(block.region().memory().cloned());
+        let blocks = in_use.into_iter().map(retain).collect::<Option<_>>();
+        let whole = Owner::Arena(Arc::clone(&self.0), blocks.ok_or(GpuError::ForeignHandle)?);
+        Ok(GpuTensor::filling(whole, self.0.buffer.raw.size()))
+    }
+
+    /// See [`GpuPool::check`].
+    pub fn check(&self) -> impl Future<Output = Result<(), GpuError>> + Send + use<> {
+        self.0.storage.context.take_late()
     }
 
     /// Starts a bind group that retains its blocks.
@@ -97,14 +132,19 @@ impl GpuBlockPool {
         BindGroupBuilder::new(&self.0.storage, layout)
     }
 
-    /// Starts an encoder that retains the blocks it names.
+    /// Starts an encoder that retains the blocks it names. Only a [`GpuPool`]'s has intermediates.
     pub fn encoder(&self) -> Encoder {
-        Encoder::new(&self.0.storage)
+        Encoder::new(Recording::of_blocks(&self.0))
     }
 
     /// The length of each block.
     pub fn block_bytes(&self) -> u64 {
         self.0.layout.block_bytes
+    }
+
+    /// From the start of one block to the start of the next.
+    pub fn stride_bytes(&self) -> u64 {
+        self.0.layout.stride_bytes
     }
 
     /// What each block's offset is a multiple of.
@@ -123,10 +163,8 @@ impl GpuBlockPool {
     }
 
     fn tensor<T: Pod>(&self, claimed: Claimed) -> GpuTensor<T> {
-        let element_bytes = size_of::<T>() as u64;
-        let len = self.block_bytes().checked_div(element_bytes).unwrap_or(0).min(usize::MAX as u64);
-        let owner = Owner::Block(Arc::clone(&self.0), claimed);
-        GpuTensor::new(Region::new(owner, len * element_bytes), len as usize)
+        let owner = Owner::Block(Block { arena: Arc::clone(&self.0), claimed });
+        GpuTensor::filling(owner, self.block_bytes())
     }
 }
 
@@ -196,7 +234,7 @@ impl GpuBlockPoolBuilder {
         blocks: impl FnOnce(&BlockLayout) -> u64,
     ) -> Result<GpuBlockPool, GpuError> {
         let storage = Buffers::new(self.settings)?;
-        let layout = BlockLayout::new(storage.check_tensor(self.block_bytes)?, storage.alignment)?;
+        let layout = BlockLayout::new(storage.check_binding(self.block_bytes)?, storage.alignment)?;
         let (capacity, bytes) = layout.arena(blocks(&layout))?;
         let buffer = storage.create(bytes)?;
         let free = FreeBlocks::new(capacity)?;

@@ -1,36 +1,38 @@
 //! The device and queue that sibling pools share, with wgpu's failures turned into errors.
 
 use std::{
+    fmt, future,
     panic::resume_unwind,
-    pin::pin,
     sync::{Arc, atomic::Ordering::Relaxed},
-    task::{self, Poll, Waker},
+    task::Poll,
 };
-
-use wgpu::{BufferSlice, BufferUsages, ErrorFilter};
 
 use super::{
-    GpuError,
+    GpuError, has_failed,
+    late::LateErrors,
+    scope::{self, Scopes},
     spares::{Create, Spares},
+    submit,
+    wgpu::{self, BufferSlice, BufferUsages, SubmissionIndex},
 };
-use crate::{
-    error::{AllocError, StorageError, StorageErrorKind},
-    sync::{AtomicBool, AtomicU64, catch_panic},
-};
+use crate::sync::{AtomicBool, AtomicU64, catch_panic};
 
 /// Up to here, writing zeros is cheaper than submitting a clear.
 const MAX_WRITTEN_ZEROS: u64 = 64 << 10;
-/// wgpu holds each upload until the next submit, and loses the device if that exhausts memory.
-const MAX_PENDING_BYTES: u64 = 64 << 20;
+/// wgpu holds each upload until its submit is done, and loses the device if that exhausts memory.
+const MAX_PENDING_BYTES: u64 = 32 << 20;
+/// A longer upload goes in pieces.
+const PIECE_BYTES: usize = 16 << 20;
 /// What a small upload holds all the same.
 const MIN_UPLOAD_BYTES: u64 = 4 << 10;
 
 /// The atomics only steer, and publish nothing.
-#[derive(Debug)]
 pub(super) struct Context {
     pub(super) device: wgpu::Device,
     queue: wgpu::Queue,
     pub(super) spares: Spares,
+    /// Only on WebGPU.
+    pub(super) late: Option<Arc<LateErrors>>,
     lost: AtomicBool,
     pending_bytes: AtomicU64,
     buffers_created: AtomicU64,
@@ -38,10 +40,13 @@ pub(super) struct Context {
 
 impl Context {
     pub(super) fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Arc<Self> {
+        let is_webgpu = cfg!(target_family = "wasm")
+            && device.adapter_info().backend == wgpu::Backend::BrowserWebGpu;
         Arc::new(Self {
             device: device.clone(),
             queue: queue.clone(),
             spares: Spares::default(),
+            late: is_webgpu.then(Arc::default),
             lost: AtomicBool::new(false),
             pending_bytes: AtomicU64::new(0),
             buffers_created: AtomicU64::new(0),
@@ -59,30 +64,43 @@ impl Context {
         GpuError::DeviceLost
     }
 
+    /// Fails while a browser's error stands.
+    pub(super) fn check_late(&self) -> Result<(), GpuError> {
+        self.late.as_deref().map_or(Ok(()), LateErrors::check)
+    }
+
+    /// The number of the next call whose error would come late.
+    pub(super) fn next_call(&self) -> u64 {
+        self.late.as_deref().map_or(0, LateErrors::next_call)
+    }
+
+    /// Waits for the errors of all calls so far, and takes them.
+    pub(super) fn take_late(&self) -> impl Future<Output = Result<(), GpuError>> + Send + use<> {
+        let (late, end) = (self.late.clone(), self.next_call());
+        future::poll_fn(move |task| {
+            late.as_ref().map_or(Poll::Ready(Ok(())), |late| late.poll(0..end, task.waker()))
+        })
+    }
+
     pub(super) fn buffers_created(&self) -> u64 {
         self.buffers_created.load(Relaxed)
     }
 
-    /// Runs `work` so that what wgpu reports is an error here, and not a panic.
-    pub(super) fn guard<R>(&self, work: impl FnOnce() -> R) -> Result<R, GpuError> {
-        let memory = self.device.push_error_scope(ErrorFilter::OutOfMemory);
-        let validation = self.device.push_error_scope(ErrorFilter::Validation);
+    /// Runs `work` so that what wgpu reports is an error here, or in a browser a late one.
+    fn guard<R>(&self, work: impl FnOnce() -> R) -> Result<R, GpuError> {
+        let scopes = Scopes::push(&self.device);
         let result = work();
-        // Natively the answer is ready at once. A browser's comes too late to be of use.
-        let [rejected, exhausted] = [validation, memory].map(|scope| {
-            match pin!(scope.pop()).poll(&mut task::Context::from_waker(Waker::noop())) {
-                Poll::Ready(error) => error,
-                Poll::Pending => None,
-            }
-        });
-        match (exhausted, rejected) {
-            (Some(_), _) => Err(GpuError::Alloc(AllocError::Storage(StorageError::fixed(
-                StorageErrorKind::OutOfMemory,
-                "the device is out of memory",
-            )))),
-            (None, Some(error)) => Err(GpuError::Rejected(error.to_string())),
-            (None, None) => Ok(result),
+        match &self.late {
+            Some(late) => late.expect(Box::pin(scopes.pop())),
+            None => scope::now(scopes.pop()).map_or(Ok(()), Err)?,
         }
+        Ok(result)
+    }
+
+    /// Like `guard`, for a call that can only fail with a later submit or a lost device. A scope would
+    /// make it several times as dear in a browser, which has its own console for the message.
+    pub(super) fn guard_natively<R>(&self, work: impl FnOnce() -> R) -> Result<R, GpuError> {
+        if self.late.is_some() { Ok(work()) } else { self.guard(work) }
     }
 
     pub(super) fn create_buffer(
@@ -104,24 +122,49 @@ impl Context {
         self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some(label) })
     }
 
-    /// Submits all of `encoders` or, if one is invalid, none.
+    /// Submits all of `encoders` or, if one is invalid, none. Only WebGPU gives no index.
     pub(super) fn submit(
         &self,
         encoders: impl IntoIterator<Item = wgpu::CommandEncoder>,
-    ) -> Result<wgpu::SubmissionIndex, GpuError> {
-        let commands: Vec<_> =
-            self.guard(|| encoders.into_iter().map(wgpu::CommandEncoder::finish).collect())?;
+    ) -> Result<Option<SubmissionIndex>, GpuError> {
+        let finish = || encoders.into_iter().map(wgpu::CommandEncoder::finish).collect::<Vec<_>>();
         self.pending_bytes.store(0, Relaxed);
-        let mut submission = None;
+        if self.late.is_some() {
+            self.check_alive()?;
+            return self.guard(|| submit(&self.queue, finish()));
+        }
+        let (commands, mut index) = (self.guard(finish)?, None);
         // Once the commands are in, what wgpu reports comes from a user's callbacks.
-        let reported = self.guard(|| submission = self.queue.submit(commands));
-        submission.ok_or_else(|| reported.err().unwrap_or_else(|| self.lose()))
+        let reported = self.guard(|| index = submit(&self.queue, commands)).err();
+        match index.is_none() || has_failed(&self.device, reported.as_ref()) {
+            true => Err(reported.unwrap_or_else(|| self.lose())),
+            false => Ok(index),
+        }
     }
 
-    /// Queues `bytes` for `target`, and zeros for the rest of it.
+    /// Queues `bytes` for `target`, and zeros for the rest of it, which is less than a piece.
     pub(super) fn write(&self, target: BufferSlice<'_>, bytes: &[u8]) -> Result<(), GpuError> {
-        let Some(size) = wgpu::BufferSize::new(target.size()) else { return Ok(()) };
-        let written = self.guard(|| {
+        let (mut target, mut bytes) = (target, bytes);
+        while bytes.len() > PIECE_BYTES {
+            let (piece, rest) = bytes.split_at(PIECE_BYTES);
+            let flushed = self.write_piece(target.slice(..PIECE_BYTES as u64), piece)?;
+            // The staging memory comes back only when the device is done with it.
+            if let Some(submission) = flushed.filter(|_| !cfg!(target_family = "wasm")) {
+                self.wait(&submission)?;
+            }
+            (target, bytes) = (target.slice(PIECE_BYTES as u64..), rest);
+        }
+        self.write_piece(target, bytes).map(drop)
+    }
+
+    /// Returns the submission, if so much was pending that it made one.
+    fn write_piece(
+        &self,
+        target: BufferSlice<'_>,
+        bytes: &[u8],
+    ) -> Result<Option<SubmissionIndex>, GpuError> {
+        let Some(size) = wgpu::BufferSize::new(target.size()) else { return Ok(None) };
+        let written = self.guard_natively(|| {
             let mut view = self.queue.write_buffer_with(target.buffer(), target.offset(), size)?;
             view.slice(..bytes.len()).copy_from_slice(bytes);
             view.slice(bytes.len()..).fill(0);
@@ -129,10 +172,10 @@ impl Context {
         })?;
         written.ok_or_else(|| self.lose())?;
         let held = size.get().max(MIN_UPLOAD_BYTES);
-        if self.pending_bytes.fetch_add(held, Relaxed) + held > MAX_PENDING_BYTES {
-            self.submit([])?;
+        match self.pending_bytes.fetch_add(held, Relaxed) + held >= MAX_PENDING_BYTES {
+            true => self.submit([]),
+            false => Ok(None),
         }
-        Ok(())
     }
 
     /// Clears `target` in the queue's order at once. A clear left for later could wipe an upload.
@@ -146,7 +189,7 @@ impl Context {
     }
 
     /// Blocks until a submission is done, and runs the callbacks that are due.
-    pub(super) fn wait(&self, submission: &wgpu::SubmissionIndex) -> Result<(), GpuError> {
+    pub(super) fn wait(&self, submission: &SubmissionIndex) -> Result<(), GpuError> {
         let wait =
             wgpu::PollType::Wait { submission_index: Some(submission.clone()), timeout: None };
         let mut outcome = Ok(());
@@ -171,5 +214,11 @@ impl Create for Context {
         usage: wgpu::BufferUsages,
     ) -> Result<wgpu::Buffer, GpuError> {
         self.create_buffer(label, bytes, usage)
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("device", &self.device).finish_non_exhaustive()
     }
 }

@@ -1,101 +1,184 @@
-//! Encoders and passes that retain the tensors they name.
-//!
-//! Once commands are submitted their memory can be reused at once: the queue runs whatever a new
-//! owner uploads or submits after them. So tensors are held up to the submit, and need no callback.
+//! An encoder that retains the tensors it names.
 
 use std::{
+    borrow::Cow,
     fmt, iter,
     ops::{Deref, DerefMut},
     sync::Arc,
 };
 
 use bytemuck::Pod;
-use wgpu::BufferSlice;
 
 use super::{
-    AnyTensor, BindGroup, GpuError, GpuTensor, ReadBack, context::Context, error::check_lengths,
-    region::Region, storage::Buffers, tensor::sealed::Sealed as _,
+    AnyTensor, Bind, GpuError, GpuTensor, Pass, Placed, ReadBack, Temp,
+    cache::Layout,
+    error::check_lengths,
+    memory::Owner,
+    pass::Held,
+    placed::Rule,
+    recording::{NO_POOL, Recording},
+    region::Region,
+    tensor::sealed::Sealed as _,
+    wgpu::{self, BufferSlice, CommandEncoder, ComputePass, SubmissionIndex},
 };
 
-/// A `wgpu::CommandEncoder` that keeps each tensor it names from being reused until it is submitted
-/// or dropped. It dereferences to wgpu's encoder, for any other command.
+/// A `wgpu::CommandEncoder` that keeps each tensor it names from others until it is submitted or
+/// dropped. It dereferences to wgpu's encoder, for any other command. The [module](super::super) has
+/// an example.
 ///
-/// ```
-/// # let (device, queue) = testkit::gpu::noop(32);
-/// let pool = tensorpool::wgpu_31::GpuPool::new(&device, &queue)?;
-/// let (from, to) = (pool.copied(&[1.0_f32, 2.0])?, pool.scratch(2)?);
-/// let mut encoder = pool.encoder();
-/// encoder.copy(&from, &to)?;
-/// drop(from);
-/// encoder.submit()?;
-/// assert_eq!(to.read()?, [1.0, 2.0]);
-/// # Ok::<(), tensorpool::wgpu_31::GpuError>(())
-/// ```
+/// It keeps one compute pass open from each [`dispatch`](Self::dispatch) to the next, and ends it for
+/// any command that needs that. So a runtime stores the encoder, and no pass.
 #[must_use = "nothing runs until the encoder is submitted"]
 pub struct Encoder {
-    inner: wgpu::CommandEncoder,
-    retained: Retained,
+    pass: Option<ComputePass<'static>>,
+    inner: CommandEncoder,
+    recording: Recording,
 }
 
-struct Retained {
-    context: Arc<Context>,
-    tensors: Vec<Region>,
-    groups: Vec<BindGroup>,
-}
-
-impl Retained {
-    fn tensor<'t>(
-        &mut self,
-        tensor: &'t dyn AnyTensor,
-    ) -> Result<Option<BufferSlice<'t>>, GpuError> {
-        let region = tensor.region();
-        region.check_member(&self.context)?;
-        let slice = region.copyable()?;
-        self.tensors.push(region.clone());
-        Ok(slice.map(|(slice, _)| slice))
-    }
-
-    fn group(
-        &mut self,
-        group: &BindGroup,
-        dynamic: &[&dyn AnyTensor],
-    ) -> Result<Vec<u32>, GpuError> {
-        let offsets = group.offsets(&self.context, dynamic)?;
-        self.tensors.extend(dynamic.iter().map(|tensor| tensor.region().clone()));
-        self.groups.push(group.clone());
-        Ok(offsets)
-    }
-}
-
+/// Recording.
 impl Encoder {
-    pub(super) fn new(Buffers { context, label, .. }: &Buffers) -> Self {
-        let retained =
-            Retained { context: Arc::clone(context), tensors: Vec::new(), groups: Vec::new() };
-        Self { inner: context.encoder(label), retained }
+    pub(super) fn new(recording: Recording) -> Self {
+        let inner = recording.context().encoder(&recording.source.storage().label);
+        Self { pass: None, inner, recording }
     }
 
-    /// Retains a tensor, and returns its range for any of wgpu's commands *on this encoder*, or `None`
-    /// if it is empty.
+    /// An intermediate of `len` floats. It gets its memory, or fails to, in the command that first
+    /// writes to it.
+    #[inline]
+    pub fn temp(&mut self, len: usize) -> Temp {
+        self.temp_of(len)
+    }
+
+    /// Like [`temp`](Self::temp), for any plain element type.
+    #[inline]
+    pub fn temp_of<T: Pod>(&mut self, len: usize) -> Temp<T> {
+        self.recording.temp(len)
+    }
+
+    /// Records a dispatch of `pipeline`, with `bindings` as its group 0. For more groups or indirect
+    /// arguments, use [`compute_pass`](Self::compute_pass).
+    ///
+    /// An input that shares a buffer with a tensor that is written is first copied to an intermediate.
+    /// A new [`Temp`] or a [dedicated](super::GpuPool::dedicated) tensor never needs that.
     ///
     /// # Errors
     ///
-    /// [`GpuError::ForeignHandle`] or [`GpuError::Misaligned`].
+    /// [`GpuError::Alloc`] if an intermediate cannot be had or a tensor is larger than a binding;
+    /// [`GpuError::Rejected`] if the bindings do not match the pipeline; [`GpuError::ForeignHandle`],
+    /// [`GpuError::Unsubmitted`], [`GpuError::Unwritten`] or [`GpuError::Misaligned`] for a tensor that
+    /// cannot be used. Nothing is dispatched, and the encoder can go on.
+    pub fn dispatch(
+        &mut self,
+        pipeline: &wgpu::ComputePipeline,
+        bindings: &[Bind<'_>],
+        [x, y, z]: [u32; 3],
+    ) -> Result<(), GpuError> {
+        let group = match self.recording.bind(&Layout::Of(Cow::Borrowed(pipeline)), bindings) {
+            Err(error @ GpuError::SharedBuffer { read, .. }) => {
+                let Bind::Read(input) = bindings[read as usize] else { return Err(error) };
+                // Copying all of an arena for each dispatch would be no service.
+                if matches!(input.region().share.owner(), Some(Owner::Arena(..)))
+                    || self.recording.source.recycler().is_none()
+                {
+                    return Err(error);
+                }
+                let copy = self.copy_apart(input.region(), bindings)?;
+                let mut bindings = bindings.to_vec();
+                bindings[read as usize] = Bind::Read(&copy);
+                return self.dispatch(pipeline, &bindings, [x, y, z]);
+            }
+            group => group?,
+        };
+        let mut pass = self.compute_pass(&Default::default());
+        let pass = &mut **pass;
+        pass.set_pipeline(pipeline);
+        pass.set_bind_group(0, &group, &[]);
+        pass.dispatch_workgroups(x, y, z);
+        Ok(())
+    }
+
+    /// A copy of `input` in none of the buffers that `bindings` write to.
+    fn copy_apart(&mut self, input: &Region, bindings: &[Bind<'_>]) -> Result<Temp<u8>, GpuError> {
+        let copy = self.temp_of::<u8>(input.bytes as usize);
+        self.end_pass();
+        let outputs =
+            bindings.iter().filter_map(Bind::tensor).filter(|&(_, is_written)| is_written);
+        let outputs: Vec<_> = outputs.filter_map(|(region, _)| Some(&**region.memory()?)).collect();
+        self.recording.write(copy.region(), &outputs)?;
+        self.copy_region(input, copy.region()).map(|()| copy)
+    }
+
+    /// The compute pass that is open, or a new one made with `descriptor`. It stays open when the
+    /// result is dropped, with its pipeline and groups, up to the next command outside a pass.
+    /// [`dispatch`](Self::dispatch) uses it too: set the pipeline and group 0 again after that.
+    #[inline]
+    pub fn compute_pass(
+        &mut self,
+        descriptor: &wgpu::ComputePassDescriptor<'_>,
+    ) -> Pass<'_, &mut ComputePass<'static>> {
+        let pass = self.pass.get_or_insert_with(|| {
+            self.recording.bound.clear();
+            self.inner.begin_compute_pass(descriptor).forget_lifetime()
+        });
+        Pass::new(pass, Held::Encoders(&mut self.recording))
+    }
+
+    /// Begins a compute pass whose bind groups this encoder retains.
+    pub fn begin_compute_pass(
+        &mut self,
+        descriptor: &wgpu::ComputePassDescriptor<'_>,
+    ) -> Pass<'_, ComputePass<'_>> {
+        self.end_pass();
+        Pass::new(self.inner.begin_compute_pass(descriptor), Held::Encoders(&mut self.recording))
+    }
+
+    /// Begins a render pass whose bind groups this encoder retains.
+    pub fn begin_render_pass(
+        &mut self,
+        descriptor: &wgpu::RenderPassDescriptor<'_>,
+    ) -> Pass<'_, wgpu::RenderPass<'_>> {
+        self.end_pass();
+        Pass::new(self.inner.begin_render_pass(descriptor), Held::Encoders(&mut self.recording))
+    }
+
+    fn end_pass(&mut self) {
+        self.pass = None;
+        self.recording.bound.clear();
+    }
+
+    /// Retains a tensor up to the submit, and returns its range for any of wgpu's commands *on this
+    /// encoder*, or `None` if it is empty. A new [`Temp`] gets its memory.
+    ///
+    /// # Errors
+    ///
+    /// [`GpuError::ForeignHandle`], [`GpuError::Unsubmitted`] or [`GpuError::Misaligned`]; or
+    /// [`GpuError::Alloc`] for a new [`Temp`].
     pub fn retain<'t>(
         &mut self,
         tensor: &'t dyn AnyTensor,
     ) -> Result<Option<BufferSlice<'t>>, GpuError> {
-        self.retained.tensor(tensor)
+        self.recording.retain(tensor)
     }
 
     /// Records a copy between any two tensors of one size, even if they share a buffer or overlap.
     ///
     /// # Errors
     ///
-    /// As [`retain`](Self::retain), or [`GpuError::LengthMismatch`]. A copy within one buffer goes
-    /// through a small spare one, and fails if the device cannot provide that.
+    /// As [`retain`](Self::retain), [`GpuError::Unwritten`] or [`GpuError::LengthMismatch`]. A copy
+    /// within one buffer goes through a small spare one, and fails if the device cannot provide that.
     pub fn copy(&mut self, from: &dyn AnyTensor, to: &dyn AnyTensor) -> Result<(), GpuError> {
-        check_lengths(to.region().bytes, from.region().bytes)?;
-        let (Some(from), Some(to)) = (self.retain(from)?, self.retain(to)?) else { return Ok(()) };
+        self.copy_region(from.region(), to.region())
+    }
+
+    fn copy_region(&mut self, from: &Region, to: &Region) -> Result<(), GpuError> {
+        check_lengths(to.bytes, from.bytes)?;
+        self.end_pass();
+        let recording = &mut self.recording;
+        let input = recording.read(from)?;
+        recording.write(to, input.as_slice())?;
+        let (Some(from), Some(to)) = (recording.copyable(from)?, recording.copyable(to)?) else {
+            return Ok(());
+        };
         let (buffer, bytes) = (from.buffer(), from.size());
         if buffer != to.buffer() {
             self.inner.copy_buffer_to_buffer(
@@ -107,7 +190,7 @@ impl Encoder {
             );
             return Ok(());
         }
-        let context = &*self.retained.context;
+        let context = &**recording.context();
         let bounce = context.spares.bounce(context, bytes)?;
         let pieces = bytes.div_ceil(bounce.size());
         for step in 0..pieces {
@@ -127,45 +210,87 @@ impl Encoder {
     ///
     /// As [`retain`](Self::retain).
     pub fn zero(&mut self, tensor: &dyn AnyTensor) -> Result<(), GpuError> {
-        if let Some(slice) = self.retain(tensor)? {
+        self.end_pass();
+        self.recording.write(tensor.region(), &[])?;
+        if let Some(slice) = self.recording.copyable(tensor.region())? {
             self.inner.clear_buffer(slice.buffer(), slice.offset(), Some(slice.size()));
         }
         Ok(())
     }
 
-    /// Begins a compute pass whose bind groups this encoder retains.
-    pub fn begin_compute_pass(
-        &mut self,
-        descriptor: &wgpu::ComputePassDescriptor<'_>,
-    ) -> Pass<'_, wgpu::ComputePass<'_>> {
-        Pass { inner: self.inner.begin_compute_pass(descriptor), retained: &mut self.retained }
+    /// Makes `tensor` *at least* `len` long, as for a KV cache. New elements are zero.
+    ///
+    /// One that is too short moves to a [dedicated](super::GpuPool::dedicated) buffer, of twice its
+    /// length if the limits allow. So its length seldom changes, and its bind groups stay cached. The
+    /// move is a recorded copy: it comes after any upload, and other handles keep the old memory.
+    ///
+    /// ```
+    /// # let (device, queue) = testkit::gpu::noop(32);
+    /// let pool = tensorpool::wgpu_31::GpuPool::new(&device, &queue)?;
+    /// let (mut cache, mut encoder) = (pool.copied(&[1_u32, 2])?, pool.encoder());
+    /// encoder.grow(&mut cache, 3)?;
+    /// assert_eq!(encoder.submit_and_read(&cache).wait()?, [1, 2, 0, 0]);
+    /// # Ok::<(), tensorpool::wgpu_31::GpuError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`GpuError::Alloc`]; [`GpuError::Misaligned`] unless the tensor has a multiple of four bytes; or
+    /// as [`copy`](Self::copy). The tensor is then unchanged.
+    pub fn grow<T: Pod>(&mut self, tensor: &mut GpuTensor<T>, len: usize) -> Result<(), GpuError> {
+        if len <= tensor.len() {
+            return Ok(());
+        }
+        let pool = &self.recording.source.recycler().ok_or(NO_POOL)?.stream.pool;
+        let bindable = pool.storage().max_binding_bytes().checked_div(size_of::<T>() as u64);
+        let doubled = (tensor.len() as u64).saturating_mul(2).min(bindable.unwrap_or(0)) as usize;
+        let placed = Placed::new(pool, Rule::Dedicated);
+        // The next move must end on a multiple of four bytes.
+        let unit = if size_of::<T>().is_multiple_of(4) { 1 } else { 4 };
+        let zeroed =
+            |len: usize| placed.zeroed_of(len.checked_next_multiple_of(unit).unwrap_or(len));
+        let grown = zeroed(doubled.max(len)).or_else(|_| zeroed(len))?;
+        self.copy(tensor, &grown.slice(..tensor.len())?)?;
+        *tensor = grown;
+        Ok(())
     }
+}
 
-    /// Begins a render pass whose bind groups this encoder retains.
-    pub fn begin_render_pass(
-        &mut self,
-        descriptor: &wgpu::RenderPassDescriptor<'_>,
-    ) -> Pass<'_, wgpu::RenderPass<'_>> {
-        Pass { inner: self.inner.begin_render_pass(descriptor), retained: &mut self.retained }
-    }
-
-    /// Submits the commands to the pool's queue, and lets the tensors go. It does not wait for the device.
+/// Submitting. None of these waits for the device.
+impl Encoder {
+    /// Submits the commands to the pool's queue, and lets the tensors go.
     ///
     /// # Errors
     ///
     /// [`GpuError::Rejected`] if a command is invalid, and then none runs; or [`GpuError::DeviceLost`].
-    pub fn submit(self) -> Result<wgpu::SubmissionIndex, GpuError> {
-        self.submit_with([])
+    /// A browser says so [later](super::GpuPool::check).
+    pub fn commit(self) -> Result<(), GpuError> {
+        Self::submit_all([self]).map(drop)
+    }
+
+    /// Like [`submit_and_read`](Self::submit_and_read), for an intermediate.
+    pub fn commit_and_read<T: Pod>(self, temp: &Temp<T>) -> ReadBack<T> {
+        self.submit_and_read(&temp.0)
     }
 
     /// Submits the commands with a read-back of `tensor` at their end, which saves a submit. The
-    /// errors of both come with the result.
+    /// errors of both come with the result, in a browser too.
     pub fn submit_and_read<T: Pod>(mut self, tensor: &GpuTensor<T>) -> ReadBack<T> {
-        match self.retain(tensor) {
-            Ok(Some(_)) => ReadBack::start(tensor.region(), tensor.len(), Some(self.inner)),
-            Ok(None) => ReadBack::ready(self.submit().map(drop), tensor.len()),
-            Err(error) => ReadBack::ready(Err(error), 0),
-        }
+        let (region, context) = (tensor.region(), Arc::clone(self.recording.context()));
+        let source = self.recording.read(region).and_then(|_| self.recording.copyable(region));
+        ReadBack::after(&context, source, tensor.len(), |copy| {
+            copy(&mut self);
+            Self::submit_all([self])
+        })
+    }
+
+    /// Like [`commit`](Self::commit), with wgpu's index of the submission.
+    ///
+    /// # Errors
+    ///
+    /// As [`commit`](Self::commit). On WebGPU, [`GpuError::NoSubmissionIndex`] with wgpu 31.
+    pub fn submit(self) -> Result<SubmissionIndex, GpuError> {
+        self.submit_with([])
     }
 
     /// Submits these commands and then those of `later`, in one call to wgpu.
@@ -176,19 +301,34 @@ impl Encoder {
     pub fn submit_with(
         self,
         later: impl IntoIterator<Item = Self>,
-    ) -> Result<wgpu::SubmissionIndex, GpuError> {
-        let (encoders, retained): (Vec<_>, Vec<_>) =
-            iter::once(self).chain(later).map(|Self { inner, retained }| (inner, retained)).unzip();
-        let context = &retained[0].context;
-        if retained.iter().any(|other| !Arc::ptr_eq(&other.context, context)) {
-            return Err(GpuError::ForeignHandle);
+    ) -> Result<SubmissionIndex, GpuError> {
+        Self::submit_all(iter::once(self).chain(later))?.ok_or(GpuError::NoSubmissionIndex)
+    }
+
+    fn submit_all(
+        encoders: impl IntoIterator<Item = Self>,
+    ) -> Result<Option<SubmissionIndex>, GpuError> {
+        let (commands, mut recordings): (Vec<_>, Vec<_>) =
+            encoders.into_iter().map(Self::into_parts).unzip();
+        let context = recordings[0].context();
+        context.check_late()?;
+        for recording in &recordings {
+            recording.source.storage().check_member(context)?;
+            recording.upload_uniforms()?;
         }
-        context.submit(encoders)
+        let index = context.submit(commands)?;
+        recordings.iter_mut().for_each(Recording::mark_submitted);
+        Ok(index)
+    }
+
+    pub(super) fn into_parts(mut self) -> (CommandEncoder, Recording) {
+        self.end_pass();
+        (self.inner, self.recording)
     }
 }
 
 impl Deref for Encoder {
-    type Target = wgpu::CommandEncoder;
+    type Target = CommandEncoder;
 
     fn deref(&self) -> &Self::Target {
         &self.inner
@@ -197,6 +337,7 @@ impl Deref for Encoder {
 
 impl DerefMut for Encoder {
     fn deref_mut(&mut self) -> &mut Self::Target {
+        self.end_pass();
         &mut self.inner
     }
 }
@@ -204,81 +345,5 @@ impl DerefMut for Encoder {
 impl fmt::Debug for Encoder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Encoder").field(&self.inner).finish()
-    }
-}
-
-/// A compute or render pass of an [`Encoder`]. It dereferences to wgpu's pass, for pipelines,
-/// dispatches and all else, and ends when it is dropped.
-pub struct Pass<'a, P> {
-    inner: P,
-    retained: &'a mut Retained,
-}
-
-impl<P> Pass<'_, P> {
-    /// As [`Encoder::retain`], for indirect arguments, vertices or indices.
-    ///
-    /// # Errors
-    ///
-    /// As [`Encoder::retain`].
-    pub fn retain<'t>(
-        &mut self,
-        tensor: &'t dyn AnyTensor,
-    ) -> Result<Option<BufferSlice<'t>>, GpuError> {
-        self.retained.tensor(tensor)
-    }
-}
-
-impl Pass<'_, wgpu::ComputePass<'_>> {
-    /// Sets a bind group, with a tensor for each of its dynamic entries in the order of their binding
-    /// numbers, and retains them all. For a plain `wgpu::BindGroup`, call `(*pass).set_bind_group`.
-    ///
-    /// # Errors
-    ///
-    /// [`GpuError::ForeignHandle`], [`GpuError::DynamicMismatch`] or [`GpuError::Misaligned`].
-    pub fn set_bind_group(
-        &mut self,
-        index: u32,
-        group: &BindGroup,
-        dynamic: &[&dyn AnyTensor],
-    ) -> Result<(), GpuError> {
-        self.inner.set_bind_group(index, &group.0.group, &self.retained.group(group, dynamic)?);
-        Ok(())
-    }
-}
-
-impl Pass<'_, wgpu::RenderPass<'_>> {
-    /// As for a compute pass.
-    ///
-    /// # Errors
-    ///
-    /// As for a compute pass.
-    pub fn set_bind_group(
-        &mut self,
-        index: u32,
-        group: &BindGroup,
-        dynamic: &[&dyn AnyTensor],
-    ) -> Result<(), GpuError> {
-        self.inner.set_bind_group(index, &group.0.group, &self.retained.group(group, dynamic)?);
-        Ok(())
-    }
-}
-
-impl<P> Deref for Pass<'_, P> {
-    type Target = P;
-
-    fn deref(&self) -> &P {
-        &self.inner
-    }
-}
-
-impl<P> DerefMut for Pass<'_, P> {
-    fn deref_mut(&mut self) -> &mut P {
-        &mut self.inner
-    }
-}
-
-impl<P: fmt::Debug> fmt::Debug for Pass<'_, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Pass").field(&self.inner).finish()
     }
 }

@@ -46,6 +46,29 @@ pub enum GpuError {
     DynamicMismatch(&'static str),
     /// wgpu rejected a command or a bind group, with this message.
     Rejected(String),
+    /// The [`Temp`](super::Temp) is for the commands of its own encoder until that is submitted.
+    Unsubmitted,
+    /// No command has written to the [`Temp`](super::Temp).
+    Unwritten,
+    /// wgpu does not let one dispatch read from a buffer and write to it.
+    #[non_exhaustive]
+    SharedBuffer {
+        /// The number of the binding that is read.
+        read: u32,
+        /// The number of the binding that is written.
+        written: u32,
+    },
+    /// The tensor's bytes are no whole number of the other type's elements.
+    #[non_exhaustive]
+    Cast {
+        /// The size of the tensor.
+        bytes: u64,
+        /// The size of one such element.
+        element_bytes: u64,
+    },
+    /// The commands were submitted, but WebGPU has no index for that: use
+    /// [`Encoder::commit`](super::Encoder::commit).
+    NoSubmissionIndex,
 }
 
 impl From<AllocError> for GpuError {
@@ -78,6 +101,20 @@ impl fmt::Display for GpuError {
             Self::Shared => f.write_str("the tensor cannot grow while another handle shares it"),
             Self::DynamicMismatch(cause) => write!(f, "bad dynamic offsets: {cause}"),
             Self::Rejected(message) => write!(f, "wgpu rejected it: {message}"),
+            Self::Unsubmitted => f.write_str(
+                "an intermediate is only for the commands of its own encoder, until that is submitted",
+            ),
+            Self::Unwritten => f.write_str("no command has written to the intermediate"),
+            Self::SharedBuffer { read, written } => write!(
+                f,
+                "binding {read} is read and binding {written} is written, and they are in one buffer"
+            ),
+            Self::Cast { bytes, element_bytes } => {
+                write!(f, "{bytes} bytes are no whole number of {element_bytes}-byte elements")
+            }
+            Self::NoSubmissionIndex => f.write_str(
+                "the commands were submitted, but WebGPU has no submission index: use `commit`",
+            ),
         }
     }
 }

@@ -1,30 +1,49 @@
-#![doc = include_str!("../../docs/wgpu.md")]
+//! The wgpu face, compiled once for each version. `version_*.rs` has what differs.
+//!
+//! A tensor is a `region` of some `memory`, from a `pool` or a `block_pool`. An `encoder` or a `pass`
+//! notes in its `recording` what its commands name, and so decides when that can be reused. A
+//! `context` makes the calls to wgpu that can fail.
 
+mod bind;
 mod bind_group;
 mod block_pool;
+mod borrowed;
+mod cache;
 mod context;
 mod encoder;
 mod error;
-mod owner;
+mod late;
+mod memory;
+mod pass;
 mod placed;
 mod pool;
 mod read;
+mod recording;
+mod recycler;
 mod region;
+pub(super) mod scope;
 mod share;
 mod spares;
 mod storage;
+mod temp;
 mod tensor;
+mod uniforms;
 
 pub use self::{
+    bind::Bind,
     bind_group::{BindGroup, BindGroupBuilder},
     block_pool::{GpuBlockPool, GpuBlockPoolBuilder},
-    encoder::{Encoder, Pass},
+    borrowed::BorrowedEncoder,
+    encoder::Encoder,
     error::GpuError,
+    pass::{AnyPass, Pass},
     placed::Placed,
     pool::{GpuPool, GpuPoolBuilder},
     read::ReadBack,
+    temp::Temp,
     tensor::{AnyTensor, GpuTensor},
 };
+use super::{has_failed, submit, wgpu};
 
 /// The limits to request for a device: wgpu's defaults where `adapter` has them, with its finest
 /// alignments and its largest buffers and storage bindings.

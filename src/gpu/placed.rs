@@ -3,20 +3,23 @@
 use std::fmt;
 
 use bytemuck::Pod;
-
-use super::{
-    AnyTensor, GpuError, GpuTensor, owner::Owner, region::Region, storage::Buffers,
-    tensor::bytes_of,
-};
+use smallvec::SmallVec;
 
 #[cfg(doc)]
 use super::GpuPool;
-use crate::api::offset_pool::OffsetPool;
+use super::{
+    AnyTensor, GpuError, GpuTensor, memory::Owner, region::Region, share::Share, storage::Buffers,
+    tensor::bytes_of,
+};
+use crate::{
+    api::offset_pool::{Allocation, OffsetPool},
+    engine::Placement,
+};
 
 /// A [`GpuPool`] restricted to some buffers, by [`GpuPool::apart_from`] or [`GpuPool::dedicated`].
 ///
 /// Its methods are the pool's. They also fail with [`GpuError::ForeignHandle`] for an input from
-/// another pool.
+/// another pool, or [`GpuError::Unsubmitted`].
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Placed<'a> {
@@ -72,22 +75,30 @@ impl<'a> Placed<'a> {
             return Ok(Region::default());
         }
         storage.context.check_alive()?;
-        storage.check_tensor(bytes)?;
         let allocation = match self.rule {
-            Rule::Anywhere => pool.allocate(bytes),
-            Rule::Dedicated => pool.allocate_dedicated(bytes),
+            Rule::Anywhere => {
+                pool.allocate_for(None, storage.check_binding(bytes)?, Placement::Apart(&[]))
+            }
+            Rule::Dedicated => pool.allocate_for(None, bytes, Placement::Dedicated),
             Rule::Apart(inputs) => {
                 let regions = inputs.iter().map(|input| input.region());
-                regions.clone().try_for_each(|region| region.check_member(&storage.context))?;
-                let ranges = regions.filter_map(|region| match region.owner.as_deref()? {
-                    Owner::Range(range) => Some(range),
-                    Owner::Block(..) => None,
-                });
-                pool.allocate_apart(bytes, ranges)
+                regions.clone().try_for_each(|region| region.check_usable(&storage.context))?;
+                let avoid =
+                    segments_of(pool, regions.filter_map(|region| region.share.owner()?.range()));
+                pool.allocate_for(None, storage.check_binding(bytes)?, Placement::Apart(&avoid))
             }
         };
-        Ok(Region::new(Owner::Range(allocation.map_err(Buffers::reword)?), bytes))
+        let owner = Owner::Range(allocation.map_err(Buffers::reword)?);
+        Ok(Region::new(Share::sole(owner), bytes))
     }
+}
+
+/// The numbers of the pool's buffers that `tensors` lie in.
+pub(super) fn segments_of<'a>(
+    pool: &OffsetPool<Buffers>,
+    tensors: impl Iterator<Item = &'a Allocation<Buffers>>,
+) -> SmallVec<[u32; 8]> {
+    tensors.filter_map(|range| pool.segment_of(range)).collect()
 }
 
 impl fmt::Debug for Placed<'_> {

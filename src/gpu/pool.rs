@@ -8,15 +8,17 @@ use super::{
     AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuTensor, Placed,
     context::Context,
     placed::Rule,
+    recording::Recording,
     storage::{Buffers, Settings},
     tensor::bytes_of,
+    wgpu,
 };
 use crate::{OffsetPool, PoolBuilder, Quota, Snapshot, Stats};
 
 /// A pool of tensors in wgpu buffers, for any number of threads to share.
 ///
 /// Clones are handles to the same pool. It creates buffers as it needs them, and all of each counts
-/// as reserved. The [module](super) has an example.
+/// as reserved. The [module](super::super) has an example.
 ///
 /// Every request can fail with [`GpuError::Alloc`], for the budget, a device limit or the device's
 /// memory, and with [`GpuError::DeviceLost`]. A request for zero bytes always succeeds.
@@ -100,7 +102,8 @@ impl GpuPool {
         Placed::new(&self.0, Rule::Apart(inputs))
     }
 
-    /// Allocates at offset 0 of a buffer that holds nothing else meanwhile.
+    /// Allocates at offset 0 of a buffer that holds nothing else meanwhile. Such a tensor can be
+    /// larger than one binding, up to the device's `max_buffer_size`: bind [slices](GpuTensor::slice) of it.
     pub fn dedicated(&self) -> Placed<'_> {
         Placed::new(&self.0, Rule::Dedicated)
     }
@@ -112,7 +115,7 @@ impl GpuPool {
 
     /// Starts an encoder that retains the tensors it names.
     pub fn encoder(&self) -> Encoder {
-        Encoder::new(self.0.storage())
+        Encoder::new(Recording::of_pool(&self.0))
     }
 
     /// Creates buffers so that requests for these numbers of floats, all live at once, are hits.
@@ -121,14 +124,18 @@ impl GpuPool {
     ///
     /// See [`GpuPool`]. What was reserved by then stays idle.
     pub fn preallocate(&self, lens: &[usize]) -> Result<(), GpuError> {
-        let checked = |&len| self.0.storage().check_tensor(bytes_of::<f32>(len)?);
+        let checked = |&len| self.0.storage().check_binding(bytes_of::<f32>(len)?);
         let bytes: Vec<u64> = lens.iter().map(checked).collect::<Result<_, _>>()?;
         self.0.preallocate(&bytes).map_err(Buffers::reword)
     }
 
-    /// Destroys the buffers that hold no tensor, and returns their bytes. Idle staging buffers go too.
+    /// Destroys the buffers that hold no tensor, and returns their bytes. Cached bind groups go too, and
+    /// idle buffers for staging and for uniforms.
     pub fn trim(&self) -> u64 {
-        self.context().spares.clear();
+        let storage = self.0.storage();
+        storage.context.spares.clear();
+        storage.bind_groups.clear();
+        storage.uniforms.get().map(OffsetPool::trim);
         self.0.trim()
     }
 
@@ -155,6 +162,25 @@ impl GpuPool {
     /// How many wgpu buffers this pool and its siblings have created, staging buffers included.
     pub fn buffers_created(&self) -> u64 {
         self.context().buffers_created()
+    }
+
+    /// How many bind groups this pool has created, for want of one in its cache.
+    pub fn bind_groups_created(&self) -> u64 {
+        self.0.storage().bind_groups.created()
+    }
+
+    /// Waits for a browser's verdict on all that this pool and its siblings have done, and takes their
+    /// errors. Natively every call returns its own, so there are none.
+    ///
+    /// A browser reports an invalid command, or a buffer that it had no memory for, after the call has
+    /// returned. The error is logged, and fails every later submit and read-back until it is taken:
+    /// here, or by the read-back that caused it.
+    ///
+    /// # Errors
+    ///
+    /// The first of those errors.
+    pub fn check(&self) -> impl Future<Output = Result<(), GpuError>> + Send + use<> {
+        self.context().take_late()
     }
 
     pub(super) fn context(&self) -> &Arc<Context> {
@@ -249,6 +275,13 @@ impl GpuPoolBuilder {
     /// Aligns offsets to a power of two, if that is coarser than what the device needs.
     pub fn alignment(mut self, bytes: u64) -> Self {
         self.settings.alignment = bytes;
+        self
+    }
+
+    /// Sets how many bind groups the pool caches at most, 16,384 by default. A step needs one for each
+    /// dispatch, on each thread.
+    pub fn max_bind_groups(mut self, groups: usize) -> Self {
+        self.settings.max_bind_groups = groups;
         self
     }
 

@@ -3,25 +3,34 @@
 use std::{
     fmt,
     marker::PhantomData,
+    ops::Range,
     pin::Pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    task::{self, Poll, Waker},
+    task::{self, Poll, Waker, ready},
     thread,
 };
 
 use bytemuck::Pod;
 
-use super::{GpuError, context::Context, region::Region};
+use super::{
+    GpuError,
+    context::Context,
+    late::LateErrors,
+    region::Region,
+    wgpu::{self, BufferSlice, CommandEncoder, SubmissionIndex},
+};
 use crate::error::{AllocError, StorageError, StorageErrorKind};
 
 /// A tensor's elements on their way to the host: await it, or [`wait`](Self::wait). Dropping it is harmless.
 ///
 /// Natively, wgpu reports nothing until somebody polls the device, so a future that has to wait
-/// starts a thread that lasts as long as the copy.
+/// starts a thread that lasts as long as the copy. WebGPU polls by itself. On WebGL, you have to.
 #[must_use = "the elements are lost unless this is awaited"]
 pub struct ReadBack<T> {
     /// `Ok(None)` for no bytes.
     transfer: Result<Option<Transfer>, GpuError>,
+    /// In a browser, the calls that it made and whose errors it has yet to see.
+    late: Option<(Arc<LateErrors>, Range<u64>)>,
     len: usize,
     watched: bool,
     element: PhantomData<fn() -> T>,
@@ -32,7 +41,8 @@ struct Transfer {
     context: Arc<Context>,
     staging: wgpu::Buffer,
     bytes: u64,
-    submission: wgpu::SubmissionIndex,
+    /// `None` on wasm, where nothing may wait for it.
+    submission: Option<SubmissionIndex>,
     signal: Arc<Signal>,
 }
 
@@ -75,32 +85,46 @@ impl Drop for Notify {
     }
 }
 
+/// Submits some commands, with those that its argument records at their end.
+pub(super) trait Submit:
+    FnOnce(&dyn Fn(&mut CommandEncoder)) -> Result<Option<SubmissionIndex>, GpuError>
+{
+}
+
+impl<F> Submit for F where
+    F: FnOnce(&dyn Fn(&mut CommandEncoder)) -> Result<Option<SubmissionIndex>, GpuError>
+{
+}
+
 impl Transfer {
     fn start(
-        region: &Region,
-        after: Option<wgpu::CommandEncoder>,
+        context: &Arc<Context>,
+        source: Option<BufferSlice<'_>>,
+        submit: impl Submit,
     ) -> Result<Option<Self>, GpuError> {
-        let Some((source, storage)) = region.copyable()? else { return Ok(None) };
-        let (context, bytes) = (Arc::clone(&storage.context), source.size());
+        context.check_late()?;
+        let Some(source) = source else { return submit(&|_| ()).map(|_| None) };
+        let (context, bytes) = (Arc::clone(context), source.size());
         let staging = context.spares.take_staging(&*context, bytes)?;
-        let mut encoder = after.unwrap_or_else(|| context.encoder("tensorpool read"));
-        encoder.copy_buffer_to_buffer(source.buffer(), source.offset(), &staging, 0, bytes);
-        let submission = context.submit([encoder])?;
+        let submission = submit(&|encoder| {
+            encoder.copy_buffer_to_buffer(source.buffer(), source.offset(), &staging, 0, bytes);
+        })?;
+        let submission = submission.filter(|_| !cfg!(target_family = "wasm"));
         let signal = Arc::new(Signal::default());
         let notify = Notify(Arc::clone(&signal));
         // Nobody else has the buffer, so only a lost device can fail the map.
         let done = move |mapped: Result<(), _>| notify.send(mapped.or(Err(GpuError::DeviceLost)));
-        context.guard(|| staging.map_async(wgpu::MapMode::Read, ..bytes, done))?;
+        context.guard_natively(|| staging.map_async(wgpu::MapMode::Read, ..bytes, done))?;
         Ok(Some(Self { context, staging, bytes, submission, signal }))
     }
 
     /// Polls the device until the signal has come.
-    fn watch(context: &Context, submission: &wgpu::SubmissionIndex, signal: &Signal) {
-        loop {
-            if let Err(error) = context.wait(submission) {
-                signal.finish(Err(error));
+    fn watch(&self) {
+        while let Some(submission) = &self.submission {
+            if let Err(error) = self.context.wait(submission) {
+                self.signal.finish(Err(error));
             }
-            if signal.progress().outcome.is_some() {
+            if self.signal.progress().outcome.is_some() {
                 return;
             }
             // Another thread's poll took the callback, and has yet to run it.
@@ -123,25 +147,46 @@ impl Transfer {
         let view = self.staging.get_mapped_range(..self.bytes).map_err(|_| self.context.lose())?;
         target.copy_from_slice(&view[..target.len()]);
         drop(view);
-        self.context.guard(|| self.staging.unmap())?;
+        self.context.guard_natively(|| self.staging.unmap())?;
         self.context.spares.return_staging(self.staging);
         Ok(values)
     }
 }
 
 impl<T: Pod> ReadBack<T> {
-    /// Submits a copy of `region`, at the end of `after` if there is one. An empty region submits nothing.
-    pub(super) fn start(region: &Region, len: usize, after: Option<wgpu::CommandEncoder>) -> Self {
-        Self::new(Transfer::start(region, after), len)
+    /// Submits a copy of `region`, unless it is empty.
+    pub(super) fn start(region: &Region, len: usize) -> Self {
+        match region.copyable() {
+            Ok(Some((source, storage))) => {
+                Self::after(&storage.context, Ok(Some(source)), len, |copy| {
+                    let mut encoder = storage.context.encoder("tensorpool read");
+                    copy(&mut encoder);
+                    storage.context.submit([encoder])
+                })
+            }
+            nothing => Self::new(nothing.map(|_| None), None, len),
+        }
     }
 
-    /// One with nothing to wait for.
-    pub(super) fn ready(outcome: Result<(), GpuError>, len: usize) -> Self {
-        Self::new(outcome.map(|()| None), len)
+    /// Copies `source` after the commands of `submit`.
+    pub(super) fn after(
+        context: &Arc<Context>,
+        source: Result<Option<BufferSlice<'_>>, GpuError>,
+        len: usize,
+        submit: impl Submit,
+    ) -> Self {
+        let first_call = context.next_call();
+        let transfer = source.and_then(|source| Transfer::start(context, source, submit));
+        let late = context.late.clone().map(|late| (late, first_call..context.next_call()));
+        Self::new(transfer, late, len)
     }
 
-    fn new(transfer: Result<Option<Transfer>, GpuError>, len: usize) -> Self {
-        Self { transfer, len, watched: false, element: PhantomData }
+    fn new(
+        transfer: Result<Option<Transfer>, GpuError>,
+        late: Option<(Arc<LateErrors>, Range<u64>)>,
+        len: usize,
+    ) -> Self {
+        Self { transfer, late, len, watched: false, element: PhantomData }
     }
 
     /// Blocks until the elements have arrived. Do not call it from one of wgpu's callbacks.
@@ -152,7 +197,7 @@ impl<T: Pod> ReadBack<T> {
     #[cfg(not(target_family = "wasm"))]
     pub fn wait(mut self) -> Result<Vec<T>, GpuError> {
         if let Ok(Some(transfer)) = &self.transfer {
-            Transfer::watch(&transfer.context, &transfer.submission, &transfer.signal);
+            transfer.watch();
         }
         self.finish()
     }
@@ -171,6 +216,12 @@ impl<T: Pod> Future for ReadBack<T> {
 
     fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
+        // If a submit has failed, the staging buffer has what an earlier read-back left there.
+        if let Some((late, own)) = &this.late {
+            let verdict = ready!(late.poll(own.clone(), task.waker()));
+            this.late = None;
+            verdict.unwrap_or_else(|error| this.transfer = Err(error));
+        }
         let Ok(Some(transfer)) = &this.transfer else { return Poll::Ready(this.finish()) };
         let mut progress = transfer.signal.progress();
         if progress.outcome.is_some() {
@@ -179,13 +230,15 @@ impl<T: Pod> Future for ReadBack<T> {
         }
         progress.waker = Some(task.waker().clone());
         drop(progress);
-        // A browser polls by itself.
-        if !std::mem::replace(&mut this.watched, true) && !cfg!(target_family = "wasm") {
-            let Transfer { context, submission, signal, .. } = transfer.clone();
-            // Should a user's callback panic in the poll, the signal still comes.
-            let watch = move || Transfer::watch(&context, &submission, &Notify(signal).0);
+        if !std::mem::replace(&mut this.watched, true) && transfer.submission.is_some() {
+            let watched = transfer.clone();
+            let watch = move || {
+                // Should a user's callback panic in the poll, the signal still comes.
+                let _notify = Notify(Arc::clone(&watched.signal));
+                watched.watch();
+            };
             if thread::Builder::new().name("tensorpool read".into()).spawn(watch).is_err() {
-                Transfer::watch(&transfer.context, &transfer.submission, &transfer.signal);
+                transfer.watch();
             }
         }
         Poll::Pending

@@ -2,24 +2,22 @@
 
 use std::sync::Arc;
 
-use wgpu::{BufferSlice, COPY_BUFFER_ALIGNMENT};
-
 use super::{
     GpuError,
     context::Context,
     error::check_aligned,
-    owner::{Owner, Site},
+    memory::{Memory, Site},
     share::Share,
     storage::Buffers,
+    wgpu::{BufferSlice, COPY_BUFFER_ALIGNMENT},
 };
 
 /// Public only so that a sealed trait can name it.
 #[derive(Clone, Default)]
 pub struct Region {
-    /// `None` if there never were any bytes.
-    pub(super) owner: Option<Share>,
-    /// From the start of the owner's memory.
-    start: u64,
+    pub(super) share: Share,
+    /// From the start of the memory.
+    pub(super) start: u64,
     pub(super) bytes: u64,
     /// For a part of a tensor, how many bytes from `start` on are its to change.
     room: Option<u64>,
@@ -27,20 +25,35 @@ pub struct Region {
 
 impl Region {
     #[inline]
-    pub(super) fn new(owner: Owner, bytes: u64) -> Self {
-        Self { owner: Some(Share::new(owner)), start: 0, bytes, room: None }
+    pub(super) fn new(share: Share, bytes: u64) -> Self {
+        Self { share, start: 0, bytes, room: None }
     }
 
     /// The `bytes` from `skip` on, which lie within this region.
     pub(super) fn part(&self, skip: u64, bytes: u64) -> Self {
         // Only the last part has the padding after it to itself.
-        let padded = self.bytes.next_multiple_of(COPY_BUFFER_ALIGNMENT).min(self.capacity());
-        let room = if skip + bytes == self.bytes { padded - skip } else { bytes };
-        Self { owner: self.owner.clone(), start: self.start + skip, bytes, room: Some(room) }
+        let room = if skip + bytes == self.bytes { self.padded_bytes() - skip } else { bytes };
+        Self { share: self.share.clone(), start: self.start + skip, bytes, room: Some(room) }
+    }
+
+    /// With as much of the padding as makes a multiple of four. All memory comes in such multiples.
+    #[inline]
+    pub(super) fn padded_bytes(&self) -> u64 {
+        let padded = self.bytes.checked_next_multiple_of(COPY_BUFFER_ALIGNMENT);
+        padded.unwrap_or(self.bytes).min(self.room.unwrap_or(u64::MAX))
+    }
+
+    #[inline]
+    pub(super) fn memory(&self) -> Option<&Arc<Memory>> {
+        self.share.memory()
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.share.counted().is_some_and(|memory| Arc::strong_count(memory) > 1)
     }
 
     pub(super) fn site(&self) -> Option<Site<'_>> {
-        let site = self.owner.as_ref()?.site()?;
+        let site = self.share.owner()?.site();
         let capacity = self.room.unwrap_or(site.capacity);
         Some(Site { offset: site.offset + self.start, capacity, ..site })
     }
@@ -49,24 +62,22 @@ impl Region {
         self.site().map_or(0, |site| site.capacity)
     }
 
-    pub(super) fn is_shared(&self) -> bool {
-        self.owner.as_ref().is_some_and(Share::is_shared)
+    pub(super) fn check_member(&self, context: &Arc<Context>) -> Result<(), GpuError> {
+        self.site().map_or(Ok(()), |site| site.storage.check_member(context))
     }
 
-    pub(super) fn check_member(&self, context: &Arc<Context>) -> Result<(), GpuError> {
-        match self.site() {
-            Some(site) if !Arc::ptr_eq(&site.storage.context, context) => {
-                Err(GpuError::ForeignHandle)
-            }
-            _ => Ok(()),
+    /// Like `check_member`, for a use that is not ordered with an encoder's commands.
+    pub(super) fn check_usable(&self, context: &Arc<Context>) -> Result<(), GpuError> {
+        match self.share.counted().is_some_and(|memory| memory.is_pending()) {
+            true => Err(GpuError::Unsubmitted),
+            false => self.check_member(context),
         }
     }
 
-    /// The bytes, with as much of the padding as makes a multiple of four. `None` if there are none.
+    /// The padded bytes. `None` if there are none.
     pub(super) fn slice(&self) -> Option<(BufferSlice<'_>, &Buffers)> {
         let site = self.site().filter(|_| self.bytes > 0)?;
-        let bytes = self.bytes.next_multiple_of(COPY_BUFFER_ALIGNMENT).min(site.capacity);
-        Some((site.buffer.slice(site.offset..site.offset + bytes), site.storage))
+        Some((site.buffer.raw.slice(site.offset..site.offset + self.padded_bytes()), site.storage))
     }
 
     /// Like `slice`, if wgpu can copy it.
@@ -77,9 +88,14 @@ impl Region {
         Ok(Some((slice, storage)))
     }
 
-    /// Like `slice`, if wgpu can bind it.
-    pub(super) fn bindable(&self) -> Result<Option<BufferSlice<'_>>, GpuError> {
+    /// Like `slice`, if wgpu can bind it for a pool of `context`.
+    pub(super) fn bindable(
+        &self,
+        context: &Arc<Context>,
+    ) -> Result<Option<BufferSlice<'_>>, GpuError> {
         let Some((slice, storage)) = self.copyable()? else { return Ok(None) };
+        storage.check_member(context)?;
+        storage.check_binding(slice.size())?;
         check_aligned(slice.offset(), storage.alignment)?;
         Ok(Some(slice))
     }

@@ -4,53 +4,75 @@
 
 use std::{
     mem::ManuallyDrop,
-    ops::Deref,
     ptr,
     sync::{Arc, OnceLock},
 };
 
-use super::owner::Owner;
+use super::memory::{Memory, Owner};
 
-/// Like an `Arc<Owner>` whose count is made by the first clone, so that allocating a tensor does not
-/// call the heap. Each clone has a copy of the owner's bits, and the last drops its copy.
-pub(super) struct Share {
+/// Like an `Option<Arc<Memory>>`, but a new tensor has no `Arc` until one is needed, so that allocating
+/// it does not call the heap.
+#[derive(Default)]
+pub(super) enum Share {
+    /// There never were any bytes.
+    #[default]
+    None,
+    First(First),
+    Counted(Arc<Memory>),
+}
+
+pub(super) struct First {
+    /// Once there is an `Arc`, that has a copy of these bits, and drops it.
     owner: ManuallyDrop<Owner>,
-    count: OnceLock<Arc<()>>,
+    counted: OnceLock<Arc<Memory>>,
 }
 
 impl Share {
     #[inline]
-    pub(super) fn new(owner: Owner) -> Self {
-        Self { owner: ManuallyDrop::new(owner), count: OnceLock::new() }
+    pub(super) fn sole(owner: Owner) -> Self {
+        Self::First(First { owner: ManuallyDrop::new(owner), counted: OnceLock::new() })
     }
 
-    pub(super) fn is_shared(&self) -> bool {
-        self.count.get().is_some_and(|count| Arc::strong_count(count) > 1)
+    #[inline]
+    pub(super) fn memory(&self) -> Option<&Arc<Memory>> {
+        match self {
+            Self::None => None,
+            Self::First(First { owner, counted }) => Some(counted.get_or_init(|| {
+                // SAFETY: an owner is numbers and shared pointers that never change, so its two copies
+                // can be read side by side. The new one lives at least as long, and the old is not dropped.
+                Arc::new(Memory::new(unsafe { ptr::read(&**owner) }))
+            })),
+            Self::Counted(memory) => Some(memory),
+        }
+    }
+
+    /// `None` also for an intermediate whose encoder has the owner.
+    #[inline]
+    pub(super) fn owner(&self) -> Option<&Owner> {
+        match self {
+            Self::None => None,
+            Self::First(first) => Some(&first.owner),
+            Self::Counted(memory) => memory.owner.get(),
+        }
+    }
+
+    /// The `Arc`, if it has been made.
+    pub(super) fn counted(&self) -> Option<&Arc<Memory>> {
+        if let Self::First(first) = self { first.counted.get() } else { self.memory() }
     }
 }
 
 impl Clone for Share {
     fn clone(&self) -> Self {
-        let count = Arc::clone(self.count.get_or_init(Arc::default)).into();
-        // SAFETY: an owner is numbers and shared pointers that never change, so its copies can be
-        // read side by side, and the count lets only one of them drop.
-        Self { owner: unsafe { ptr::read(&self.owner) }, count }
+        self.memory().cloned().map_or(Self::None, Self::Counted)
     }
 }
 
-impl Deref for Share {
-    type Target = Owner;
-
-    fn deref(&self) -> &Owner {
-        &self.owner
-    }
-}
-
-impl Drop for Share {
+impl Drop for First {
     #[inline]
     fn drop(&mut self) {
-        if self.count.take().is_none_or(|count| Arc::into_inner(count).is_some()) {
-            // SAFETY: there never was another copy, or all the others are gone.
+        if self.counted.get_mut().is_none() {
+            // SAFETY: there never was another copy.
             unsafe { ManuallyDrop::drop(&mut self.owner) };
         }
     }

@@ -5,9 +5,10 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use wgpu::{Buffer, BufferUsages};
-
-use super::GpuError;
+use super::{
+    GpuError,
+    wgpu::{self, Buffer, BufferUsages},
+};
 
 const MIN_BYTES: u64 = 4 << 10;
 /// A longer copy goes through the bounce in pieces.
@@ -45,7 +46,8 @@ impl Spares {
             return Ok(shelf.staging.remove(index));
         }
         let outgrown = shelf.staging.pop();
-        drop((shelf, outgrown));
+        drop(shelf);
+        outgrown.inspect(Buffer::destroy);
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
         device.create("tensorpool staging", roomy(device, bytes), usage)
     }
@@ -69,10 +71,11 @@ impl Spares {
         Ok(buffer)
     }
 
-    /// Lets every buffer go. wgpu frees each once no command needs it.
+    /// Lets every buffer go. A browser frees one that is not destroyed only when it collects garbage,
+    /// but an unsubmitted command may name the bounce.
     pub(super) fn clear(&self) {
         let shelf = std::mem::take(&mut *self.shelf());
-        drop(shelf);
+        shelf.staging.iter().for_each(Buffer::destroy);
     }
 }
 

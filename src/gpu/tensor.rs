@@ -11,7 +11,10 @@ use bytemuck::Pod;
 use super::{
     GpuError, ReadBack,
     error::{check_aligned, check_lengths},
+    memory::Owner,
     region::Region,
+    share::Share,
+    wgpu,
 };
 use crate::error::AllocError;
 
@@ -41,7 +44,7 @@ pub struct GpuTensor<T: Pod = f32> {
     element: PhantomData<fn() -> T>,
 }
 
-/// A [`GpuTensor`] of any element type, so that one list can name several.
+/// A [`GpuTensor`] or a [`Temp`](super::Temp) of any element type, so that one list can name several.
 pub trait AnyTensor: sealed::Sealed {}
 
 pub(super) mod sealed {
@@ -70,6 +73,14 @@ impl<T: Pod> GpuTensor<T> {
         Self { region, len, element: PhantomData }
     }
 
+    /// The elements that fit in the first `bytes` of an owner's memory.
+    #[inline]
+    pub(super) fn filling(owner: Owner, bytes: u64) -> Self {
+        let element_bytes = size_of::<T>() as u64;
+        let len = bytes.checked_div(element_bytes).unwrap_or(0).min(usize::MAX as u64);
+        Self::new(Region::new(Share::sole(owner), len * element_bytes), len as usize)
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
@@ -93,7 +104,8 @@ impl<T: Pod> GpuTensor<T> {
 
     /// Whether both tensors lie in one wgpu buffer.
     pub fn shares_buffer(&self, other: &dyn AnyTensor) -> bool {
-        (self.region.site().zip(other.region().site())).is_some_and(|(a, b)| a.buffer == b.buffer)
+        (self.region.site().zip(other.region().site()))
+            .is_some_and(|(a, b)| a.buffer.id == b.buffer.id)
     }
 
     /// A handle to some of the elements, which keeps the whole allocation alive.
@@ -124,7 +136,29 @@ impl<T: Pod> GpuTensor<T> {
         }
     }
 
+    /// A handle to the same bytes, as elements of another type.
+    ///
+    /// ```
+    /// # let (device, queue) = testkit::gpu::noop(32);
+    /// let pool = tensorpool::wgpu_31::GpuPool::new(&device, &queue)?;
+    /// assert_eq!(pool.copied(&[1.0_f32])?.cast::<u32>()?.read()?, [0x3F80_0000]);
+    /// # Ok::<(), tensorpool::wgpu_31::GpuError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`GpuError::Cast`].
+    pub fn cast<U: Pod>(&self) -> Result<GpuTensor<U>, GpuError> {
+        let (bytes, element_bytes) = (self.region.bytes, size_of::<U>() as u64);
+        if !bytes.is_multiple_of(element_bytes) {
+            return Err(GpuError::Cast { bytes, element_bytes });
+        }
+        let len = bytes.checked_div(element_bytes).unwrap_or(0).try_into();
+        Ok(GpuTensor::new(self.region.clone(), len.or(Err(AllocError::Overflow))?))
+    }
+
     /// Changes this handle's length within its capacity. New elements are zero.
+    /// [`Encoder::grow`](super::Encoder::grow) goes beyond that.
     ///
     /// # Errors
     ///
@@ -155,6 +189,8 @@ impl<T: Pod> GpuTensor<T> {
 
     /// Uploads `values`. As with `Queue::write_buffer`, they are seen by whatever is submitted
     /// afterwards, even if it was recorded before.
+    ///
+    /// More than 16 MiB go in pieces, and natively the call then waits for the device between them.
     ///
     /// # Errors
     ///
@@ -187,7 +223,7 @@ impl<T: Pod> GpuTensor<T> {
     /// Like [`read`](Self::read), without blocking. The copy is submitted at once, and the future
     /// completes on any executor, whether or not the device is polled.
     pub fn read_async(&self) -> ReadBack<T> {
-        ReadBack::start(&self.region, self.len, None)
+        ReadBack::start(&self.region, self.len)
     }
 
     /// The bare range, for those with their own scheme, or `None` if the tensor is empty. It converts

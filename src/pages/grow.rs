@@ -82,8 +82,10 @@ impl<S: Storage> Pages<S> {
         let pages = self.geometry.pages(bytes);
         let claim = |want, zones: &dyn Fn(Zone) -> bool| self.claim((want, pages), zones, avoid);
         let own = |other| other == zone;
-        // A run may borrow another zone's idle pages, but a slab would pin them for long.
-        let borrowed = |other| other != zone && (zone != Zone::SLABS || source == Source::Any);
+        // A run may borrow another zone's idle pages, but a slab would pin them for long. Eager segments
+        // for slabs would only be replaced.
+        let lends = |other| zone != Zone::SLABS && (other != Zone::SLABS || self.geometry.lazy);
+        let borrowed = |other| other != zone && (lends(other) || source == Source::Any);
         let known = self.summary.read(Want::Idle);
         if known.longest >= pages || source == Source::Any {
             if let Some(claim) = claim(Want::Idle, &own).or_else(|| claim(Want::Idle, &borrowed)) {
@@ -96,8 +98,18 @@ impl<S: Storage> Pages<S> {
         self.check_growth(bytes, source)?;
         match claim(Want::Free, &|other| own(other) || source == Source::Any) {
             Some(claim) => self.back(claim),
-            None => self.add_segment(bytes, self.segment_bytes(zone).max(bytes), zone),
+            None => {
+                // In an eager one, a rest that is too short for the same request would mostly be waste.
+                let unit = if self.geometry.lazy || zone == Zone::SLABS { 1 } else { bytes };
+                self.add_segment(bytes, (self.segment_bytes(zone) / unit * unit).max(bytes), zone)
+            }
         }
+    }
+
+    /// Whether an eager segment of `bytes` is kept for one request at a time. A small one in it would
+    /// pin most of the budget, and leave no room for an output apart from it.
+    pub(crate) fn is_most_of_the_budget(&self, bytes: u64) -> bool {
+        !self.geometry.lazy && bytes > self.budget.max_bytes() / 2
     }
 
     /// Takes the `bytes` that start at `place`. The caller need not hold the page before it.

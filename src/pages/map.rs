@@ -203,7 +203,12 @@ impl<S: Storage> Pages<S> {
         zones: &dyn Fn(Zone) -> bool,
         avoid: &[u32],
     ) -> Option<Claim<'_, S::Segment>> {
-        let suits = |segment: &&Segment<_>| zones(segment.zone()) && !avoid.contains(&segment.id);
+        let is_kept_whole = |segment: &Segment<_>| {
+            segment.zone() == Zone::DEDICATED
+                && self.is_most_of_the_budget(self.geometry.bytes(segment.pages()))
+        };
+        let suits =
+            |it: &&Segment<_>| zones(it.zone()) && !avoid.contains(&it.id) && !is_kept_whole(it);
         self.shared_segments().filter(suits).find_map(|segment| {
             let claim = || Some(Claim { segment, pages: segment.bitmap.claim_first(want, pages)? });
             // Between the search and the claim, another thread may have released the pages.

@@ -17,6 +17,7 @@ mod release;
 mod retire;
 mod run;
 mod segment;
+pub(crate) mod streams;
 mod summary;
 mod trust;
 

@@ -17,7 +17,7 @@ use super::{bitmap::Bitmap, run::Address, summary::Want, trust::Trust};
 use crate::{
     error::AllocError,
     policy::ZONES,
-    sync::{AtomicPtr, AtomicU32, UnsafeCell},
+    sync::{AtomicPtr, AtomicU32, AtomicU64, UnsafeCell},
 };
 
 /// Whom a segment was made for. Each zone grows in segments of its own, so that its free pages lie
@@ -54,6 +54,8 @@ pub(super) struct Segment<T> {
     /// In a dedicated segment, which holds a buffer that grows. Buffers side by side would take turns at
     /// one probe for their zone, and none would get a verdict.
     pub(super) trust: Trust,
+    /// The stream whose unsubmitted commands may name the free pages, or zero.
+    pub(super) stream: AtomicU64,
     base: AtomicPtr<u8>,
     resource: UnsafeCell<Option<T>>,
 }
@@ -110,6 +112,7 @@ impl<T> Segment<T> {
             retired_pages: AtomicU32::new(0),
             ahead: AtomicU32::new(NO_PAGE),
             trust: Trust::new(),
+            stream: AtomicU64::new(0),
             base: AtomicPtr::new(Address::NONE.0),
             resource: UnsafeCell::new(None),
         })
@@ -174,16 +177,17 @@ impl<T> Segment<T> {
         self.pages.store(pages, Relaxed);
     }
 
-    /// Takes every page, if all are free and their number is within `sizes`.
+    /// Takes every page, if all are free, their number is within `sizes`, and no stream has the segment.
     pub(super) fn claim_all(&self, sizes: Range<u32>) -> Option<u32> {
         let pages = self.pages();
         // Looking first spares live segments a claim that would be rolled back.
         let all_free = || self.bitmap.free_runs(0..pages, Want::Free).next() == Some(0..pages);
-        if !(sizes.contains(&pages) && all_free() && self.bitmap.claim(0..pages)) {
+        let is_unused = || all_free() && self.stream().is_none();
+        if !(sizes.contains(&pages) && is_unused() && self.bitmap.claim(0..pages)) {
             return None;
         }
-        // The record may have passed to a larger segment since `pages` was read.
-        if self.pages() != pages {
+        // The record may have passed to a larger segment since `pages` was read, or a stream have come.
+        if self.pages() != pages || self.stream().is_some() {
             self.bitmap.free(0..pages);
             return None;
         }

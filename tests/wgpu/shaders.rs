@@ -1,16 +1,13 @@
-//! Dispatches whose results are checked, on a real adapter.
+//! What a runtime asks of its tensors, with the results checked.
 
-use std::thread;
+use tensorpool::AllocError;
 
-use tensorpool::wgpu_31::{Encoder, GpuBlockPool, GpuPool, GpuTensor};
-use testkit::{gpu, random::Random};
+use super::*;
 
-use crate::{add, bind};
-
-#[test]
-fn sums_are_right_and_neighbours_unchanged() {
+#[async_test]
+async fn sums_are_right_and_neighbours_unchanged() {
     for alignment in [32, 64, 256] {
-        let Some((device, queue)) = gpu::device_or_skip(alignment) else { return };
+        let Some((device, queue)) = gpu::device_or_skip(alignment).await else { return };
         let pool = GpuPool::new(&device, &queue).unwrap();
         for read_only in [true, false] {
             let kernel = add(&device, read_only, false);
@@ -23,92 +20,129 @@ fn sums_are_right_and_neighbours_unchanged() {
                 let group = bind!(pool, kernel, tensor, &a, &b, &outputs[1]).unwrap();
                 let mut encoder = pool.encoder();
                 kernel.dispatch(&mut encoder, &group, &[], 1).unwrap();
-                encoder.submit().unwrap();
-                let read = outputs.map(|output| output.read().unwrap());
-                assert_eq!(read, [9.0, 3.0, 9.0].map(|value| vec![value; len]));
-                assert_eq!(
-                    [a, b].map(|input| input.read().unwrap()),
-                    [vec![1.0; len], vec![2.0; len]]
-                );
+                encoder.commit().unwrap();
+                let [before, sum, after] = &outputs;
+                for (tensor, value) in
+                    [(before, 9.0), (sum, 3.0), (after, 9.0), (&a, 1.0), (&b, 2.0)]
+                {
+                    assert!(is_all(tensor, value).await);
+                }
             }
         }
     }
 }
 
-/// Runs 2,000 jobs on 4 threads, and counts the wrong results. `record` drops its inputs, and each
-/// thread records the next job before it submits the last, so early reuse would show on any schedule.
-fn wrong_results(
-    take: impl Fn(usize) -> GpuTensor + Sync,
-    record: impl Fn(GpuTensor, GpuTensor) -> (Encoder, GpuTensor) + Sync,
-) -> usize {
-    let work = |worker: usize| {
-        let mut random = Random(worker as u64);
-        let mut start = |job: usize| {
-            let (len, value) = (1 + random.below(300), (worker * 1000 + job) as f32);
-            let [a, b] = [value, 0.5].map(|value| {
-                let tensor = take(len);
-                tensor.write(&vec![value; tensor.len()]).map(|()| tensor).unwrap()
-            });
-            (record(a, b), value + 0.5)
-        };
-        let mut next = start(0);
-        let is_wrong = |&job: &usize| {
-            let ((encoder, c), sum) = std::mem::replace(&mut next, start(job));
-            encoder.submit().unwrap();
-            let read = if job % 2 == 0 { c.read() } else { pollster::block_on(c.read_async()) };
-            read.unwrap() != vec![sum; c.len()]
-        };
-        (1..=500).filter(is_wrong).count()
-    };
-    thread::scope(|scope| {
-        let workers = [0, 1, 2, 3].map(|worker| scope.spawn(move || work(worker)));
-        workers.into_iter().map(|worker| worker.join().unwrap()).sum()
-    })
-}
-
-#[test]
-fn four_threads_reuse_tensors_with_no_wrong_result() {
-    let Some((device, queue)) = gpu::device_or_skip(32) else { return };
-    let (pool, kernel) = (GpuPool::new(&device, &queue).unwrap(), add(&device, true, false));
-    let record = |a: GpuTensor, b: GpuTensor| {
-        let (c, mut encoder) =
-            (pool.apart_from(&[&a, &b]).scratch(a.len()).unwrap(), pool.encoder());
-        let group = bind!(pool, kernel, tensor, &a, &b, &c).unwrap();
-        kernel.dispatch(&mut encoder, &group, &[], 1).unwrap();
-        (encoder, c)
-    };
-    assert_eq!(wrong_results(|len| pool.scratch(len).unwrap(), record), 0);
-    assert!(pool.stats().hit_rate() > 0.99 && pool.stats().live_buffers == 0, "{}", pool.stats());
-}
-
-#[test]
-fn four_threads_reuse_blocks_through_one_bind_group() {
-    for alignment in [32, 256] {
-        let Some((device, queue)) = gpu::device_or_skip(alignment) else { return };
-        let pool = GpuBlockPool::new(&device, &queue, 36, 24).unwrap();
-        let (kernel, take) = (add(&device, false, true), || pool.claim().unwrap());
-        let group = bind!(pool, kernel, dynamic, &take(), &take(), &take()).unwrap();
-        let record = |a: GpuTensor, b: GpuTensor| {
-            let (c, mut encoder) = (take(), pool.encoder());
-            kernel.dispatch(&mut encoder, &group, &[&a, &b, &c], 1).unwrap();
-            (encoder, c)
-        };
-        assert_eq!((wrong_results(|_| take(), record), pool.available()), (0, 24));
+#[async_test]
+async fn a_thousand_uniforms_each_reach_their_dispatch() {
+    let (device, _, pool) = pool_or_skip!();
+    let (increment, mut encoder) = (increment(&device), pool.encoder());
+    let mut y = chain(&mut encoder, &increment, &pool.zeroed(3).unwrap(), 1);
+    for step in 2..=1000 {
+        y = plus(&mut encoder, &increment, (&y, 3), step as f32).unwrap();
     }
+    let too_long = vec![0; device.limits().max_uniform_buffer_binding_size as usize + 1];
+    let bindings = [Bind::Read(&y), Bind::Write(&encoder.temp(3)), Bind::Uniform(&too_long)];
+    let refused = encoder.dispatch(&increment, &bindings, [1; 3]).unwrap_err();
+    assert!(refused.to_string().contains("max_uniform_buffer_binding_size"), "{refused}");
+    assert_eq!(encoder.commit_and_read(&y).await.unwrap(), [500_500.0; 3]);
 }
 
-/// The control: the same jobs do go wrong when nothing retains the inputs.
-#[test]
-fn unretained_inputs_are_overwritten() {
-    let Some((device, queue)) = gpu::device_or_skip(32) else { return };
-    let (pool, kernel) = (GpuPool::new(&device, &queue).unwrap(), add(&device, false, false));
-    let record = |a: GpuTensor, b: GpuTensor| {
-        let (c, mut encoder) = (pool.scratch(a.len()).unwrap(), pool.encoder());
-        let [bare_a, bare_b] =
-            [&a, &b].map(|input| input.unretained_slice().unwrap().try_into().unwrap());
-        let group = pool.bind_group(&kernel.layout).resource(0, bare_a).resource(1, bare_b);
-        kernel.dispatch(&mut encoder, &group.tensor(2, &c).build().unwrap(), &[], 1).unwrap();
-        (encoder, c)
-    };
-    assert!(wrong_results(|len| pool.scratch(len).unwrap(), record) > 0);
+#[async_test]
+async fn an_input_in_the_outputs_buffer_is_copied_first_or_named() {
+    let (device, _, pool) = pool_or_skip!();
+    let (increment, mut encoder) = (increment(&device), pool.encoder());
+    let (x, y) = (pool.copied(&[1.0_f32; 8]).unwrap(), pool.zeroed(8).unwrap());
+    assert!(x.shares_buffer(&y));
+    let bindings = [Bind::Read(&x), Bind::Write(&y), Bind::uniform(&2.0_f32)];
+    let layout = increment.get_bind_group_layout(0);
+    let in_a_pass = encoder.compute_pass(&Default::default()).bind(0, &layout, &bindings);
+    assert!(matches!(in_a_pass, Err(GpuError::SharedBuffer { read: 0, written: 1, .. })));
+    encoder.dispatch(&increment, &bindings, [1; 3]).unwrap();
+    let in_place = [Bind::Read(&y), Bind::Write(&y), Bind::uniform(&4.0_f32)];
+    encoder.dispatch(&increment, &in_place, [1; 3]).unwrap();
+    assert_eq!(encoder.submit_and_read(&y).await.unwrap(), [7.0; 8]);
+}
+
+#[async_test]
+async fn a_tensor_grows_with_its_elements_and_seldom_moves() {
+    let (device, _, pool) = pool_or_skip!(|builder| builder.max_bytes(8 << 20));
+    let (increment, one) = (increment(&device), pool.copied(&[1.0_f32; 64]).unwrap());
+    let (mut cache, mut lens, mut encoder) = (<GpuTensor>::default(), Vec::new(), pool.encoder());
+    for row in 0..100 {
+        encoder.grow(&mut cache, (row + 1) * 64).unwrap();
+        lens.push(cache.len());
+        let (end, step) = (cache.slice(row * 64..(row + 1) * 64).unwrap(), row as f32);
+        let bindings = [Bind::Read(&one), Bind::Write(&end), Bind::uniform(&step)];
+        encoder.dispatch(&increment, &bindings, [1; 3]).unwrap();
+    }
+    let rows = (1..=128).flat_map(|row| [if row > 100 { 0.0 } else { row as f32 }; 64]);
+    assert!(encoder.submit_and_read(&cache).await.unwrap().into_iter().eq(rows));
+    lens.dedup();
+    assert_eq!(lens.len(), 8);
+
+    // Under the budget there is room for two of 3 MiB, and not for one of twice that.
+    let (mut large, mut encoder) = (pool.zeroed_of::<u8>(3 * MIB).unwrap(), pool.encoder());
+    encoder.grow(&mut large, 3 * MIB + 1).unwrap();
+    assert!(matches!(encoder.grow(&mut large, 7 * MIB), Err(GpuError::Alloc(_))));
+    assert_eq!(large.len(), 3 * MIB + 4);
+    let mut odd = pool.copied(&[1_u8, 2, 3]).unwrap();
+    assert!(matches!(encoder.grow(&mut odd, 5), Err(GpuError::Misaligned { .. })));
+    assert_eq!(encoder.submit_and_read(&odd).await.unwrap(), [1, 2, 3]);
+}
+
+#[async_test]
+async fn a_cast_shares_the_bytes_or_says_why_not() {
+    let (_, _, pool) = pool_or_skip!();
+    let bytes = pool.copied(&[1_u8, 0, 0, 0, 2, 0]).unwrap();
+    let error = bytes.cast::<u32>().unwrap_err();
+    assert!(matches!(error, GpuError::Cast { bytes: 6, element_bytes: 4, .. }), "{error}");
+    assert!(bytes.cast::<()>().is_err() && bytes.slice(..0).unwrap().cast::<u64>().is_ok());
+    bytes.slice(..4).unwrap().cast::<u32>().unwrap().write(&[0x0005_0004]).unwrap();
+    assert_eq!(bytes.cast::<u16>().unwrap().read_async().await.unwrap(), [4, 5, 2]);
+}
+
+#[async_test]
+async fn one_binding_covers_a_block_pool_and_retains_the_pages_in_use() {
+    let (device, _, pool) = pool_or_skip!();
+    let blocks = pool.sibling_blocks(4).build(8).unwrap();
+    let stride = blocks.stride_bytes() / 4;
+    let wgsl = format!(
+        "@group(0) @binding(0) var<storage, read> pages: array<f32>;
+         @group(0) @binding(1) var<storage, read> table: array<u32>;
+         @group(0) @binding(2) var<storage, read_write> y: array<f32>;
+         @compute @workgroup_size(3) fn main(@builtin(local_invocation_index) i: u32) {{
+             y[i] = pages[table[i] * {stride}];
+         }}"
+    );
+    let gather = gpu::pipeline(&device, &wgsl, "main");
+    let page = |value| blocks.claim().inspect(|page| page.write(&[value]).unwrap()).unwrap();
+    let (_other, mut pages) = (page(9.0), [1.0, 2.0, 3.0].map(page));
+    pages.reverse();
+    let table = pages.each_ref().map(|page| blocks.index_of(page).unwrap() as u32);
+    let (arena, table) = (blocks.arena(&pages).unwrap(), pool.copied(&table).unwrap());
+    assert_eq!(blocks.arena([&table]).unwrap_err(), GpuError::ForeignHandle);
+
+    let mut encoder = pool.encoder();
+    let into_a_page = [Bind::Read(&arena), Bind::Read(&table), Bind::Write(&pages[0])];
+    let refused = encoder.dispatch(&gather, &into_a_page, [1; 3]);
+    assert!(matches!(refused, Err(GpuError::SharedBuffer { read: 0, written: 2, .. })));
+    let y = encoder.temp(3);
+    encoder
+        .dispatch(&gather, &[Bind::Read(&arena), Bind::Read(&table), Bind::Write(&y)], [1; 3])
+        .unwrap();
+    drop((arena, pages));
+    assert_eq!(blocks.available(), 4);
+    assert_eq!(encoder.commit_and_read(&y).await.unwrap(), [3.0, 2.0, 1.0]);
+    assert_eq!(blocks.available(), 7);
+
+    let mut encoder = blocks.encoder();
+    let temp = encoder.temp(1);
+    assert!(matches!(encoder.zero(&temp), Err(GpuError::Alloc(AllocError::InvalidConfig(_)))));
+}
+
+#[async_test]
+async fn a_long_upload_arrives_whole() {
+    let (_, _, pool) = pool_or_skip!();
+    let values: Vec<u8> = (0..40 * MIB + 3).map(|index| (index % 251) as u8).collect();
+    assert!(pool.copied(&values).unwrap().read_async().await.unwrap() == values);
 }

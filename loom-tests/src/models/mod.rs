@@ -9,6 +9,7 @@ mod quotas;
 mod ring;
 mod runs;
 mod slabs;
+mod streams;
 mod table;
 mod user;
 

@@ -1,9 +1,6 @@
 //! Placement, uploads, read-backs and copies.
 
-use tensorpool::wgpu_31::{GpuBlockPool, GpuPool, GpuTensor};
-use testkit::gpu;
-
-use crate::{MIB, add, bind, noop_blocks, noop_pool};
+use super::*;
 
 fn ramp(len: usize) -> Vec<u32> {
     (0..len as u32).collect()

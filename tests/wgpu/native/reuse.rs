@@ -2,10 +2,7 @@
 
 use std::{sync::Barrier, thread};
 
-use tensorpool::wgpu_31::{Encoder, GpuPool, GpuTensor};
-use testkit::gpu;
-
-use crate::{add, bind, noop_blocks, noop_pool};
+use super::*;
 
 /// A is dropped after a copy of it was recorded, and others upload meanwhile.
 fn check_recorded_copy(take: impl Fn() -> GpuTensor + Sync, encoder: impl Fn() -> Encoder + Sync) {
@@ -72,17 +69,7 @@ fn a_render_pass_holds_its_tensors_too() {
     let (device, queue) = gpu::noop(32);
     let usages = wgpu::BufferUsages::VERTEX;
     let pool = GpuPool::builder(&device, &queue).usages(usages).build().unwrap();
-    let target = device.create_texture(&wgpu::TextureDescriptor {
-        label: None,
-        size: Default::default(),
-        mip_level_count: 1,
-        sample_count: 1,
-        dimension: wgpu::TextureDimension::D2,
-        format: wgpu::TextureFormat::Rgba8Unorm,
-        usage: wgpu::TextureUsages::RENDER_ATTACHMENT,
-        view_formats: &[],
-        texture_binding_view_dimension: None,
-    });
+    let target = pixel(&device);
     let view = &target.create_view(&Default::default());
     let color = wgpu::RenderPassColorAttachment {
         view,

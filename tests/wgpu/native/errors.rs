@@ -5,13 +5,10 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
 };
 
-use tensorpool::{
-    AllocError, StorageErrorKind,
-    wgpu_31::{GpuBlockPool, GpuError, GpuPool},
-};
-use testkit::{gpu, process};
+use tensorpool::{AllocError, StorageErrorKind};
+use testkit::process;
 
-use crate::{MIB, add, bind, noop_blocks, noop_pool};
+use super::*;
 
 fn names(error: GpuError, cause: &str) -> bool {
     error.to_string().contains(cause)
@@ -166,7 +163,7 @@ fn a_lost_device_is_an_error() {
 #[test]
 fn a_device_out_of_memory_is_an_error_and_the_pool_goes_on() {
     process::isolated(|| {
-        let Some((device, queue)) = gpu::device_or_skip(32) else { return };
+        let Some((device, queue)) = pollster::block_on(gpu::device_or_skip(32)) else { return };
         if device.adapter_info().device_type != wgpu::DeviceType::Cpu {
             return process::skip("only a software device's memory can be capped");
         }

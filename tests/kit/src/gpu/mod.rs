@@ -1,11 +1,17 @@
 //! Devices to test on, and compute pipelines over storage buffers.
 
+mod replay;
+
 use std::env;
 
-use tensorpool::wgpu_31::{AnyTensor, BindGroup, Encoder, GpuError, required_limits};
+pub use self::replay::replay;
+use super::{
+    api::{self, AnyTensor, BindGroup, Encoder, GpuError, required_limits},
+    wgpu,
+};
 
 /// What to do when there is no adapter.
-pub const NO_ADAPTER: &str = "no wgpu adapter; install a GPU driver, or lavapipe \
+const NO_ADAPTER: &str = "no wgpu adapter; install a GPU driver, or lavapipe \
     (on Debian: apt-get install mesa-vulkan-drivers libvulkan1)";
 
 /// wgpu's default limits with another alignment.
@@ -15,6 +21,12 @@ pub fn limits(alignment: u32) -> wgpu::Limits {
         min_uniform_buffer_offset_alignment: alignment,
         ..wgpu::Limits::default()
     }
+}
+
+/// Like [`limits`], with buffers and bindings of 1 GiB.
+pub fn roomy_limits(alignment: u32) -> wgpu::Limits {
+    let (max_buffer_size, max_storage_buffer_binding_size) = (1 << 30, 1 << 30);
+    wgpu::Limits { max_buffer_size, max_storage_buffer_binding_size, ..limits(alignment) }
 }
 
 /// A device that needs no driver. It validates, copies and maps, but runs no shader.
@@ -27,40 +39,67 @@ pub fn noop_with(limits: wgpu::Limits) -> (wgpu::Device, wgpu::Queue) {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     descriptor.backends = wgpu::Backends::NOOP;
     descriptor.backend_options.noop.enable = true;
-    descriptor.backend_options.noop.limits = Some(self::limits(32));
+    descriptor.backend_options.noop.limits = Some(roomy_limits(32));
     let instance = wgpu::Instance::new(descriptor);
     let adapter = pollster::block_on(instance.request_adapter(&Default::default())).unwrap();
-    request(&adapter, limits)
+    pollster::block_on(request(&adapter, limits))
 }
 
 /// The adapter that wgpu prefers, if any runs shaders.
-pub fn adapter() -> Option<wgpu::Adapter> {
+async fn adapter() -> Option<wgpu::Adapter> {
     let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
-    let found = wgpu::Instance::new(descriptor).request_adapter(&Default::default());
-    pollster::block_on(found).ok()
+    wgpu::Instance::new(descriptor).request_adapter(&Default::default()).await.ok()
 }
 
-/// A device of `adapter`, aligned to `alignment` or as finely as it allows.
-pub fn device(adapter: &wgpu::Adapter, alignment: u32) -> (wgpu::Device, wgpu::Queue) {
-    let mut limits = required_limits(adapter);
+/// A device of that adapter, aligned to `alignment` or as finely as it allows.
+pub async fn device(alignment: u32) -> Result<(wgpu::Device, wgpu::Queue), &'static str> {
+    let adapter = adapter().await.ok_or(NO_ADAPTER)?;
+    let mut limits = required_limits(&adapter);
     let storage = &mut limits.min_storage_buffer_offset_alignment;
     *storage = alignment.max(*storage);
-    request(adapter, limits)
+    Ok(request(&adapter, limits).await)
 }
 
-/// Like [`device`], or else says that the test was skipped, which `TENSORPOOL_REQUIRE_GPU` forbids.
-pub fn device_or_skip(alignment: u32) -> Option<(wgpu::Device, wgpu::Queue)> {
-    let Some(adapter) = adapter() else {
-        assert!(env::var_os("TENSORPOOL_REQUIRE_GPU").is_none(), "{NO_ADAPTER}");
-        crate::process::skip(NO_ADAPTER);
-        return None;
+/// Like [`device`], or else says that the test was skipped, which a browser and `TENSORPOOL_REQUIRE_GPU`
+/// forbid.
+pub async fn device_or_skip(alignment: u32) -> Option<(wgpu::Device, wgpu::Queue)> {
+    let is_required =
+        cfg!(target_family = "wasm") || env::var_os("TENSORPOOL_REQUIRE_GPU").is_some();
+    let skip = |reason: &&str| {
+        assert!(!is_required, "{reason}");
+        crate::process::skip(reason);
     };
-    Some(device(&adapter, alignment))
+    device(alignment).await.inspect_err(skip).ok()
 }
 
-fn request(adapter: &wgpu::Adapter, required_limits: wgpu::Limits) -> (wgpu::Device, wgpu::Queue) {
+async fn request(
+    adapter: &wgpu::Adapter,
+    required_limits: wgpu::Limits,
+) -> (wgpu::Device, wgpu::Queue) {
     let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
-    pollster::block_on(adapter.request_device(&descriptor)).expect("the adapter has these limits")
+    adapter.request_device(&descriptor).await.expect("the adapter has these limits")
+}
+
+/// Compiles one entry point of `wgsl`, with the layout that wgpu derives.
+pub fn pipeline(device: &wgpu::Device, wgsl: &str, entry_point: &str) -> wgpu::ComputePipeline {
+    compile(device, wgsl, entry_point, None)
+}
+
+fn compile(
+    device: &wgpu::Device,
+    wgsl: &str,
+    entry_point: &str,
+    layout: Option<&wgpu::PipelineLayout>,
+) -> wgpu::ComputePipeline {
+    let source = wgpu::ShaderSource::Wgsl(wgsl.into());
+    device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label: Some(entry_point),
+        layout,
+        module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
+        entry_point: Some(entry_point),
+        compilation_options: Default::default(),
+        cache: None,
+    })
 }
 
 /// A pipeline with one bind group of storage buffers.
@@ -89,20 +128,11 @@ impl Kernel {
             label: None,
             entries: &entries,
         });
-        let source = wgpu::ShaderSource::Wgsl(wgsl.into());
-        let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label: None,
-            layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-                bind_group_layouts: &[Some(&layout)],
-                ..Default::default()
-            })),
-            module: &device
-                .create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
-            entry_point: Some("main"),
-            compilation_options: Default::default(),
-            cache: None,
+        let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            bind_group_layouts: &[Some(&layout)],
+            ..Default::default()
         });
-        Self { layout, pipeline }
+        Self { layout, pipeline: compile(device, wgsl, "main", Some(&pipeline_layout)) }
     }
 
     /// Records a pass that runs `workgroups` workgroups.

@@ -1,0 +1,32 @@
+//! The wgpu pools' tables. Name some to print only those.
+
+mod by_hand;
+mod decode;
+mod footprint;
+#[path = "../../examples/gpu_decode/kernels.rs"]
+mod kernels;
+#[path = "../../examples/gpu_decode/model.rs"]
+mod model;
+mod pairs;
+#[path = "../../examples/gpu_decode/weights.rs"]
+#[allow(dead_code, reason = "no token is chosen")]
+mod weights;
+
+const TABLES: [(&str, fn()); 3] =
+    [("decode", decode::print), ("footprint", footprint::print), ("pairs", pairs::print)];
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    for (name, print) in TABLES {
+        if wanted.is_empty() || wanted.iter().any(|it| it == name) {
+            println!("\n### {name}\n");
+            print();
+        }
+    }
+}

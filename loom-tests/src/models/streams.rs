@@ -1,0 +1,77 @@
+//! Memory that a stream has freed early, while its commands have yet to run.
+
+use super::{
+    check,
+    memory::{Memory, PAGE},
+    spawn,
+    user::RUN,
+};
+use crate::{
+    api::{
+        builder::PoolBuilder,
+        offset_pool::OffsetPool,
+        stream::{Stream, new_stream_id},
+    },
+    engine::Placement,
+};
+
+/// With no idle memory allowed, what is freed goes straight to the page map, where all threads look.
+fn start() -> (Memory, OffsetPool<Memory>) {
+    let memory = Memory::new(false, RUN / PAGE, 64);
+    (memory.clone(), PoolBuilder::default().max_idle_bytes(0).build_offsets(memory).unwrap())
+}
+
+/// Records a command on a new intermediate, drops that, and submits.
+fn record(memory: &Memory, pool: &OffsetPool<Memory>, intermediates: usize) {
+    let mut stream = Stream::new(pool.clone(), new_stream_id());
+    let mut named = Vec::new();
+    let mut spare = Vec::new();
+    for _ in 0..intermediates {
+        let allocation = stream.allocate(RUN, &[]).unwrap();
+        named.push(allocation.resource().unwrap());
+        spare.extend(stream.free(allocation).err());
+    }
+    named.into_iter().for_each(|start| touch(memory, start));
+}
+
+fn touch(memory: &Memory, start: *const u8) {
+    [true, false].into_iter().for_each(|owned| memory.set_owned(start, RUN, owned));
+}
+
+fn beside_a_stream(other: fn(&Memory, &OffsetPool<Memory>)) {
+    check(2, move || {
+        let (memory, pool) = start();
+        let shared = (memory.clone(), pool.clone());
+        let thread = spawn(move || other(&shared.0, &shared.1));
+        record(&memory, &pool, 1);
+        thread.join().unwrap();
+        pool.trim();
+        assert_eq!(memory.held_bytes(), 0);
+    });
+}
+
+#[test]
+fn an_upload_gets_none_of_it() {
+    beside_a_stream(|memory, pool| {
+        let allocation = pool.allocate_for(None, RUN, Placement::Apart(&[])).unwrap();
+        touch(memory, allocation.resource().unwrap());
+    });
+}
+
+#[test]
+fn a_dedicated_segment_is_none_of_it() {
+    beside_a_stream(|memory, pool| {
+        let allocation = pool.allocate_for(None, RUN, Placement::Dedicated).unwrap();
+        touch(memory, allocation.resource().unwrap());
+    });
+}
+
+#[test]
+fn another_stream_gets_none_of_it() {
+    beside_a_stream(|memory, pool| record(memory, pool, 2));
+}
+
+#[test]
+fn a_trim_leaves_its_segment() {
+    beside_a_stream(|_, pool| _ = pool.trim());
+}

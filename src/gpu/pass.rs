@@ -1,0 +1,187 @@
+//! Compute and render passes that retain the tensors they name.
+
+use std::{
+    borrow::Cow,
+    fmt,
+    ops::{Deref, DerefMut},
+};
+
+use bytemuck::Pod;
+
+use super::{
+    AnyTensor, Bind, BindGroup, GpuError, Temp,
+    borrowed::Guest,
+    cache::Layout,
+    recording::{InPass, Recording},
+    wgpu::{self, BufferSlice},
+};
+
+/// A compute or render pass, of an [`Encoder`](super::Encoder) or
+/// [borrowed](super::GpuPool::borrow_pass). It dereferences to wgpu's pass, for pipelines, dispatches
+/// and all else. One that was begun ends when it is dropped.
+pub struct Pass<'a, P> {
+    inner: P,
+    recording: Held<'a>,
+}
+
+pub(super) enum Held<'a> {
+    Encoders(&'a mut Recording),
+    Own(Box<Guest>),
+}
+
+impl<'a, P> Pass<'a, P> {
+    pub(super) fn new(inner: P, recording: Held<'a>) -> Self {
+        Self { inner, recording }
+    }
+
+    fn recording(&mut self) -> &mut Recording {
+        match &mut self.recording {
+            Held::Encoders(recording) => recording,
+            Held::Own(guest) => guest.recording(),
+        }
+    }
+
+    /// See [`Encoder::temp`](super::Encoder::temp).
+    pub fn temp(&mut self, len: usize) -> Temp {
+        self.temp_of(len)
+    }
+
+    /// See [`Encoder::temp_of`](super::Encoder::temp_of).
+    pub fn temp_of<T: Pod>(&mut self, len: usize) -> Temp<T> {
+        self.recording().temp(len)
+    }
+
+    /// As [`Encoder::retain`](super::Encoder::retain), for indirect arguments, vertices or indices.
+    ///
+    /// # Errors
+    ///
+    /// As [`Encoder::retain`](super::Encoder::retain).
+    pub fn retain<'t>(
+        &mut self,
+        tensor: &'t dyn AnyTensor,
+    ) -> Result<Option<BufferSlice<'t>>, GpuError> {
+        self.recording().retain(tensor)
+    }
+}
+
+impl<P: AnyPass> Pass<'_, P> {
+    /// Sets group `index` to these bindings, from the pool's cache. The tensors stay allocated while the
+    /// group is set, or up to the end of a render pass.
+    ///
+    /// A new [`Temp`] goes apart from all that the set groups read, so bind the inputs' group first.
+    ///
+    /// # Errors
+    ///
+    /// As [`Encoder::dispatch`](super::Encoder::dispatch), or [`GpuError::SharedBuffer`], since nothing
+    /// can be copied within a pass. The group is then unset.
+    pub fn bind(
+        &mut self,
+        index: u32,
+        layout: &wgpu::BindGroupLayout,
+        bindings: &[Bind<'_>],
+    ) -> Result<(), GpuError> {
+        if P::RUNS_IN_ORDER {
+            self.recording().bound.retain(|it| it.group != index);
+        }
+        let recording = self.recording();
+        let group = match recording.bind(&Layout::Given(Cow::Borrowed(layout)), bindings) {
+            Ok(group) => group,
+            Err(error) => {
+                // The old group's tensors may have been reused by now.
+                self.inner.set(index, None, &[]);
+                return Err(error);
+            }
+        };
+        recording.bound.extend(bindings.iter().filter_map(|bind| {
+            let (region, is_written) = bind.tensor()?;
+            Some(InPass { group: index, is_read: !is_written, memory: region.memory()?.clone() })
+        }));
+        self.inner.set(index, Some(&group), &[]);
+        Ok(())
+    }
+
+    /// Sets a bind group, with a tensor for each of its dynamic entries in the order of their binding
+    /// numbers, and retains them all. For a plain `wgpu::BindGroup`, call `(*pass).set_bind_group`.
+    ///
+    /// # Errors
+    ///
+    /// [`GpuError::ForeignHandle`], [`GpuError::DynamicMismatch`] or [`GpuError::Misaligned`].
+    pub fn set_bind_group(
+        &mut self,
+        index: u32,
+        group: &BindGroup,
+        dynamic: &[&dyn AnyTensor],
+    ) -> Result<(), GpuError> {
+        let offsets = self.recording().retain_group(group, dynamic)?;
+        self.inner.set(index, Some(&group.0.group), &offsets);
+        Ok(())
+    }
+}
+
+impl<P> Deref for Pass<'_, P> {
+    type Target = P;
+
+    fn deref(&self) -> &P {
+        &self.inner
+    }
+}
+
+impl<P> DerefMut for Pass<'_, P> {
+    fn deref_mut(&mut self) -> &mut P {
+        &mut self.inner
+    }
+}
+
+impl<P: fmt::Debug> fmt::Debug for Pass<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pass").field(&self.inner).finish()
+    }
+}
+
+/// A `wgpu::ComputePass` or a `wgpu::RenderPass`, or a `&mut` to one.
+pub trait AnyPass: sealed::Sealed {}
+
+impl<P: sealed::Sealed> AnyPass for P {}
+
+pub(super) mod sealed {
+    use super::wgpu;
+
+    pub trait Sealed {
+        /// Whether each command sees what the one before has written. Draws do not.
+        const RUNS_IN_ORDER: bool;
+
+        fn set(&mut self, index: u32, group: Option<&wgpu::BindGroup>, offsets: &[u32]);
+
+        fn when_done(&self, callback: impl FnOnce() + Send + 'static);
+    }
+
+    macro_rules! forward {
+        ($pass:ident, $runs_in_order:literal) => {
+            impl Sealed for wgpu::$pass<'_> {
+                const RUNS_IN_ORDER: bool = $runs_in_order;
+
+                fn set(&mut self, index: u32, group: Option<&wgpu::BindGroup>, offsets: &[u32]) {
+                    self.set_bind_group(index, group, offsets);
+                }
+
+                fn when_done(&self, callback: impl FnOnce() + Send + 'static) {
+                    self.on_submitted_work_done(callback);
+                }
+            }
+        };
+    }
+    forward!(ComputePass, true);
+    forward!(RenderPass, false);
+
+    impl<P: Sealed> Sealed for &mut P {
+        const RUNS_IN_ORDER: bool = P::RUNS_IN_ORDER;
+
+        fn set(&mut self, index: u32, group: Option<&wgpu::BindGroup>, offsets: &[u32]) {
+            (**self).set(index, group, offsets);
+        }
+
+        fn when_done(&self, callback: impl FnOnce() + Send + 'static) {
+            (**self).when_done(callback);
+        }
+    }
+}

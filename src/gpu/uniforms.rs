@@ -1,0 +1,75 @@
+//! An encoder's small uniforms, gathered for one upload.
+
+use super::{
+    GpuError,
+    memory::Address,
+    storage::{Buffers, Settings},
+    wgpu::{BufferSlice, BufferUsages},
+};
+use crate::{Allocation, OffsetPool};
+
+/// Each further chunk is twice the one before.
+const FIRST_CHUNK_BYTES: u64 = 64 << 10;
+/// WGSL rounds the size of a struct with a vector up to this.
+const PADDED_TO_BYTES: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Uniforms(Vec<Chunk>);
+
+struct Chunk {
+    range: Allocation<Buffers>,
+    address: Address,
+    values: Vec<u8>,
+}
+
+impl Buffers {
+    /// A thread gets the same chunk from it each time, and so the same bind groups.
+    fn uniform_pool(&self) -> Result<&OffsetPool<Self>, GpuError> {
+        if let Some(pool) = self.uniforms.get() {
+            return Ok(pool);
+        }
+        let (label, usages) = (format!("{} uniforms", self.label), BufferUsages::UNIFORM);
+        let settings = Settings { label, usages, ..Settings::new(self.context.clone()) };
+        let pool = OffsetPool::new(Self::new(settings)?)?;
+        Ok(self.uniforms.get_or_init(|| pool))
+    }
+}
+
+impl Uniforms {
+    /// Adds a value, and returns its address and its padded size.
+    pub(super) fn push(
+        &mut self,
+        storage: &Buffers,
+        value: &[u8],
+    ) -> Result<(Address, u64), GpuError> {
+        let pool = storage.uniform_pool()?;
+        let padded = value.len().max(1).next_multiple_of(PADDED_TO_BYTES);
+        let bytes = pool.storage().check_binding(padded as u64)?;
+        let next = |chunk: &Chunk| (chunk.values.len() as u64).next_multiple_of(pool.alignment());
+        if self.0.last().is_none_or(|chunk| next(chunk) + bytes > chunk.range.len()) {
+            let wanted = self.0.last().map_or(FIRST_CHUNK_BYTES, |chunk| chunk.range.len() * 2);
+            let range = pool.allocate(wanted.max(bytes)).map_err(Buffers::reword)?;
+            let values = Vec::with_capacity(FIRST_CHUNK_BYTES as usize / 16);
+            self.0.push(Chunk { address: range.address(), range, values });
+        }
+        let chunk = self.0.last_mut().expect("there is one with room");
+        let skip = next(chunk);
+        chunk.values.resize(skip as usize + padded, 0);
+        chunk.values[skip as usize..][..value.len()].copy_from_slice(value);
+        Ok((chunk.address.plus(skip), bytes))
+    }
+
+    /// The range that `push` gave.
+    pub(super) fn slice(&self, address: Address, bytes: u64) -> BufferSlice<'_> {
+        let mut buffers = self.0.iter().filter_map(|chunk| chunk.range.segment());
+        let buffer = buffers.find(|buffer| buffer.id == address.buffer).expect("it is a chunk's");
+        buffer.raw.slice(address.offset..address.offset + bytes)
+    }
+
+    /// It comes before the commands of the next submit.
+    pub(super) fn upload(&self, storage: &Buffers) -> Result<(), GpuError> {
+        self.0.iter().try_for_each(|Chunk { address, values, .. }| {
+            storage.context.write(self.slice(*address, values.len() as u64), values)
+        })
+    }
+}

@@ -1,0 +1,63 @@
+//! A trace as a runtime would run it on a device.
+
+use super::{
+    api::{Bind, GpuError, GpuPool, Temp},
+    pipeline, wgpu,
+};
+use crate::trace::{Event, Trace};
+
+const TENSORS_TO_A_SUBMIT: usize = 256;
+
+const WGSL: &str = "
+@group(0) @binding(0) var<storage, read> a: array<u32>;
+@group(0) @binding(1) var<storage, read> b: array<u32>;
+@group(0) @binding(2) var<storage, read_write> c: array<u32>;
+@compute @workgroup_size(1) fn produce() { c[0] = a[0] + b[0]; }
+@compute @workgroup_size(1) fn consume() { _ = a[0]; }";
+
+/// Runs a trace `passes` times, and returns the buffers created in each. Each tensor is the output of a dispatch that reads the two newest live ones, and
+/// the input of another just before it is dropped.
+pub fn replay(
+    device: &wgpu::Device,
+    pool: &GpuPool,
+    trace: &Trace,
+    passes: usize,
+) -> Result<Vec<u64>, GpuError> {
+    let kernels = ["produce", "consume"].map(|name| pipeline(device, WGSL, name));
+    let pass = |_| {
+        let before = pool.buffers_created();
+        replay_once(&kernels, pool, trace).map(|()| pool.buffers_created() - before)
+    };
+    (0..passes).map(pass).collect()
+}
+
+fn replay_once(
+    [produce, consume]: &[wgpu::ComputePipeline; 2],
+    pool: &GpuPool,
+    trace: &Trace,
+) -> Result<(), GpuError> {
+    let (mut encoder, mut made) = (pool.encoder(), 0);
+    let none = encoder.temp_of(0);
+    // By age, with their slots.
+    let mut live: Vec<(u32, Temp<u8>)> = Vec::new();
+    for &event in &trace.events {
+        match event {
+            Event::Allocate { slot, bytes } => {
+                let output = encoder.temp_of(bytes);
+                let mut newest = live.iter().rev().map(|(_, tensor)| tensor);
+                let [a, b] = [(); 2].map(|()| Bind::Read(newest.next().unwrap_or(&none)));
+                encoder.dispatch(produce, &[a, b, Bind::Write(&output)], [1; 3])?;
+                live.push((slot, output));
+                made += 1;
+                if made % TENSORS_TO_A_SUBMIT == 0 {
+                    std::mem::replace(&mut encoder, pool.encoder()).commit()?;
+                }
+            }
+            Event::Free { slot } => {
+                let index = live.iter().rposition(|it| it.0 == slot).expect("the trace is checked");
+                encoder.dispatch(consume, &[Bind::Read(&live.remove(index).1)], [1; 3])?;
+            }
+        }
+    }
+    encoder.commit()
+}
