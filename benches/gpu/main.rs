@@ -1,6 +1,7 @@
 //! The wgpu pools' tables. Name some to print only those.
 
 mod by_hand;
+mod claims;
 mod decode;
 mod footprint;
 #[path = "../../examples/gpu_decode/kernels.rs"]
@@ -12,8 +13,12 @@ mod pairs;
 #[allow(dead_code, reason = "no token is chosen")]
 mod weights;
 
-const TABLES: [(&str, fn()); 3] =
-    [("decode", decode::print), ("footprint", footprint::print), ("pairs", pairs::print)];
+const TABLES: [(&str, fn()); 4] = [
+    ("decode", decode::print),
+    ("footprint", footprint::print),
+    ("pairs", pairs::print),
+    ("claims", claims::print),
+];
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut values: Vec<f64> = values.collect();

@@ -9,6 +9,8 @@ use super::{
     context::Context,
     memory::{Arena, Block, Owner},
     recording::Recording,
+    region::Region,
+    share::Share,
     storage::{Buffers, Settings},
     tensor::sealed::Sealed as _,
     wgpu,
@@ -119,7 +121,7 @@ impl GpuBlockPool {
             |block: &GpuTensor<T>| self.index_of(block).and(block.region().memory().cloned());
         let blocks = in_use.into_iter().map(retain).collect::<Option<_>>();
         let whole = Owner::Arena(Arc::clone(&self.0), blocks.ok_or(GpuError::ForeignHandle)?);
-        Ok(GpuTensor::filling(whole, self.0.buffer.raw.size()))
+        Ok(GpuTensor::filling(Region::new(Share::sole(whole), self.0.buffer.raw.size())))
     }
 
     /// See [`GpuPool::check`].
@@ -164,7 +166,7 @@ impl GpuBlockPool {
 
     fn tensor<T: Pod>(&self, claimed: Claimed) -> GpuTensor<T> {
         let owner = Owner::Block(Block { arena: Arc::clone(&self.0), claimed });
-        GpuTensor::filling(owner, self.block_bytes())
+        GpuTensor::filling(Region::new(Share::sole(owner), self.block_bytes()))
     }
 }
 

@@ -87,7 +87,7 @@ impl Context {
     }
 
     /// Runs `work` so that what wgpu reports is an error here, or in a browser a late one.
-    fn guard<R>(&self, work: impl FnOnce() -> R) -> Result<R, GpuError> {
+    pub(super) fn guard<R>(&self, work: impl FnOnce() -> R) -> Result<R, GpuError> {
         let scopes = Scopes::push(&self.device);
         let result = work();
         match &self.late {

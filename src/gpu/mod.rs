@@ -22,6 +22,7 @@ mod recording;
 mod recycler;
 mod region;
 pub(super) mod scope;
+mod shader_pool;
 mod share;
 mod spares;
 mod storage;
@@ -40,6 +41,7 @@ pub use self::{
     placed::Placed,
     pool::{GpuPool, GpuPoolBuilder},
     read::ReadBack,
+    shader_pool::{ShaderPool, ShaderPoolStats},
     temp::Temp,
     tensor::{AnyTensor, GpuTensor},
 };

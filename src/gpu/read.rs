@@ -181,6 +181,10 @@ impl<T: Pod> ReadBack<T> {
         Self::new(transfer, late, len)
     }
 
+    pub(super) fn failed(error: GpuError) -> Self {
+        Self::new(Err(error), None, 0)
+    }
+
     fn new(
         transfer: Result<Option<Transfer>, GpuError>,
         late: Option<(Arc<LateErrors>, Range<u64>)>,

@@ -11,9 +11,7 @@ use bytemuck::Pod;
 use super::{
     GpuError, ReadBack,
     error::{check_aligned, check_lengths},
-    memory::Owner,
     region::Region,
-    share::Share,
     wgpu,
 };
 use crate::error::AllocError;
@@ -44,7 +42,8 @@ pub struct GpuTensor<T: Pod = f32> {
     element: PhantomData<fn() -> T>,
 }
 
-/// A [`GpuTensor`] or a [`Temp`](super::Temp) of any element type, so that one list can name several.
+/// A [`GpuTensor`] or a [`Temp`](super::Temp) of any element type, or a [`ShaderPool`](super::ShaderPool),
+/// so that one list can name several.
 pub trait AnyTensor: sealed::Sealed {}
 
 pub(super) mod sealed {
@@ -73,12 +72,13 @@ impl<T: Pod> GpuTensor<T> {
         Self { region, len, element: PhantomData }
     }
 
-    /// The elements that fit in the first `bytes` of an owner's memory.
+    /// The elements that fit in `region`. It keeps the rest as padding.
     #[inline]
-    pub(super) fn filling(owner: Owner, bytes: u64) -> Self {
+    pub(super) fn filling(mut region: Region) -> Self {
         let element_bytes = size_of::<T>() as u64;
-        let len = bytes.checked_div(element_bytes).unwrap_or(0).min(usize::MAX as u64);
-        Self::new(Region::new(Share::sole(owner), len * element_bytes), len as usize)
+        let len = region.bytes.checked_div(element_bytes).unwrap_or(0).min(usize::MAX as u64);
+        region.bytes = len * element_bytes;
+        Self::new(region, len as usize)
     }
 
     /// The number of elements.

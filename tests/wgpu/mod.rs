@@ -7,6 +7,7 @@ mod browser;
 mod cache;
 #[cfg(not(target_family = "wasm"))]
 mod native;
+mod shader_pool;
 mod shaders;
 mod temps;
 

@@ -8,6 +8,7 @@ mod pool;
 mod quotas;
 mod ring;
 mod runs;
+mod shader_ring;
 mod slabs;
 mod streams;
 mod table;

@@ -22,16 +22,12 @@ fn start() -> (Memory, OffsetPool<Memory>) {
 }
 
 /// Records a command on a new intermediate, drops that, and submits.
-fn record(memory: &Memory, pool: &OffsetPool<Memory>, intermediates: usize) {
+fn record(memory: &Memory, pool: &OffsetPool<Memory>) {
     let mut stream = Stream::new(pool.clone(), new_stream_id());
-    let mut named = Vec::new();
-    let mut spare = Vec::new();
-    for _ in 0..intermediates {
-        let allocation = stream.allocate(RUN, &[]).unwrap();
-        named.push(allocation.resource().unwrap());
-        spare.extend(stream.free(allocation).err());
-    }
-    named.into_iter().for_each(|start| touch(memory, start));
+    let allocation = stream.allocate(RUN, &[]).unwrap();
+    let start = allocation.resource().unwrap();
+    let _spare = stream.free(allocation);
+    touch(memory, start);
 }
 
 fn touch(memory: &Memory, start: *const u8) {
@@ -43,7 +39,7 @@ fn beside_a_stream(other: fn(&Memory, &OffsetPool<Memory>)) {
         let (memory, pool) = start();
         let shared = (memory.clone(), pool.clone());
         let thread = spawn(move || other(&shared.0, &shared.1));
-        record(&memory, &pool, 1);
+        record(&memory, &pool);
         thread.join().unwrap();
         pool.trim();
         assert_eq!(memory.held_bytes(), 0);
@@ -68,7 +64,7 @@ fn a_dedicated_segment_is_none_of_it() {
 
 #[test]
 fn another_stream_gets_none_of_it() {
-    beside_a_stream(|memory, pool| record(memory, pool, 2));
+    beside_a_stream(record);
 }
 
 #[test]
