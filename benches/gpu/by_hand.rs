@@ -48,7 +48,7 @@ fn create(device: &wgpu::Device, len: usize, usage: BufferUsages) -> Tensor {
 
 impl Model {
     pub fn new(device: &wgpu::Device, queue: &wgpu::Queue, weights: &Weights<Vec<f32>>) -> Self {
-        let Ok(weights) = weights.upload(|values| {
+        let Ok(weights) = weights.map(|values| {
             let tensor = create(device, values.len(), STORAGE);
             queue.write_buffer(&tensor.buffer, 0, bytemuck::cast_slice(values));
             Ok::<_, std::convert::Infallible>(tensor)

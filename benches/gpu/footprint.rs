@@ -6,19 +6,38 @@ use testkit::{
     trace::{RECORDED, Trace},
 };
 
+const PASSES: usize = 5;
+
 pub fn print() {
     println!(
-        "| trace | peak live (MiB) | peak reserved ÷ peak live | buffers created in passes 1 to 5 |"
+        "| trace | peak live (MiB) | through an encoder | buffers created in each pass | by `scratch` alone | buffers created |"
     );
-    println!("| --- | --- | --- | --- |");
+    println!("| --- | --- | --- | --- | --- | --- |");
     let ratios = RECORDED.map(|name| {
-        let (device, queue) = gpu::noop_with(gpu::roomy_limits(256));
-        let (trace, pool) = (Trace::recorded(name), GpuPool::new(&device, &queue).unwrap());
-        let created = gpu::replay(&device, &pool, &trace, 5).unwrap();
+        let trace = Trace::recorded(name);
         let live = trace.peak_live_bytes as f64;
-        let ratio = pool.stats().peak_reserved_bytes as f64 / live;
-        println!("| {name} | {:.0} | {ratio:.2} | {created:?} |", live / f64::from(1 << 20));
-        ratio
+        let measure = |replay: &dyn Fn(&wgpu::Device, &GpuPool) -> Vec<u64>| {
+            let (device, queue) = gpu::noop_with(gpu::roomy_limits(256));
+            let pool = GpuPool::new(&device, &queue).unwrap();
+            let created = replay(&device, &pool);
+            let ratio = pool.stats().peak_reserved_bytes as f64 / live;
+            print!(" {ratio:.2} | {} |", format!("{created:?}").trim_matches(['[', ']']));
+            ratio
+        };
+        print!("| {name} | {:.0} |", live / f64::from(1 << 20));
+        let recorded = measure(&|device, pool| gpu::replay(device, pool, &trace, PASSES).unwrap());
+        let plain = measure(&|_, pool| {
+            let pass = |_| {
+                let before = pool.buffers_created();
+                trace.replay(|bytes| pool.scratch_of::<u8>(bytes).unwrap(), drop);
+                pool.buffers_created() - before
+            };
+            (0..PASSES).map(pass).collect()
+        });
+        println!();
+        [recorded, plain]
     });
-    println!("| mean | | {:.2} | |", ratios.iter().sum::<f64>() / ratios.len() as f64);
+    let [recorded, plain] =
+        [0, 1].map(|way| ratios.iter().map(|it| it[way]).sum::<f64>() / ratios.len() as f64);
+    println!("| arithmetic mean | | {recorded:.2} | | {plain:.2} | |");
 }

@@ -37,7 +37,7 @@ impl Model {
         weights: &Weights<Vec<f32>>,
     ) -> Result<Self, GpuError> {
         let part_len = PART_ROWS * weights.width;
-        let weights = weights.upload(|values| match values.len() > part_len {
+        let weights = weights.map(|values| match values.len() > part_len {
             true => pool.dedicated().copied(values),
             false => pool.copied(values),
         })?;
@@ -84,7 +84,6 @@ impl Model {
 
         let Step { mut encoder, .. } = step;
         let logits = encoder.temp(self.weights.tokens.len() / width);
-        // All of it is apart from every part of the table, since those are in one buffer.
         for (first, part) in (0..).step_by(PART_ROWS).zip(&self.parts) {
             let rows = logits.slice(first..first + part.len() / width)?;
             let bindings = [Write(&rows), Read(&x), Read(part)];

@@ -33,11 +33,13 @@ impl Weights<Vec<f32>> {
         let layers = (0..6).map(|_| shapes.map(&mut pair)).collect();
         Self { width, head: 16, tokens, positions, layers, last_norm: pair((0, 1)) }
     }
+}
 
+impl<T> Weights<T> {
     /// The same parameters, somewhere else.
-    pub fn upload<T, E>(&self, copy: impl Fn(&[f32]) -> Result<T, E>) -> Result<Weights<T>, E> {
-        let pair = |[a, b]: &Pair<Vec<f32>>| Ok([copy(a)?, copy(b)?]);
-        let layer = |[a, b, c, d, e, f]: &[Pair<Vec<f32>>; 6]| {
+    pub fn map<U, E>(&self, copy: impl Fn(&T) -> Result<U, E>) -> Result<Weights<U>, E> {
+        let pair = |[a, b]: &Pair<T>| Ok([copy(a)?, copy(b)?]);
+        let layer = |[a, b, c, d, e, f]: &[Pair<T>; 6]| {
             Ok([pair(a)?, pair(b)?, pair(c)?, pair(d)?, pair(e)?, pair(f)?])
         };
         Ok(Weights {

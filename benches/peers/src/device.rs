@@ -45,7 +45,7 @@ fn replay<B>(
 }
 
 fn run(allocator: &str, trace: &Trace) -> Vec<f64> {
-    let device = || gpu::device(&gpu::adapter().expect(gpu::NO_ADAPTER), ALIGNMENT as u32);
+    let device = || pollster::block_on(gpu::device(ALIGNMENT as u32)).unwrap();
     match allocator {
         "tensorpool" => {
             let (device, queue) = device();

@@ -6,15 +6,15 @@ use std::{
     process::Command,
 };
 
-/// The folder with `config.json` and `model.safetensors` of a model such as `openai/whisper-tiny`.
+/// The folder with `config.json`, `model.safetensors` and the `extra` files of a model such as `openai/whisper-tiny`.
 ///
 /// It is `whisper-tiny` in the folder that `PEERS_MODELS` names, or else in `target`. Missing files
 /// come by curl, because a hub client would double the time that this package takes to build.
-pub fn model_folder(model: &str) -> Result<PathBuf, String> {
+pub fn model_folder(model: &str, extra: &[&str]) -> Result<PathBuf, String> {
     let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join("target");
     let models = env::var_os("PEERS_MODELS").map_or_else(default, PathBuf::from);
     let folder = models.join(model.rsplit('/').next().unwrap_or(model));
-    for name in ["config.json", "model.safetensors"] {
+    for name in ["config.json", "model.safetensors"].iter().chain(extra) {
         if folder.join(name).exists() {
             continue;
         }

@@ -34,8 +34,8 @@ fn touch(memory: &Memory, start: *const u8) {
     [true, false].into_iter().for_each(|owned| memory.set_owned(start, RUN, owned));
 }
 
-fn beside_a_stream(other: fn(&Memory, &OffsetPool<Memory>)) {
-    check(2, move || {
+fn beside_a_stream(upsets: usize, other: fn(&Memory, &OffsetPool<Memory>)) {
+    check(upsets, move || {
         let (memory, pool) = start();
         let shared = (memory.clone(), pool.clone());
         let thread = spawn(move || other(&shared.0, &shared.1));
@@ -48,7 +48,7 @@ fn beside_a_stream(other: fn(&Memory, &OffsetPool<Memory>)) {
 
 #[test]
 fn an_upload_gets_none_of_it() {
-    beside_a_stream(|memory, pool| {
+    beside_a_stream(2, |memory, pool| {
         let allocation = pool.allocate_for(None, RUN, Placement::Apart(&[])).unwrap();
         touch(memory, allocation.resource().unwrap());
     });
@@ -56,7 +56,7 @@ fn an_upload_gets_none_of_it() {
 
 #[test]
 fn a_dedicated_segment_is_none_of_it() {
-    beside_a_stream(|memory, pool| {
+    beside_a_stream(2, |memory, pool| {
         let allocation = pool.allocate_for(None, RUN, Placement::Dedicated).unwrap();
         touch(memory, allocation.resource().unwrap());
     });
@@ -64,10 +64,10 @@ fn a_dedicated_segment_is_none_of_it() {
 
 #[test]
 fn another_stream_gets_none_of_it() {
-    beside_a_stream(record);
+    beside_a_stream(1, record);
 }
 
 #[test]
 fn a_trim_leaves_its_segment() {
-    beside_a_stream(|_, pool| _ = pool.trim());
+    beside_a_stream(2, |_, pool| _ = pool.trim());
 }

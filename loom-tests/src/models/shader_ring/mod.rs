@@ -86,7 +86,7 @@ fn a_refusal_that_keeps_its_step_is_caught() {
 }
 
 #[test]
-#[should_panic = "each block went round once"]
+#[should_panic = "Causality violation"]
 fn reuse_within_a_dispatch_is_caught() {
     check_ring(
         2,

@@ -14,7 +14,7 @@ use crate::{Outcome, meter::Meter};
 
 /// A model's `config.json` and its weights.
 fn open(model: &str) -> Outcome<(Vec<u8>, VarBuilder<'static>)> {
-    let folder = model_folder(model)?;
+    let folder = model_folder(model, &[])?;
     let files = [folder.join("model.safetensors")];
     // SAFETY: nothing changes the file meanwhile.
     let weights = unsafe { VarBuilder::from_mmaped_safetensors(&files, DType::F32, &Device::Cpu) }?;
