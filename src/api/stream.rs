@@ -54,6 +54,10 @@ impl<S: Storage> Stream<S> {
     /// Frees one of the pool's allocations that only this stream's commands name, or hands it back if
     /// that has to wait for their submit.
     pub(crate) fn free(&mut self, allocation: Allocation<S>) -> Result<(), Allocation<S>> {
+        // Such a segment serves only those that can take all of it, which nobody can once it is entered.
+        if self.pool.0.pages.is_most_of_the_budget(allocation.capacity()) {
+            return Err(allocation);
+        }
         let segment = allocation.place().segment();
         if !self.entered.contains(&segment) {
             if !self.pool.0.pages.enter(segment, self.id) {

@@ -18,6 +18,7 @@ impl GpuPool {
     ///
     /// What the commands name stays allocated until the device has done them and been polled, which any
     /// later submit does. Intermediates are reused within one borrow, so borrow once for a whole graph.
+    /// Wait for the device before you drop it, or the last commands keep it and the pool alive.
     ///
     /// ```
     /// # let (device, queue) = testkit::gpu::noop(32);

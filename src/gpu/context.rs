@@ -76,9 +76,9 @@ impl Context {
 
     /// Waits for the errors of all calls so far, and takes them.
     pub(super) fn take_late(&self) -> impl Future<Output = Result<(), GpuError>> + Send + use<> {
-        let (late, end) = (self.late.clone(), self.next_call());
+        let verdict = self.late.as_ref().map(|late| late.verdict(0));
         future::poll_fn(move |task| {
-            late.as_ref().map_or(Poll::Ready(Ok(())), |late| late.poll(0..end, task.waker()))
+            verdict.as_ref().map_or(Poll::Ready(Ok(())), |verdict| verdict.poll(task.waker()))
         })
     }
 

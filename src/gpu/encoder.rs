@@ -66,7 +66,8 @@ impl Encoder {
     /// [`GpuError::Alloc`] if an intermediate cannot be had or a tensor is larger than a binding;
     /// [`GpuError::Rejected`] if the bindings do not match the pipeline; [`GpuError::ForeignHandle`],
     /// [`GpuError::Unsubmitted`], [`GpuError::Unwritten`] or [`GpuError::Misaligned`] for a tensor that
-    /// cannot be used. Nothing is dispatched, and the encoder can go on.
+    /// cannot be used. Nothing is dispatched, and the encoder can go on. A browser notices mismatched
+    /// bindings only at the submit.
     pub fn dispatch(
         &mut self,
         pipeline: &wgpu::ComputePipeline,
@@ -110,7 +111,7 @@ impl Encoder {
 
     /// The compute pass that is open, or a new one made with `descriptor`. It stays open when the
     /// result is dropped, with its pipeline and groups, up to the next command outside a pass.
-    /// [`dispatch`](Self::dispatch) uses it too: set the pipeline and group 0 again after that.
+    /// [`dispatch`](Self::dispatch) uses it too, and may end it: set everything again after that.
     #[inline]
     pub fn compute_pass(
         &mut self,
@@ -222,7 +223,8 @@ impl Encoder {
     ///
     /// One that is too short moves to a [dedicated](super::GpuPool::dedicated) buffer, of twice its
     /// length if the limits allow. So its length seldom changes, and its bind groups stay cached. The
-    /// move is a recorded copy: it comes after any upload, and other handles keep the old memory.
+    /// move is a recorded copy, so it overwrites an upload to the old elements that is made before the
+    /// submit. Other handles keep the old memory. If the encoder is dropped, the elements are as before it.
     ///
     /// ```
     /// # let (device, queue) = testkit::gpu::noop(32);
@@ -243,14 +245,22 @@ impl Encoder {
         }
         let pool = &self.recording.source.recycler().ok_or(NO_POOL)?.stream.pool;
         let bindable = pool.storage().max_binding_bytes().checked_div(size_of::<T>() as u64);
-        let doubled = (tensor.len() as u64).saturating_mul(2).min(bindable.unwrap_or(0)) as usize;
         let placed = Placed::new(pool, Rule::Dedicated);
         // The next move must end on a multiple of four bytes.
         let unit = if size_of::<T>().is_multiple_of(4) { 1 } else { 4 };
+        let most = bindable.unwrap_or(0).try_into().unwrap_or(usize::MAX) / unit * unit;
+        let doubled = tensor.len().saturating_mul(2).min(most);
         let zeroed =
             |len: usize| placed.zeroed_of(len.checked_next_multiple_of(unit).unwrap_or(len));
         let grown = zeroed(doubled.max(len)).or_else(|_| zeroed(len))?;
-        self.copy(tensor, &grown.slice(..tensor.len())?)?;
+        if !tensor.is_empty() {
+            // Once now, in case this encoder is never submitted, and once after its commands so far.
+            let (mut now, old) =
+                (Self::new(Recording::of_pool(pool)), grown.slice(..tensor.len())?);
+            now.copy(tensor, &old)?;
+            now.commit()?;
+            self.copy(tensor, &old)?;
+        }
         *tensor = grown;
         Ok(())
     }

@@ -9,7 +9,7 @@ use std::{
     mem,
     ops::Range,
     pin::Pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     task::{Context, Poll, Wake, Waker},
 };
 
@@ -26,6 +26,8 @@ struct State {
     answered: u64,
     unanswered: VecDeque<Report>,
     standing: Vec<(u64, GpuError)>,
+    /// For each verdict with unanswered calls, where they end, and its first error.
+    watchers: Vec<(u64, Arc<OnceLock<GpuError>>)>,
     waiters: Vec<Waker>,
 }
 
@@ -50,17 +52,34 @@ impl LateErrors {
         self.state().standing.first().map_or(Ok(()), |(_, error)| Err(error.clone()))
     }
 
-    /// Waits for the calls before the end of `own`, gives the first of their errors, and takes those
-    /// of `own`.
-    pub(super) fn poll(&self, own: Range<u64>, waker: &Waker) -> Poll<Result<(), GpuError>> {
+    /// Starts to watch all calls so far. Those from `first_own` on are the caller's to take.
+    pub(super) fn verdict(self: &Arc<Self>, first_own: u64) -> Verdict {
+        let (own, first) = (first_own..self.next_call(), Arc::new(OnceLock::new()));
+        _ = self.check().map_err(|error| first.set(error));
         let mut state = self.state();
         if state.answered < own.end {
+            state.watchers.push((own.end, Arc::clone(&first)));
+        }
+        Verdict { errors: Arc::clone(self), own, first }
+    }
+}
+
+/// The first error of some calls. It gets that even if somebody else takes it.
+pub(super) struct Verdict {
+    errors: Arc<LateErrors>,
+    own: Range<u64>,
+    first: Arc<OnceLock<GpuError>>,
+}
+
+impl Verdict {
+    pub(super) fn poll(&self, waker: &Waker) -> Poll<Result<(), GpuError>> {
+        let mut state = self.errors.state();
+        if state.answered < self.own.end {
             state.waiters.push(waker.clone());
             return Poll::Pending;
         }
-        let first = state.standing.first().filter(|(call, _)| *call < own.end).cloned();
-        state.standing.retain(|(call, _)| !own.contains(call));
-        Poll::Ready(first.map_or(Ok(()), |(_, error)| Err(error)))
+        state.standing.retain(|(call, _)| !self.own.contains(call));
+        Poll::Ready(self.first.get().cloned().map_or(Ok(()), Err))
     }
 }
 
@@ -77,8 +96,10 @@ impl Wake for LateErrors {
             state.answered += 1;
             if let Some(error) = error {
                 log::error!("{error}");
+                state.watchers.iter().for_each(|(_, first)| _ = first.set(error.clone()));
                 state.standing.push((call, error));
             }
+            state.watchers.retain(|&(end, _)| call + 1 < end);
         }
         let waiters = mem::take(&mut state.waiters);
         drop(state);

@@ -22,6 +22,8 @@ pub(super) struct Memory {
     offset: AtomicU64,
     /// The last encoder to take hold of it, which need not do so again.
     holder: AtomicU64,
+    /// The index of an intermediate's piece in its recycler.
+    piece: AtomicU64,
     /// The size of an intermediate, or zero.
     pub(super) temp_bytes: u64,
     /// Until then, an intermediate's encoder has earlier commands that are yet to use the same memory.
@@ -62,9 +64,20 @@ impl Memory {
     }
 
     #[inline]
-    pub(super) fn set_address(&self, address: Address) {
+    fn set_address(&self, address: Address) {
         self.buffer.store(address.buffer, Relaxed);
         self.offset.store(address.offset, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn piece(&self) -> usize {
+        self.piece.load(Relaxed) as usize
+    }
+
+    #[inline]
+    pub(super) fn place(&self, address: Address, piece: usize) {
+        self.set_address(address);
+        self.piece.store(piece as u64, Relaxed);
     }
 
     #[inline]

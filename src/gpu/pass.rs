@@ -66,13 +66,13 @@ impl<'a, P> Pass<'a, P> {
 
 impl<P: AnyPass> Pass<'_, P> {
     /// Sets group `index` to these bindings, from the pool's cache. The tensors stay allocated while the
-    /// group is set, or up to the end of a render pass.
+    /// group is set, or in a render pass up to the submit.
     ///
     /// A new [`Temp`] goes apart from all that the set groups read, so bind the inputs' group first.
     ///
     /// # Errors
     ///
-    /// As [`Encoder::dispatch`](super::Encoder::dispatch), or [`GpuError::SharedBuffer`], since nothing
+    /// As [`Encoder::dispatch`](super::Encoder::dispatch), or [`GpuError::SharedBuffer`] within the group, since nothing
     /// can be copied within a pass. The group is then unset.
     pub fn bind(
         &mut self,
@@ -92,10 +92,11 @@ impl<P: AnyPass> Pass<'_, P> {
                 return Err(error);
             }
         };
-        recording.bound.extend(bindings.iter().filter_map(|bind| {
-            let (region, is_written) = bind.tensor()?;
-            Some(InPass { group: index, is_read: !is_written, memory: region.memory()?.clone() })
-        }));
+        for (region, is_written) in bindings.iter().filter_map(Bind::tensor) {
+            let Some(memory) = region.memory() else { continue };
+            let in_pass = InPass { group: index, is_read: !is_written, memory: memory.clone() };
+            recording.keep_bound(in_pass, P::RUNS_IN_ORDER);
+        }
         self.inner.set(index, Some(&group), &[]);
         Ok(())
     }

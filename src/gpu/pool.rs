@@ -279,7 +279,7 @@ impl GpuPoolBuilder {
     }
 
     /// Sets how many bind groups the pool caches at most, 16,384 by default. A step needs one for each
-    /// dispatch, on each thread.
+    /// dispatch, on each thread. A cached group keeps its pipeline or layout alive, until a trim.
     pub fn max_bind_groups(mut self, groups: usize) -> Self {
         self.settings.max_bind_groups = groups;
         self

@@ -3,7 +3,6 @@
 use std::{
     fmt,
     marker::PhantomData,
-    ops::Range,
     pin::Pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     task::{self, Poll, Waker, ready},
@@ -15,7 +14,7 @@ use bytemuck::Pod;
 use super::{
     GpuError,
     context::Context,
-    late::LateErrors,
+    late::Verdict,
     region::Region,
     wgpu::{self, BufferSlice, CommandEncoder, SubmissionIndex},
 };
@@ -29,8 +28,8 @@ use crate::error::{AllocError, StorageError, StorageErrorKind};
 pub struct ReadBack<T> {
     /// `Ok(None)` for no bytes.
     transfer: Result<Option<Transfer>, GpuError>,
-    /// In a browser, the calls that it made and whose errors it has yet to see.
-    late: Option<(Arc<LateErrors>, Range<u64>)>,
+    /// In a browser, the errors that it has yet to see.
+    late: Option<Verdict>,
     len: usize,
     watched: bool,
     element: PhantomData<fn() -> T>,
@@ -177,7 +176,7 @@ impl<T: Pod> ReadBack<T> {
     ) -> Self {
         let first_call = context.next_call();
         let transfer = source.and_then(|source| Transfer::start(context, source, submit));
-        let late = context.late.clone().map(|late| (late, first_call..context.next_call()));
+        let late = context.late.as_ref().map(|late| late.verdict(first_call));
         Self::new(transfer, late, len)
     }
 
@@ -187,7 +186,7 @@ impl<T: Pod> ReadBack<T> {
 
     fn new(
         transfer: Result<Option<Transfer>, GpuError>,
-        late: Option<(Arc<LateErrors>, Range<u64>)>,
+        late: Option<Verdict>,
         len: usize,
     ) -> Self {
         Self { transfer, late, len, watched: false, element: PhantomData }
@@ -221,8 +220,8 @@ impl<T: Pod> Future for ReadBack<T> {
     fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
         // If a submit has failed, the staging buffer has what an earlier read-back left there.
-        if let Some((late, own)) = &this.late {
-            let verdict = ready!(late.poll(own.clone(), task.waker()));
+        if let Some(late) = &this.late {
+            let verdict = ready!(late.poll(task.waker()));
             this.late = None;
             verdict.unwrap_or_else(|error| this.transfer = Err(error));
         }

@@ -45,6 +45,7 @@ pub(super) struct InPass {
     pub(super) memory: Arc<Memory>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
 pub(super) enum Source {
     Pool(Recycler),
     Blocks(Arc<Arena>),
@@ -153,6 +154,20 @@ impl Recording {
             self.retained.push(Arc::clone(memory));
         }
         Ok(())
+    }
+
+    /// Unless the pass `runs_in_order`, its groups are never replaced, so one read of each buffer will do.
+    pub(super) fn keep_bound(&mut self, new: InPass, runs_in_order: bool) {
+        let is_known = |it: &InPass| it.memory.address().buffer == new.memory.address().buffer;
+        match runs_in_order {
+            true => self.bound.push(new),
+            false => {
+                self.retained.push(Arc::clone(&new.memory));
+                if new.is_read && !self.bound.iter().any(is_known) {
+                    self.bound.push(new);
+                }
+            }
+        }
     }
 
     /// Lets a region that has been named say which buffer it is in.

@@ -3,7 +3,7 @@
 //! The recycler holds each tensor that a command has named. Once it is the last to, no later command can
 //! name that tensor, and no other encoder has yet to be submitted with it.
 
-use std::{cmp::Reverse, ops::Range, ptr, sync::Arc};
+use std::{cmp::Reverse, ops::Range, sync::Arc};
 
 use super::{
     memory::{Address, Memory, Owner},
@@ -43,8 +43,7 @@ struct Piece {
 /// Tensors that are looked at in turn, so that a look costs the same however many there are.
 #[derive(Default)]
 struct Watched {
-    /// With the index of an intermediate's piece.
-    held: Vec<(Arc<Memory>, usize)>,
+    held: Vec<Arc<Memory>>,
     next: usize,
 }
 
@@ -59,7 +58,7 @@ impl Recycler {
     pub(super) fn watch(&mut self, memory: &Arc<Memory>) -> bool {
         let is_own_run = |it: &Allocation<_>| it.len() > BLOCK_BYTES && self.stream.pool.owns(it);
         let is_watched = memory.range().is_some_and(is_own_run);
-        is_watched.then(|| self.inputs.held.push((Arc::clone(memory), 0))).is_some()
+        is_watched.then(|| self.inputs.held.push(Arc::clone(memory))).is_some()
     }
 
     /// Gives an intermediate its memory, in none of the buffers of `apart_from`.
@@ -76,25 +75,22 @@ impl Recycler {
             Some(piece) => piece,
             None => self.allocate(bytes, apart_from)?,
         };
-        memory.set_address(self.pieces[piece].address);
-        self.temps.held.push((Arc::clone(memory), piece));
+        memory.place(self.pieces[piece].address, piece);
+        self.temps.held.push(Arc::clone(memory));
         Ok(())
     }
 
-    /// Hands an intermediate its owner, for a use that needs more than its address.
+    /// Hands one of this encoder's intermediates its owner, for a use that needs more than its address.
     pub(super) fn settle(&mut self, memory: &Memory) {
-        let mut temps = self.temps.held.iter().rev();
-        if memory.owner.get().is_none()
-            && let Some(&(_, piece)) = temps.find(|(held, _)| ptr::eq(&**held, memory))
-        {
-            self.pieces[piece].hand_to(memory);
+        if memory.is_pending() && memory.is_placed() {
+            self.pieces[memory.piece()].hand_to(memory);
         }
     }
 
     /// Lets anybody use the intermediates that are still alive.
     pub(super) fn mark_submitted(&mut self) {
-        for (memory, piece) in self.temps.held.iter().filter(|it| Arc::strong_count(&it.0) > 1) {
-            self.pieces[*piece].hand_to(memory);
+        for memory in self.temps.held.iter().filter(|it| Arc::strong_count(it) > 1) {
+            self.pieces[memory.piece()].hand_to(memory);
             _ = memory.submitted.set(());
         }
     }
@@ -146,7 +142,8 @@ impl Recycler {
     /// of them had been dropped.
     #[inline(always)]
     fn collect(&mut self, looks: usize, with_inputs: bool) -> usize {
-        let mut dropped = self.temps.take_dropped(looks, |mut memory, index| {
+        let mut dropped = self.temps.take_dropped(looks, |mut memory| {
+            let index = memory.piece();
             let piece = &mut self.pieces[index];
             if piece.range.is_none() {
                 piece.range = memory.take_range();
@@ -158,7 +155,7 @@ impl Recycler {
             self.records.push(memory);
         });
         if with_inputs {
-            dropped += self.inputs.take_dropped(looks, |mut memory, _| {
+            dropped += self.inputs.take_dropped(looks, |mut memory| {
                 let kept = memory.take_range().and_then(|range| self.stream.free(range).err());
                 self.stranded.extend(kept);
             });
@@ -171,8 +168,8 @@ impl Drop for Recycler {
     /// The pool hands out the block that was freed last. Freeing in one order lets a step that repeats
     /// get the same blocks, and so the same bind groups.
     fn drop(&mut self) {
-        for (memory, piece) in &mut self.temps.held {
-            let range = &mut self.pieces[*piece].range;
+        for memory in &mut self.temps.held {
+            let range = &mut self.pieces[memory.piece()].range;
             *range = range.take().or_else(|| memory.take_range());
         }
         self.pieces.sort_unstable_by_key(|piece| Reverse(piece.address));
@@ -188,15 +185,14 @@ impl Piece {
 
 impl Watched {
     #[inline(always)]
-    fn take_dropped(&mut self, looks: usize, mut each: impl FnMut(Arc<Memory>, usize)) -> usize {
+    fn take_dropped(&mut self, looks: usize, mut each: impl FnMut(Arc<Memory>)) -> usize {
         let before = self.held.len();
         // Downwards, so that what `swap_remove` moves has had its turn.
         let end = if self.next == 0 || looks >= before { before } else { self.next.min(before) };
         self.next = end.saturating_sub(looks);
         for index in (self.next..end).rev() {
-            if Arc::strong_count(&self.held[index].0) == 1 {
-                let (memory, piece) = self.held.swap_remove(index);
-                each(memory, piece);
+            if Arc::strong_count(&self.held[index]) == 1 {
+                each(self.held.swap_remove(index));
             }
         }
         before - self.held.len()

@@ -58,6 +58,11 @@ impl Region {
         Some(Site { offset: site.offset + self.start, capacity, ..site })
     }
 
+    pub(super) fn buffer_id(&self) -> Option<u64> {
+        let of_temp = || Some(self.share.counted()?.address().buffer);
+        self.site().map(|site| site.buffer.id).or_else(of_temp)
+    }
+
     pub(super) fn capacity(&self) -> u64 {
         self.site().map_or(0, |site| site.capacity)
     }

@@ -11,7 +11,7 @@ use super::{AnyTensor, GpuError, GpuTensor, region::Region, tensor::sealed::Seal
 ///
 /// It gets its memory when a command first writes to it, apart from what that command reads. Once it
 /// and its clones and slices are dropped, later commands of the encoder can have the memory. Its
-/// elements start out unspecified.
+/// elements start out unspecified, and stay so if that command fails.
 ///
 /// Earlier commands may use the same memory, and an upload would come before them. So it has no
 /// `write` or `read`, and other encoders refuse it, until its own is submitted.

@@ -104,8 +104,7 @@ impl<T: Pod> GpuTensor<T> {
 
     /// Whether both tensors lie in one wgpu buffer.
     pub fn shares_buffer(&self, other: &dyn AnyTensor) -> bool {
-        (self.region.site().zip(other.region().site()))
-            .is_some_and(|(a, b)| a.buffer.id == b.buffer.id)
+        self.region.buffer_id().is_some_and(|id| Some(id) == other.region().buffer_id())
     }
 
     /// A handle to some of the elements, which keeps the whole allocation alive.
@@ -126,7 +125,8 @@ impl<T: Pod> GpuTensor<T> {
         };
         match (start, end) {
             (Some(start), Some(end)) if start <= end && end <= self.len => {
-                let region = self.region.part(bytes_of::<T>(start)?, bytes_of::<T>(end - start)?);
+                let (skip, end_bytes) = (bytes_of::<T>(start)?, bytes_of::<T>(end)?);
+                let region = self.region.part(skip, end_bytes - skip);
                 Ok(Self::new(region, end - start))
             }
             _ => {

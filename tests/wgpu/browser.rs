@@ -93,3 +93,15 @@ async fn submit_runs_its_commands_with_or_without_an_index() {
     assert!(matches!(encoder.submit(), Ok(_) | Err(GpuError::NoSubmissionIndex)));
     assert!(is_all(&x, 0.0).await);
 }
+
+#[async_test]
+async fn a_read_back_fails_even_if_another_has_taken_its_error() {
+    let (device, _, pool) = pool_or_skip!();
+    let (encoder, y) = invalid(&device, &pool);
+    let own = encoder.commit_and_read(&y);
+    let later = y.keep().unwrap().read_async();
+    names_the_dispatch(pool.check().await);
+    names_the_dispatch(own.await);
+    names_the_dispatch(later.await);
+    assert_eq!(pool.check().await, Ok(()));
+}

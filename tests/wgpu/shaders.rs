@@ -146,3 +146,12 @@ async fn a_long_upload_arrives_whole() {
     let values: Vec<u8> = (0..40 * MIB + 3).map(|index| (index % 251) as u8).collect();
     assert!(pool.copied(&values).unwrap().read_async().await.unwrap() == values);
 }
+
+#[async_test]
+async fn a_tensor_that_has_grown_keeps_its_elements_if_the_encoder_is_dropped() {
+    let (_, _, pool) = pool_or_skip!();
+    let (mut cache, mut encoder) = (pool.copied(&[1_u32, 2]).unwrap(), pool.encoder());
+    encoder.zero(&cache).and(encoder.grow(&mut cache, 3)).unwrap();
+    drop(encoder);
+    assert_eq!(cache.read_async().await.unwrap(), [1, 2, 0, 0]);
+}

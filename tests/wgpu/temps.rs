@@ -87,6 +87,7 @@ async fn an_intermediate_is_refused_wherever_it_would_be_out_of_order() {
     }
     assert_eq!(own.copy(&unwritten, &x), Err(GpuError::Unwritten));
     assert!(matches!(own.zero(&huge.slice(..1).unwrap()), Err(GpuError::Alloc(_))));
+    assert!(usize::BITS < 64 || huge.slice(usize::MAX / 4..usize::MAX / 4 + 2).is_err());
     assert_eq!(own.commit_and_read(&y).await.unwrap(), [2.0; 4]);
     assert_eq!(unwritten.keep().unwrap_err(), GpuError::Unwritten);
 
@@ -169,4 +170,28 @@ async fn a_random_graph_gives_the_right_results() {
         assert!(is_all(&y.keep().unwrap(), value).await);
     }
     assert!(pool.stats().live_buffers == 1 && pool.stats().failures == 0, "{}", pool.stats());
+}
+
+#[async_test]
+async fn an_intermediate_of_most_of_the_budget_is_reused() {
+    let (_, _, pool) = pool_or_skip!(|builder| builder.max_bytes(16 << 20));
+    let mut encoder = pool.encoder();
+    for mebibytes in [9, 9, 8, 9] {
+        let temp = encoder.temp_of::<u8>(mebibytes * MIB);
+        encoder.zero(&temp).unwrap();
+    }
+    encoder.commit().unwrap();
+    assert_eq!(pool.stats().peak_reserved_bytes, 9 << 20);
+}
+
+#[async_test]
+async fn an_intermediate_knows_its_buffer_when_its_group_is_cached() {
+    let (device, _, pool) = pool_or_skip!();
+    let (increment, x) = (increment(&device), pool.dedicated().zeroed(4).unwrap());
+    let neighbour = pool.scratch(4).unwrap();
+    for _ in 0..3 {
+        let y = chain(&mut pool.encoder(), &increment, &x, 1);
+        assert!(neighbour.shares_buffer(&y) && !x.shares_buffer(&y));
+    }
+    assert_eq!(pool.bind_groups_created(), 1);
 }

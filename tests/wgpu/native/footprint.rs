@@ -79,3 +79,24 @@ fn an_upload_needs_far_less_staging_memory_than_its_size() {
         assert_eq!(end.read().unwrap(), [7]);
     });
 }
+
+#[test]
+fn a_tensor_that_fits_a_binding_does_not_double_past_it() {
+    let limits = wgpu::Limits { max_storage_buffer_binding_size: (1 << 20) - 4, ..gpu::limits(32) };
+    let (device, queue) = gpu::noop_with(limits);
+    let pool = GpuPool::new(&device, &queue).unwrap();
+    let mut halves = pool.zeroed_of::<u16>(MIB / 4).unwrap();
+    pool.encoder().grow(&mut halves, MIB / 4 + 4).unwrap();
+    assert_eq!(halves.len(), MIB / 2 - 4);
+}
+
+/// The new buffer gets the number of the old, which the request was to avoid.
+#[test]
+fn an_intermediate_replaces_a_much_larger_empty_buffer() {
+    let pool = noop_pool(32).1;
+    let mut encoder = pool.encoder();
+    drop(pool.scratch(16 * MIB).unwrap());
+    let temp = encoder.temp(7 * MIB);
+    encoder.zero(&temp).unwrap();
+    assert_eq!((pool.stats().reserved_bytes, pool.stats().failures), (28 << 20, 0));
+}
