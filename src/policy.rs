@@ -67,7 +67,7 @@ pub(crate) fn segment_bytes(zone_bytes: u64, lazy: bool, for_slabs: bool) -> u64
         (true, false) => zone_bytes.saturating_mul(16).clamp(lazy_bytes, 16 * lazy_bytes),
         (true, true) => zone_bytes.saturating_mul(4).clamp(4 * MIB, lazy_bytes),
         (false, false) => (zone_bytes / 16).clamp(MIB, 256 * MIB),
-        (false, true) => (zone_bytes / 4).clamp(256 * KIB, 256 * MIB),
+        (false, true) => (zone_bytes / 4).clamp(512 * KIB, 256 * MIB),
     }
 }
 
