@@ -41,9 +41,9 @@ impl<S: Storage> Pages<S> {
     /// blocks from the segments for slabs, so no stream gets those.
     pub(crate) fn enter(&self, segment: u32, stream: StreamId) -> bool {
         let segment = &self.segments[segment];
-        // Pairs with `leave`, as a load does.
+        // A later load of this mark still pairs with the last `leave`, through its release sequence.
         segment.zone() != Zone::SLABS
-            && segment.stream.compare_exchange(0, stream.get(), Acquire, Relaxed).is_ok()
+            && segment.stream.compare_exchange(0, stream.get(), Relaxed, Relaxed).is_ok()
     }
 
     /// The segments that a run of `bytes` for `zone` had better leave to larger ones.
