@@ -172,8 +172,11 @@ async fn a_pool_that_cannot_be_is_a_typed_error() {
         Err(GpuError::Alloc(error)) => error,
         other => panic!("{other:?}"),
     };
-    let binding_bytes = device.limits().max_storage_buffer_binding_size & !31;
-    assert!(refusal(binding_bytes, 1).to_string().contains("max_storage_buffer_binding_size"));
+    // The block fits a binding, and its ring then does not.
+    let most = device.limits().max_storage_buffer_binding_size & !3;
+    assert!(
+        matches!(refusal(most, 1), AllocError::TooLarge { limit_bytes, .. } if limit_bytes == most)
+    );
     assert!(matches!(refusal(1 << 20, 8), AllocError::BudgetExhausted { .. }));
     assert!(matches!(
         [refusal(0, 1), refusal(4, 0)],

@@ -112,7 +112,7 @@ fn four_threads_reuse_intermediates_with_no_wrong_result() {
             move || (queue.submit([encoder.finish()]), c.read_async()).1
         })
     };
-    for way in ["read", "keep", "grow", "borrowed encoder", "borrowed pass"] {
+    for way in ["read", "keep", "pass", "grow", "borrowed encoder", "borrowed pass"] {
         let pool = GpuPool::builder(&device, &queue).max_bytes(256 << 20).build().unwrap();
         let record = |a: GpuTensor, b: GpuTensor| -> Submit<'_> {
             let (mut encoder, mut theirs) =
@@ -126,6 +126,21 @@ fn four_threads_reuse_intermediates_with_no_wrong_result() {
                 "keep" => {
                     let c = sum(&mut encoder, a, b);
                     Box::new(move || encoder.commit().and_then(|()| c.keep()).unwrap().read_async())
+                }
+                "pass" => {
+                    let a = plus(&mut encoder, increment, (&a, len), 0.0).unwrap();
+                    let mut pass = encoder.compute_pass(&Default::default());
+                    let c = pass.temp(len);
+                    pass.set_pipeline(&kernel.pipeline);
+                    pass.bind(
+                        0,
+                        &kernel.layout,
+                        &[Bind::Read(&a), Bind::Read(&b), Bind::Write(&c)],
+                    )
+                    .unwrap();
+                    pass.dispatch_workgroups(1, 1, 1);
+                    drop(pass);
+                    Box::new(move || encoder.commit_and_read(&c))
                 }
                 "grow" => {
                     let (c, mut result) = (sum(&mut encoder, a, b), pool.scratch(len).unwrap());
