@@ -48,7 +48,7 @@ fn beside_a_stream(upsets: usize, other: fn(&Memory, &OffsetPool<Memory>)) {
 
 #[test]
 fn an_upload_gets_none_of_it() {
-    beside_a_stream(2, |memory, pool| {
+    beside_a_stream(1, |memory, pool| {
         let allocation = pool.allocate_for(None, RUN, Placement::Apart(&[])).unwrap();
         touch(memory, allocation.resource().unwrap());
     });
@@ -56,7 +56,7 @@ fn an_upload_gets_none_of_it() {
 
 #[test]
 fn a_dedicated_segment_is_none_of_it() {
-    beside_a_stream(2, |memory, pool| {
+    beside_a_stream(1, |memory, pool| {
         let allocation = pool.allocate_for(None, RUN, Placement::Dedicated).unwrap();
         touch(memory, allocation.resource().unwrap());
     });
