@@ -17,6 +17,20 @@ pub trait Allocator: Trim + Sync + 'static {
     fn start(buffer: &mut Self::Buffer) -> *mut f32;
 }
 
+/// A buffer with a byte written at each multiple of `stride`.
+#[inline(always)]
+pub fn written<A: Allocator>(allocator: &'static A, bytes: usize, stride: usize) -> A::Buffer {
+    let mut buffer = allocator.allocate(bytes.div_ceil(4));
+    let start = A::start(&mut buffer).cast::<u8>();
+    let mut offset = 0;
+    while offset < bytes {
+        // SAFETY: within the buffer.
+        unsafe { start.add(offset).write_volatile(1) };
+        offset = offset.saturating_add(stride);
+    }
+    buffer
+}
+
 impl Allocator for tensorpool::Pool {
     type Buffer = tensorpool::Buffer;
 

@@ -13,14 +13,14 @@ use std::{
 };
 
 use crossbeam_utils::CachePadded;
-use peers::back_free_memory;
+use peers::{
+    allocators::{Allocator, LockedLists, Malloc, leak, written},
+    back_free_memory, on_threads,
+};
 use tensorpool::{HugePages, Pool, PoolAlloc};
 use testkit::{process::ResidentPeak, random::Random, trace::Trace};
 
-use crate::{
-    allocators::{Allocator, LockedLists, Malloc, leak},
-    timing::{on_threads, time, time_first},
-};
+use crate::timing::{time, time_first};
 
 pub const PEERS: [&str; 6] =
     ["glibc", "mimalloc", "snmalloc", "jemalloc", "zeropool", "mutex lists"];
@@ -111,20 +111,6 @@ pub fn tenant() -> Pool {
 
 const ROUND: usize = 4096;
 const FIRST_REPLACEMENTS: usize = 200_000;
-
-/// A buffer with a byte written at each multiple of `stride`.
-#[inline(always)]
-fn written<A: Allocator>(allocator: &'static A, bytes: usize, stride: usize) -> A::Buffer {
-    let mut buffer = allocator.allocate(bytes.div_ceil(4));
-    let start = A::start(&mut buffer).cast::<u8>();
-    let mut offset = 0;
-    while offset < bytes {
-        // SAFETY: within the buffer.
-        unsafe { start.add(offset).write_volatile(1) };
-        offset = offset.saturating_add(stride);
-    }
-    buffer
-}
 
 #[inline(always)]
 fn touched<A: Allocator>(allocator: &'static A, bytes: usize) -> A::Buffer {

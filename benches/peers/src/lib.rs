@@ -1,8 +1,9 @@
 //! What the benchmark programs share: running children in turn, and summing up their figures.
 
+pub mod allocators;
 pub mod hub;
 
-use std::{env, fmt, hint::black_box, path::PathBuf, process::Command};
+use std::{env, fmt, hint::black_box, path::PathBuf, process::Command, thread};
 
 use tensorpool::{HugePages, Pool};
 
@@ -16,6 +17,16 @@ pub fn back_free_memory(bytes: usize) {
         buffer
     });
     black_box(written);
+}
+
+/// Runs `work` on new threads, even if there is one: glibc skips its locks in a process that has
+/// never had a second thread, and no user of a shared pool is in that position.
+pub fn on_threads<R: Send>(threads: usize, work: impl Fn(usize) -> R + Sync) -> Vec<R> {
+    thread::scope(|scope| {
+        let work = &work;
+        let handles: Vec<_> = (0..threads).map(|index| scope.spawn(move || work(index))).collect();
+        handles.into_iter().map(|handle| handle.join().unwrap()).collect()
+    })
 }
 
 /// This program, as the Cargo profile `profile` built it.
@@ -95,6 +106,15 @@ impl fmt::Display for Ratio {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { mean, factor } = self;
         f.pad(&format!("{mean:.2} ({:.2} to {:.2})", mean / factor, mean * factor))
+    }
+}
+
+/// A size, rounded down to a whole unit.
+pub fn size(bytes: usize) -> String {
+    match bytes.checked_ilog2() {
+        Some(20..) => format!("{} MiB", bytes >> 20),
+        Some(10..) => format!("{} KiB", bytes >> 10),
+        _ => format!("{bytes} B"),
     }
 }
 

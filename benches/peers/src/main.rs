@@ -1,6 +1,5 @@
 //! tensorpool beside its peers. Each figure comes from a process of its own, and the allocators take turns.
 
-mod allocators;
 mod atomics;
 mod chart;
 mod compare;

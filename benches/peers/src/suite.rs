@@ -1,5 +1,6 @@
 //! The tables: which rows each has, who runs them, and its target.
 
+use peers::size;
 use testkit::trace::RECORDED;
 
 use crate::{
@@ -74,14 +75,6 @@ pub fn row(name: impl Into<String>, measure: impl Fn(&str) -> Vec<f64> + 'static
 
 fn host(name: impl Into<String>, workload: Workload) -> Row {
     row(name, move |allocator| workload.run(allocator))
-}
-
-pub fn size(bytes: usize) -> String {
-    match bytes {
-        MIB.. => format!("{} MiB", bytes / MIB),
-        KIB.. => format!("{} KiB", bytes / KIB),
-        _ => format!("{bytes} B"),
-    }
 }
 
 fn on(name: &str, threads: usize) -> String {

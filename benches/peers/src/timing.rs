@@ -10,6 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use peers::on_threads;
+
 const WARM_UP: Duration = Duration::from_millis(40);
 const MEASURE: Duration = Duration::from_millis(80);
 /// Sets a number of rounds in place of the two durations, for counting under callgrind.
@@ -56,14 +58,4 @@ pub fn time_first(threads: usize, rounds: usize, round: impl Fn() -> usize + Syn
         start.elapsed().as_nanos() as f64 / operations as f64
     });
     times.iter().sum::<f64>() / threads as f64
-}
-
-/// Runs `work` on new threads, even if there is one: glibc skips its locks in a process that has
-/// never had a second thread, and no user of a shared pool is in that position.
-pub fn on_threads<R: Send>(threads: usize, work: impl Fn(usize) -> R + Sync) -> Vec<R> {
-    thread::scope(|scope| {
-        let work = &work;
-        let handles: Vec<_> = (0..threads).map(|index| scope.spawn(move || work(index))).collect();
-        handles.into_iter().map(|handle| handle.join().unwrap()).collect()
-    })
 }
