@@ -36,6 +36,8 @@ fn pool(case: &Case) -> Result<Pool, AllocError> {
 }
 
 fn measure(case: &Case, allocator: &str) -> Result<[f64; 3], String> {
+    // For a failure's report.
+    eprintln!("{case}");
     back_free_memory(2 * case.most_bytes());
     Ok(match allocator {
         "Pool" => work::run(case, leak(pool(case).map_err(|error| error.to_string())?)),
