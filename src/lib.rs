@@ -1,8 +1,7 @@
-#![cfg_attr(feature = "std", doc = include_str!("../README.md"))]
-#![cfg_attr(
-    not(feature = "std"),
-    doc = "A lock-free pool of fixed-size blocks: see [`BlockPool`]."
-)]
+//! A lock-free allocator for tensor buffers, in host memory or in wgpu buffers.
+//!
+#![cfg_attr(feature = "std", doc = include_str!("overview.md"))]
+#![cfg_attr(not(feature = "std"), doc = "Without `std` there is only [`BlockPool`].")]
 #![cfg_attr(not(feature = "std"), no_std)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -75,6 +74,7 @@ pub use {
 struct Recipes;
 
 #[cfg(all(doctest, feature = "std"))]
+#[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/serving.md")]
 #[doc = include_str!("../docs/traces.md")]

@@ -24,6 +24,22 @@ pub(crate) const SLAB_PAGES: u64 = 8;
 pub(crate) const BIN_BYTES: u64 = 256 * KIB;
 pub(crate) const BIN_BLOCKS: u64 = if cfg!(loom) { 2 } else { 256 };
 
+/// The most that one of `heaps` keeps in all its bins, given the tighter of the budget and the idle cap.
+///
+/// With no bound, 32 threads that use many classes keep eight times what they have live, and under a
+/// limit they keep taking it from each other. With less, one thread's training step overflows its bins.
+pub(crate) fn bins_bytes(heaps: u64, limit_bytes: u64) -> u64 {
+    (ALL_BINS_BYTES.min(limit_bytes / BINS_IN_A_LIMIT)) / heaps.max(1)
+}
+const ALL_BINS_BYTES: u64 = 8 * MIB;
+const BINS_IN_A_LIMIT: u64 = if cfg!(loom) { 1 } else { 4 };
+
+/// Whether heaps should give up the credit that they do not use, before pages go back for want of it.
+/// Bins are seldom full, so with a lower bound every release would revoke all heaps for nothing.
+pub(crate) fn is_credit_wasted(unused_bytes: u64, cap_bytes: u64) -> bool {
+    unused_bytes > cap_bytes / 8 + bins_bytes(1, cap_bytes)
+}
+
 /// How many runs of about the right size a search compares. One is too few to find the exact fit
 /// that a repeating trace has left, and all would be slow among thousands.
 pub(crate) const PROBES: usize = 4;
@@ -56,6 +72,14 @@ pub(crate) fn most_to_reserve(needed_bytes: u64) -> u64 {
     needed_bytes.saturating_add(needed_bytes / 100 * 33)
 }
 
+/// The most that a pool reserves whatever its busy threads keep, given the most that it has had live.
+///
+/// With no bound, 32 threads whose sizes drift reserve six times their live bytes. With a lower one,
+/// workers that replay one trace out of step keep taking each other's runs.
+pub(crate) fn most_for_all_heaps(live_bytes: u64) -> u64 {
+    live_bytes.max(48 * MIB).saturating_add(live_bytes.max(48 * MIB) / 2)
+}
+
 /// The size of the next segment of a zone whose segments have `zone_bytes`.
 ///
 /// Slabs start small, since many programs have few. Address space is cheap, and runs coalesce only
@@ -69,6 +93,12 @@ pub(crate) fn segment_bytes(zone_bytes: u64, lazy: bool, for_slabs: bool) -> u64
         (false, false) => (zone_bytes / 16).clamp(MIB, 256 * MIB),
         (false, true) => (zone_bytes / 4).clamp(512 * KIB, 256 * MIB),
     }
+}
+
+/// What a pool of `reserved_bytes` commits beyond a new slab, for the next ones. With none, growing in
+/// small buffers takes two system calls for each slab, and is slower than under glibc.
+pub(crate) fn slab_lead_bytes(reserved_bytes: u64) -> u64 {
+    (reserved_bytes / 64).min(512 * KIB)
 }
 
 /// The most that one thread claims at a time in order to decommit it. Others at the budget would be
@@ -104,6 +134,10 @@ pub(crate) const SILENCE: Duration = Duration::from_millis(200);
 /// small allocation, and with more a program that turns quiet would keep its peak for long.
 pub(crate) const CALLS_TO_A_LOOK: u32 = 16;
 
+/// A thread reports what it has of `PoolAlloc`'s inner allocator in steps of this size. With less,
+/// threads would keep writing one shared line.
+pub(crate) const INNER_STEP_BYTES: usize = 1 << 20;
+
 /// The shortest period of a pool's timer, which would otherwise spin for a period of zero.
 pub(crate) const LEAST_PERIOD: Duration = Duration::from_millis(1);
 
@@ -136,6 +170,10 @@ pub(crate) const REMAP_BYTES: u64 = 4 * MIB;
 /// two that grow side by side spend most of their time copying.
 pub(crate) const QUOTA_REMAP_BYTES: u64 = 256 * KIB;
 
+/// It does so only while the pool has fewer segments than this. Each takes two of the process's
+/// mappings, of which Linux allows 65,530.
+pub(crate) const MANY_SEGMENTS: u64 = 4096;
+
 /// The address space that such a segment has to spare. With none, growing in small steps would make a
 /// segment for each. With little, most of a buffer is the small pages that each new segment starts with.
 pub(crate) fn spare_bytes_to_grow(bytes: u64, address_space_is_short: bool) -> u64 {
@@ -154,6 +192,16 @@ pub(crate) const TABS: usize = if cfg!(loom) { 2 } else { 32 };
 /// An account's allocations for each that opens a tab. With one, a child for a single small request would
 /// need a `membarrier` to close, and two that share a slot would keep evicting each other.
 pub(crate) const ALLOCATIONS_TO_A_TAB: u64 = if cfg!(loom) { 1 } else { 16 };
+
+/// The most that a tab charges or refunds at once, for a thread that only allocates or only frees. With
+/// none, a batch of small buffers through a child is slower than under glibc.
+pub(crate) const TAB_STEP_BYTES: u64 = 256 * KIB;
+
+/// What a tab charges ahead of need, given the lesser of what its thread has charged and the headroom.
+/// It shows in the account's peak, and near a limit another thread would have to fetch it back.
+pub(crate) fn advance_bytes(bytes: u64) -> u64 {
+    (bytes / if cfg!(loom) { 1 } else { 16 }).min(TAB_STEP_BYTES)
+}
 
 /// From this size up, a vector that is full grows in huge pages. The one at its end wastes an eighth at most.
 pub(crate) const HUGE_VECTOR_BYTES: u64 = 16 * MIB;

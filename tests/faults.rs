@@ -9,7 +9,8 @@ use std::{
 
 use tensorpool::{AllocError, Buffer, Pool, StorageErrorKind};
 use testkit::{
-    process::{self, isolated_on_linux, skip},
+    balance::assert_empty,
+    process::{self, Rule, isolated_on_linux, skip},
     random::Random,
     storage::{INJECTED, Mock, Shape},
     threads::beside_sleepers,
@@ -21,10 +22,8 @@ fn assert_whole(pool: &Pool) {
     for len in [10, 3000, 100_000] {
         assert!(pool.zeroed(len).unwrap().iter().all(|&value| value == 0.0));
     }
-    pool.trim();
-    let stats = pool.stats();
-    assert_eq!((stats.live_buffers, stats.live_bytes, stats.reserved_bytes), (0, 0, 0));
-    assert!(stats.set_aside_bytes == 0 && pool.snapshot().children.is_empty());
+    assert_empty(pool);
+    assert_eq!(pool.snapshot().children, []);
 }
 
 /// Makes every kind of storage call, and goes on past errors and panics.
@@ -116,7 +115,7 @@ fn a_panic_in_the_storage_as_a_thread_exits_does_not_abort() {
         });
         step.wait();
         // Without `membarrier` the closing pool leaves the worker's heap for its exit to release.
-        let forbidden = process::forbid_membarrier();
+        let forbidden = process::sandbox(Rule::NoMembarrier);
         drop(pool);
         panic_from_now_on(&storage);
         step.wait();
@@ -209,7 +208,7 @@ fn a_small_address_space_serves_what_fits() {
 #[test]
 fn without_membarrier_sleeping_caches_are_still_revoked() {
     isolated_on_linux(|| {
-        if !process::forbid_membarrier() {
+        if !process::sandbox(Rule::NoMembarrier) {
             return skip("seccomp is not allowed");
         }
         let pool = Pool::new();
@@ -222,7 +221,7 @@ fn if_membarrier_stops_working_a_cache_is_stranded_only_until_its_thread_ends() 
     isolated_on_linux(|| {
         let (pool, mut forbidden) = (Pool::new(), false);
         let meanwhile = || {
-            forbidden = process::forbid_membarrier();
+            forbidden = process::sandbox(Rule::NoMembarrier);
             pool.trim();
         };
         beside_sleepers(1, || drop(pool.scratch(MIB)), meanwhile);

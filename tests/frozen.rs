@@ -9,14 +9,18 @@ fn frozen_threads() {
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod linux {
     use std::{
+        alloc::{GlobalAlloc, Layout},
         pin::pin,
+        ptr::NonNull,
         sync::Mutex,
         task::{Context, Waker},
+        time::Duration,
     };
 
     use crossbeam_utils::atomic::AtomicCell;
-    use tensorpool::{BlockPool, Pool};
+    use tensorpool::{BlockPool, Pool, PoolAlloc};
     use testkit::{
+        balance::assert_empty,
         freeze::{TRIALS, trials},
         process::isolated,
         random::Random,
@@ -93,6 +97,56 @@ mod linux {
             let outcome = trials(|random| _ = churn(&child, random));
             assert_eq!((outcome.trials, outcome.stuck), (TRIALS, 0));
             assert!(child.stats().failures > 0 && child.stats().live_buffers == 0);
+        });
+    }
+
+    #[test]
+    fn buffers_grow_and_shrink_through_a_child() {
+        isolated(|| {
+            let pool = Pool::new();
+            let child = pool.child("child", 64 << 20).unwrap();
+            let outcome = trials(|random| {
+                let mut caches = [(); 2].map(|()| child.with_capacity::<u8>(0).unwrap());
+                for step in 0..6 {
+                    caches[step % 2].try_reserve(random.log_uniform(64, 8 << 20)).unwrap();
+                    caches[step % 2].try_push(1).unwrap();
+                }
+                caches[0].shrink_to_fit();
+            });
+            assert_eq!((outcome.trials, outcome.stuck), (TRIALS, 0));
+            assert_empty(&pool);
+        });
+    }
+
+    #[test]
+    fn a_quota_with_room_goes_on_while_another_waits() {
+        isolated(|| {
+            let pool = Pool::builder().max_bytes(1 << 40).build().unwrap();
+            let (quota, mut waiting) = (pool.try_quota(1 << 40).unwrap(), pin!(pool.quota(1)));
+            assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            // Far from its size, a request has nothing to wait for.
+            let outcome = trials(|random| assert_eq!(churn(&quota, random), 24));
+            assert_eq!((outcome.trials, outcome.stuck, quota.stats().live_buffers), (TRIALS, 0, 0));
+        });
+    }
+
+    #[test]
+    #[allow(unsafe_code)]
+    fn a_global_allocator_goes_on_while_its_timer_releases_memory() {
+        static ALLOC: PoolAlloc = PoolAlloc::new();
+        isolated(|| {
+            ALLOC.release_after(Duration::from_millis(1)).unwrap();
+            let outcome = trials(|random| {
+                let [old, new] = [(); 2].map(|()| random.log_uniform(64 << 10, 8 << 20));
+                let layout = |bytes| Layout::array::<u8>(bytes).unwrap();
+                // SAFETY: each call has the allocation of the one before, and its layout.
+                unsafe {
+                    let start = NonNull::new(ALLOC.alloc(layout(old))).unwrap();
+                    let start = NonNull::new(ALLOC.realloc(start.as_ptr(), layout(old), new));
+                    ALLOC.dealloc(start.unwrap().as_ptr(), layout(new));
+                }
+            });
+            assert_eq!((outcome.trials, outcome.stuck, ALLOC.stats().live_buffers), (TRIALS, 0, 0));
         });
     }
 

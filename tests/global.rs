@@ -106,10 +106,13 @@ fn random_sizes_and_alignments_keep_their_contents_and_go_home() {
         }
     };
     thread::scope(|scope| (1..=4).for_each(|stamp| _ = scope.spawn(move || work(stamp))));
+    let probe = Bytes::zeroed(allocator, 1 << 20, 1).unwrap();
+    assert_eq!(allocator.stats().live_bytes, 1 << 20);
+    drop(probe);
     allocator.trim();
     let stats = allocator.stats();
     assert!(stats.hits > 100 && stats.allocations == stats.returns, "{stats}");
-    assert_eq!((inner.load(Relaxed), stats.live_bytes, stats.reserved_bytes), (0, 0, 0));
+    assert_eq!((inner.load(Relaxed), stats.reserved_bytes), (0, 0));
 }
 
 #[test]

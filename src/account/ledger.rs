@@ -11,6 +11,7 @@ use super::{
 use crate::{
     error::AllocError,
     meta::{IdSet, Table},
+    policy::{TAB_STEP_BYTES, advance_bytes},
     sync::fence,
 };
 
@@ -214,10 +215,40 @@ impl Accounts {
         Some(Tab::new(id))
     }
 
+    /// Moves `bytes` from a tab's room to a charge of the caller's. If it has too few, it is settled.
+    pub(crate) fn pay_from(&self, tab: &mut Tab, bytes: u64) -> bool {
+        let has_paid = tab.withdraw(bytes).is_some();
+        match has_paid {
+            true => self.resized(tab.account, bytes.wrapping_neg(), 0),
+            false => self.settle(tab),
+        }
+        has_paid
+    }
+
+    /// Charges for the thread's next small buffers at once, while no limit is near.
+    pub(crate) fn advance(&self, tab: &mut Tab, cost_bytes: u64) {
+        let headroom = |limit: &Account| limit.max_bytes().saturating_sub(limit.used_bytes());
+        let headroom_bytes = self.limits(tab.account).map(headroom).min().unwrap_or(0);
+        let bytes = advance_bytes(tab.most_room.min(headroom_bytes));
+        if tab.room < cost_bytes && cost_bytes < bytes && self.charge(tab.account, bytes).is_ok() {
+            self.resized(tab.account, bytes, 0);
+            tab.widen(bytes);
+            tab.room += bytes;
+        }
+    }
+
+    /// Settles a tab that is too full to take back `cost_bytes`, and lets it take many such.
+    pub(crate) fn clear(&self, tab: &mut Tab, cost_bytes: u64) {
+        if tab.room + cost_bytes > tab.most_room && cost_bytes < TAB_STEP_BYTES {
+            self.settle(tab);
+            tab.most_room = tab.most_room.max(TAB_STEP_BYTES);
+        }
+    }
+
     /// Reports what is on a tab, and refunds its room.
     pub(crate) fn settle(&self, tab: &mut Tab) {
         let Tab { account, room, hits, returns, live_bytes, .. } = tab.take();
-        if hits == 0 && returns == 0 {
+        if hits == 0 && returns == 0 && room == 0 {
             return;
         }
         self.get(account).retain(hits.wrapping_sub(returns));

@@ -39,6 +39,7 @@ pub(crate) struct Counts {
     pub(crate) peak_cost_bytes: Gauge,
     /// For the quotas that count against this account.
     pub(crate) set_aside_bytes: Gauge,
+    pub(crate) waiting_quotas: Gauge,
     pub(super) tabs: Gauge,
 }
 

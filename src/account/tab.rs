@@ -16,7 +16,7 @@ pub(crate) struct Tab {
     pub(crate) account: AccountId,
     pub(super) room: u64,
     /// What the thread has charged. A thread that only frees would otherwise gather room without end.
-    most_room: u64,
+    pub(super) most_room: u64,
     /// It wraps.
     pub(super) live_bytes: u64,
 }
@@ -44,6 +44,13 @@ impl Tab {
     /// Lets the tab keep `bytes` more, which the thread has charged to the account itself.
     pub(crate) fn widen(&mut self, bytes: u64) {
         self.most_room += bytes;
+    }
+
+    /// Gives up `bytes` of room, if it has them, for a request that was no hit.
+    pub(super) fn withdraw(&mut self, bytes: u64) -> Option<()> {
+        self.room = self.room.checked_sub(bytes)?;
+        self.most_room -= bytes;
+        Some(())
     }
 
     /// Leaves the tab open, with nothing on it.

@@ -222,7 +222,7 @@ impl<T: Pod> Buffer<T> {
             return Err(AllocError::TooLarge {
                 requested_bytes: (old_len.saturating_add(more) as u64)
                     .saturating_mul(size_of::<T>() as u64),
-                limit: "the buffer's capacity",
+                limit: "the buffer's capacity, which `try_reserve` raises,",
                 limit_bytes: self.lease.capacity(),
             });
         }

@@ -48,7 +48,7 @@ impl PoolBuilder {
     ///
     /// The pool starts one sleeping thread for this, which ends with the pool and may be the one to
     /// drop its storage. If the system has no thread to give, building fails with
-    /// [`AllocError::Storage`].
+    /// [`AllocError::Storage`]. The child of a `fork` does not have the thread.
     ///
     /// ```
     /// use std::time::Duration;

@@ -114,15 +114,16 @@ impl<T: Pod> Buffer<T> {
             self.try_reserve(wanted).inspect_err(|_| self.len = old_len)?;
             let (start, mut len) = (self.lease.address().cast::<T>(), self.len);
             let mut append = |value: &T| {
-                // SAFETY: within the capacity.
+                // SAFETY: the reservation bounds the first call, and the loop below the others.
                 unsafe { start.add(len).write(*value) };
                 len += 1;
             };
             append(first.borrow());
-            values
-                .by_ref()
-                .take(self.capacity() - self.len - 1)
-                .for_each(|value| append(value.borrow()));
+            // `take` would leave the bound to the caller's iterator, which safe code can make ignore it.
+            for _ in self.len + 1..self.capacity() {
+                let Some(value) = values.next() else { break };
+                append(value.borrow());
+            }
             self.len = len;
             // The iterator has ended, and may yield more if it is asked again.
             if len < self.capacity() {

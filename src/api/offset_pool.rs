@@ -182,7 +182,16 @@ impl<S: Storage> OffsetPool<S> {
 
     /// See [`Pool::quota_blocking`](crate::Pool::quota_blocking).
     pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota<Self>, AllocError> {
-        block_on(self.0.quota(bytes), timeout).map(|handle| Quota(Self(handle)))
+        self.wait_for_quota(bytes, timeout, || timeout).map(Quota)
+    }
+
+    pub(crate) fn wait_for_quota(
+        &self,
+        bytes: u64,
+        timeout: Duration,
+        prepare: impl Fn() -> Duration,
+    ) -> Result<Self, AllocError> {
+        block_on(self.0.quota(bytes), timeout, prepare).map(Self)
     }
 }
 

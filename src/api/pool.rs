@@ -221,7 +221,7 @@ impl Pool {
         Stats::new(self.0.stats())
     }
 
-    /// Lowers the peaks in [`stats`](Self::stats) to what is in use now.
+    /// Lowers the peaks in [`stats`](Self::stats) to what is in use now. Its children keep theirs.
     pub fn reset_peaks(&self) {
         self.0.reset_peaks();
     }
@@ -314,13 +314,13 @@ impl Pool {
         self.quota_blocking(bytes, Duration::ZERO)
     }
 
-    /// Like [`quota`](Self::quota), but it blocks the thread.
+    /// Like [`quota`](Self::quota), but it blocks the thread. `Duration::MAX` waits for ever.
     ///
     /// # Errors
     ///
     /// As there, and [`AllocError::BudgetExhausted`] after `timeout`.
     pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota, AllocError> {
-        block_on(self.0.quota(bytes), timeout).map(|handle| Quota(Self(handle)))
+        block_on(self.0.quota(bytes), timeout, || timeout).map(|handle| Quota(Self(handle)))
     }
 }
 

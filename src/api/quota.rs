@@ -57,10 +57,12 @@ impl Wake for Unpark {
     }
 }
 
-/// Blocks the thread until the quota is granted or `timeout` has passed.
+/// Blocks the thread until the quota is granted or `timeout` has passed. `prepare` runs before each
+/// attempt, and says how soon it must run again.
 pub(crate) fn block_on<S: Storage>(
     mut waiting: Waiting<S>,
     timeout: Duration,
+    prepare: impl Fn() -> Duration,
 ) -> Result<Handle<S>, AllocError> {
     let waker = match timeout.is_zero() {
         true => Waker::noop().clone(),
@@ -69,11 +71,12 @@ pub(crate) fn block_on<S: Storage>(
     // Not every target has a clock, and an attempt that does not wait needs none.
     let start = (!timeout.is_zero()).then(Instant::now);
     loop {
+        let longest_sleep = prepare();
         if let Poll::Ready(result) = Pin::new(&mut waiting).poll(&mut Context::from_waker(&waker)) {
             return result;
         }
         match start.and_then(|start| timeout.checked_sub(start.elapsed())) {
-            Some(left) => thread::park_timeout(left),
+            Some(left) => thread::park_timeout(left.min(longest_sleep)),
             None => return waiting.give_up(),
         }
     }

@@ -41,6 +41,8 @@ pub struct Stats {
     pub peak_reserved_bytes: u64,
     /// The size of all quotas that have been granted and are not yet gone.
     pub set_aside_bytes: u64,
+    /// The quotas that have been asked for and not yet granted.
+    pub waiting_quotas: u64,
     /// The pool's own bookkeeping, on the heap and outside the budget. An estimate.
     pub metadata_bytes: u64,
     /// Requests that succeeded.
@@ -76,6 +78,7 @@ impl Stats {
             reserved_bytes,
             peak_reserved_bytes,
             set_aside_bytes: readings.set_aside_bytes,
+            waiting_quotas: readings.waiting_quotas,
             metadata_bytes: readings.metadata_bytes,
             allocations: hits + misses,
             hits,
@@ -96,8 +99,8 @@ impl fmt::Display for Stats {
         writeln!(f, "live      {live} in {live_buffers} buffers, plus {padding} of padding")?;
         let [peak_live, set_aside] = [self.peak_live_bytes, self.set_aside_bytes].map(Size);
         writeln!(f, "          at most {peak_live} at the peak")?;
-        if self.set_aside_bytes > 0 {
-            writeln!(f, "quotas    {set_aside} set aside")?;
+        if self.set_aside_bytes > 0 || self.waiting_quotas > 0 {
+            writeln!(f, "quotas    {set_aside} set aside, {} waiting", self.waiting_quotas)?;
         }
         writeln!(
             f,

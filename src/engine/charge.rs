@@ -67,7 +67,10 @@ impl<S: Storage> Handle<S> {
             {
                 heap.tabs.insert(tab).into_iter().for_each(|old| self.accounts.close_tab(old));
             }
-            heap.tabs.get(account).map(|tab| tab.widen(cost_bytes))
+            if let Some(tab) = heap.tabs.get(account) {
+                tab.widen(cost_bytes);
+                self.accounts.advance(tab, cost_bytes);
+            }
         });
     }
 }
@@ -92,8 +95,10 @@ impl<S: Storage> Engine<S> {
 
     /// Charges `bytes` to an account, with the room in tabs if need be.
     pub(super) fn pay(&self, account: AccountId, bytes: u64) -> Result<Payment<'_, S>, Refusal> {
-        if account != AccountId::ROOT {
-            self.with_heap(|_, heap| heap.tabs.get(account).map(|tab| self.accounts.settle(tab)));
+        let pay_from_tab = |_: &Shard, heap: &mut Heap| {
+            heap.tabs.get(account).is_some_and(|tab| self.accounts.pay_from(tab, bytes))
+        };
+        if account != AccountId::ROOT && self.with_heap(pay_from_tab) != Some(true) {
             (self
                 .accounts
                 .charge(account, bytes)

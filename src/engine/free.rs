@@ -6,10 +6,11 @@ use std::ptr::NonNull;
 
 use super::{
     lease::{Lease, Parts, Piece},
+    share::WakeOnPanic,
     state::Engine,
 };
 use crate::{
-    account::Debit,
+    account::{AccountId, Debit},
     heap::{Heap, Lent},
     pages::{Address, Run},
     shard::{Notice, Shard, Visit},
@@ -80,8 +81,15 @@ impl<S: Storage> Lease<S> {
 
         // 1. A hit after all, for a thread that needs a real fence or has very many pools.
         let visit = || engine.shards.visit().filter(|visit| !visit.shard().is_observed());
-        if lease.debit().is_some() && visit().is_some_and(|visit| lease.keep_on_tab(visit)) {
-            return;
+        if let Some(Debit { account, cost_bytes, .. }) = lease.debit()
+            && let Some(mut visit) = visit()
+        {
+            visit.with_quickly(|heap| {
+                heap.tabs.get(account).map(|tab| engine.accounts.clear(tab, cost_bytes))
+            });
+            if lease.keep_on_tab(visit) {
+                return;
+            }
         }
         let _settled_last = lease.take_debit().map(|debit| {
             let pin = engine.pin();
@@ -105,6 +113,7 @@ impl<S: Storage> Lease<S> {
             &Piece::Block { class, .. } => engine.slabs.sizes.slab_bytes(class),
             Piece::Run(run) => run.bytes(),
         };
+        let _wake = WakeOnPanic(engine, AccountId::ROOT);
         handle.register();
         handle.free(piece);
         handle.report_freed(most_freed_bytes);

@@ -7,13 +7,14 @@ use std::mem;
 use super::{
     lease::Lease,
     miss::Placement,
+    share::WakeOnPanic,
     state::{Engine, Handle, Serves},
 };
 use crate::{
     account::{AccountId, Debit},
     error::AllocError,
     pages::{Refusal, Source},
-    policy::{QUOTA_REMAP_BYTES, REMAP_BYTES, roomy_bytes},
+    policy::{MANY_SEGMENTS, QUOTA_REMAP_BYTES, REMAP_BYTES, roomy_bytes},
     sanitizer,
     storage::AnyHost,
 };
@@ -63,6 +64,7 @@ impl HostLease {
         let engine = unsafe { Engine::<AnyHost>::at(self.engine()?.address()) };
         let _pin = engine.pin();
         let handle = engine.upgrade();
+        let _wake = WakeOnPanic(engine, self.account());
         let result = work(engine, self);
         match handle {
             Some(handle) => handle.release_above_cap(),
@@ -111,8 +113,9 @@ impl Engine<AnyHost> {
         let refused = |refusal: Refusal| (refusal, cost_bytes);
         self.check_size(request.bytes).map_err(refused)?;
         let is_promised = self.serves == Serves::Quotas;
+        let moves_early = is_promised && self.pages.segment_count.get() < MANY_SEGMENTS;
         let is_large =
-            lease.capacity() >= if is_promised { QUOTA_REMAP_BYTES } else { REMAP_BYTES };
+            lease.capacity() >= if moves_early { QUOTA_REMAP_BYTES } else { REMAP_BYTES };
         if lease.capacity() > 0 {
             let more_bytes = old_debit.map_or(0, |old| cost_bytes - old.cost_bytes);
             let payment = self.pay(account, more_bytes).map_err(refused)?;

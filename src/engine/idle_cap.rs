@@ -7,7 +7,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::state::Engine;
-use crate::{heap::Heap, shard::Reach, storage::Storage};
+use crate::{
+    heap::Heap,
+    policy::{bins_bytes, is_credit_wasted},
+    shard::Reach,
+    storage::Storage,
+};
 
 const UNLIMITED: u64 = 1 << 62;
 
@@ -45,13 +50,20 @@ impl<S: Storage> Engine<S> {
         credit == bytes
     }
 
-    /// Raises the limit of a bin, with such credit as nobody is using.
+    /// Doubles the limit of a bin, within the heap's allowance and with such credit as nobody is using.
     pub(super) fn widen(&self, heap: &mut Heap, class: usize) -> bool {
         let block_bytes = self.slabs.sizes.block_bytes(class);
-        if let bytes @ 1.. = heap.shortfall(heap.bins.widening_bytes(class, block_bytes)) {
+        let wanted_bytes @ 1.. = heap.bins.widening_bytes(class, block_bytes) else { return false };
+        let limit_bytes = self.pages.budget.max_bytes().min(self.cap().unwrap_or(u64::MAX));
+        let allowance_bytes = bins_bytes(self.shards.active_count(), limit_bytes);
+        if heap.bins.allowed_bytes(class, wanted_bytes, allowance_bytes) < wanted_bytes {
+            heap.narrow_another(class, &self.slabs.sizes, |blocks| self.free_blocks(blocks));
+        }
+        let bytes = heap.bins.allowed_bytes(class, wanted_bytes, allowance_bytes);
+        if let bytes @ 1.. = heap.shortfall(bytes) {
             heap.add_credit(self.unused_credit(bytes));
         }
-        heap.widen(class, block_bytes)
+        bytes >= block_bytes && heap.widen(class, block_bytes, bytes)
     }
 
     /// Takes over the credit of `bytes` from the heap's inbox, as far as the heap needs it.
@@ -87,17 +99,33 @@ impl<S: Storage> Engine<S> {
         if self.shared.credit.load(Relaxed) + bytes > cap {
             self.revoke(Reach::Idle);
         }
+        // Slabs come and go through the map, so a thread that uses blocks leaves room for some there.
+        let for_slabs = self.with_heap(|_, heap| heap.bins.bytes_at_limits()).unwrap_or(0);
+        let for_heaps = cap - for_slabs.min(bins_bytes(1, cap));
+        let bytes = bytes.min(for_heaps.saturating_sub(self.shared.credit.load(Relaxed)));
         self.release_for_credit(bytes);
         self.unused_credit(bytes)
     }
 
     /// Releases idle pages until the cap has room for `bytes` more credit, and says whether it could.
-    fn release_for_credit(&self, bytes: u64) -> bool {
+    pub(super) fn release_for_credit(&self, bytes: u64) -> bool {
         let Some(cap) = self.cap() else { return true };
-        let allowed = cap.saturating_sub(self.shared.credit.load(Relaxed) + bytes);
-        match self.pages.idle_bytes().saturating_sub(allowed) {
+        let excess = || {
+            let allowed = cap.saturating_sub(self.shared.credit.load(Relaxed) + bytes);
+            self.pages.idle_bytes().saturating_sub(allowed)
+        };
+        // A heap's credit stays at the most that it has kept, also while it has lent all that.
+        let kept_bytes = || self.pages.taken_bytes().saturating_sub(self.lent_bytes());
+        let unused_bytes = || self.shared.credit.load(Relaxed).saturating_sub(kept_bytes());
+        if excess() > 0 && is_credit_wasted(unused_bytes(), cap) {
+            self.for_each_heap(|_, _, heap| self.return_credit(heap.take_credit(u64::MAX)));
+        }
+        match excess() {
             0 => true,
-            excess => self.pages.release(excess) >= excess,
+            excess => {
+                let _in_flight = self.in_flight();
+                self.pages.release(excess) >= excess
+            }
         }
     }
 

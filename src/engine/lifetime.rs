@@ -36,9 +36,19 @@ use crate::{
 impl<S: Storage> Core<S> {
     #[inline(never)]
     fn new(pages: Pages<S>, max_events: Option<u64>) -> Result<NonNull<Self>, AllocError> {
-        let [anchors, in_flight, credit, peak_need] = [0; 4].map(AtomicU64::new);
-        let (handles, (peak_live, failures)) = (AtomicU64::new(1), Default::default());
-        let shared = Shared { handles, anchors, in_flight, credit, peak_need, peak_live, failures };
+        let [handles, anchors, in_flight, credit] = [1, 0, 0, 0].map(AtomicU64::new);
+        let [peak_need, peak_seen_live, next_look, peak_live, failures] = Default::default();
+        let shared = Shared {
+            handles,
+            anchors,
+            in_flight,
+            credit,
+            peak_need,
+            peak_seen_live,
+            next_look,
+            peak_live,
+            failures,
+        };
         boxed(Self {
             accounts: Accounts::new(pages.budget.max_bytes()),
             pages,
@@ -235,7 +245,7 @@ impl<S: Storage> Engine<S> {
     }
 
     /// Gives the calling thread a shard, if it has none.
-    pub(super) fn register(&self) {
+    pub(crate) fn register(&self) {
         let take_back = Self::take_back;
         let template = || Template { pool: self.address(), shape: self.shape, take_back };
         if self.is_open() && self.shards.register(template) {

@@ -1,9 +1,8 @@
 //! Serving a request that was no hit. Each step costs more than the one before.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::{
     lease::{Lease, Packed},
+    share::WakeOnPanic,
     state::{Engine, Handle, Serves},
     take::{Kind, Request},
 };
@@ -12,7 +11,6 @@ use crate::{
     error::AllocError,
     pages::{Grant, Refusal, Source},
     policy::RETRIES,
-    shard::Reach,
     storage::Storage,
     sync::{wait_for, yield_now},
 };
@@ -117,6 +115,7 @@ impl<S: Storage> Engine<S> {
             request.kind = Kind::Run;
         }
         self.check_size(request.bytes)?;
+        let _wake = WakeOnPanic(self, account);
         let payment = self.pay(account, self.cost(request))?;
         self.register();
         // 1. The thread's own heap, with what other threads have sent back to it; or an open slab.
@@ -132,6 +131,10 @@ impl<S: Storage> Engine<S> {
         payment.keep_for(&mut lease, missed);
         if is_from_the_map {
             self.after_taking_pages();
+        }
+        if missed {
+            // A new slab comes with idle pages for the next ones.
+            self.release_for_credit(0);
         }
         Ok((lease, dirty_bytes.min(bytes)))
     }
@@ -152,12 +155,13 @@ impl<S: Storage> Engine<S> {
     pub(super) fn serve(&self, request: Request<'_>) -> Result<Grant<Lease<S>>, Refusal> {
         // 2. Idle pages in the map.
         let _in_flight = self.in_flight();
+        self.note_past_need();
         if let Ok(grant) = self.take(request, Source::Idle) {
             return Ok(grant);
         }
 
         // 3. The same, with the heaps of threads that are not busy.
-        if self.revoke(Reach::Idle)
+        if self.revoke(self.reach_before_growth(request.bytes))
             && let Ok(grant) = self.take(request, Source::Idle)
         {
             return Ok(grant);
@@ -172,7 +176,7 @@ impl<S: Storage> Engine<S> {
             }
             result => result,
         }?;
-        self.shared.peak_need.fetch_max(needed_bytes, Relaxed);
+        self.shared.peak_need.raise_to(needed_bytes);
         Ok(grant)
     }
 
@@ -203,7 +207,7 @@ impl<S: Storage> Engine<S> {
             }
             (result, was_contended)
         };
-        if request.is_promised && self.pages.geometry.lazy {
+        if request.is_promised && self.pages.geometry.lazy && !self.is_reentered() {
             // Other threads can only be holding the memory for a moment, unless the storage keeps it.
             let failed_decommits = self.pages.failed_decommits.get();
             return wait_for(|| match try_everything().0 {

@@ -11,6 +11,7 @@ mod growth;
 mod hit;
 mod hit_on_tab;
 mod idle_cap;
+mod in_flight;
 mod lease;
 mod lifetime;
 mod miss;

@@ -81,6 +81,7 @@ impl<S: Storage> Engine<S> {
         for (ticket, waiter) in
             granted.iter().filter_map(|ticket| line.waiters.remove_entry(ticket))
         {
+            self.count_waiter(waiter.parent, -1);
             if Some(ticket) == caller { &mut wakers.stale } else { &mut wakers.due }
                 .push(waiter.waker);
         }
@@ -91,6 +92,11 @@ impl<S: Storage> Engine<S> {
                 self.plain().shards.observe(false);
             }
         }
+    }
+
+    fn count_waiter(&self, parent: AccountId, change: i64) {
+        let limits = self.accounts.quota_limits(parent);
+        limits.for_each(|limit| _ = limit.counts.waiting_quotas.add(change as u64));
     }
 
     fn blocked_limit(&self, line: &Line, parent: AccountId) -> Option<&Account> {
@@ -141,6 +147,10 @@ impl<S: Storage> Engine<S> {
         if !could_help {
             root.watch.forget_cached();
         } else if !was_observed || root.watch.is_due(|| root.used_bytes()) {
+            if !was_observed {
+                // A free that began unobserved may yet post to a heap that the sweep has passed.
+                plain.shards.sweep(|_, _| ());
+            }
             root.watch.forget_cached();
             plain.shards.sweep(|shard, heap| plain.deactivate(shard, heap));
         }
@@ -206,6 +216,7 @@ impl<S: Storage> Future for Waiting<S> {
             let is_new = ticket.is_none();
             let ticket = *ticket.get_or_insert(line.next_ticket);
             line.next_ticket += u64::from(is_new);
+            parent.count_waiter(parent.account, is_new.into());
             if !is_new && !line.waiters.contains_key(&ticket) {
                 wakers.stale.push(waiter.waker);
                 return true;
@@ -227,7 +238,10 @@ impl<S: Storage> Drop for Waiting<S> {
         let (parent, Some(ticket)) = (&self.parent, self.ticket) else { return };
         parent.with_line(|line, wakers| {
             match line.waiters.remove(&ticket) {
-                Some(waiter) => wakers.stale.push(waiter.waker),
+                Some(waiter) => {
+                    parent.count_waiter(parent.account, -1);
+                    wakers.stale.push(waiter.waker);
+                }
                 None => parent.accounts.end_set_aside(parent.account, self.bytes),
             }
             parent.grant(line, wakers, None);

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::{cell::Cell, ops::Range, sync::atomic::Ordering::Relaxed};
+use std::{cell::Cell, ops::Range};
 
 use super::{
     lease::Lease,
@@ -83,6 +83,8 @@ impl<S: HostStorage<Segment: AsPaging>> Engine<S> {
 
         let _in_flight = self.in_flight();
         let growth = Request { is_promised, ..Request::new(more_bytes, Kind::Segment) };
+        self.note_past_need();
+        self.reach_before_growth(more_bytes);
         let needed_bytes = self.release_before_growth(growth);
         let pages = match attempt() {
             Err(Refusal::Budget) => self.at_a_limit(growth, Refusal::Budget, attempt),
@@ -97,7 +99,7 @@ impl<S: HostStorage<Segment: AsPaging>> Engine<S> {
             (old, true) => self.pages.copied_out(old),
             (old, false) => self.pages.moved_out(old),
         }
-        self.shared.peak_need.fetch_max(needed_bytes, Relaxed);
+        self.shared.peak_need.raise_to(needed_bytes);
         self.after_taking_pages();
         Ok(())
     }

@@ -28,6 +28,7 @@ pub(crate) struct Readings {
     pub(crate) lent_bytes: u64,
     pub(crate) reserved_bytes: u64,
     pub(crate) set_aside_bytes: u64,
+    pub(crate) waiting_quotas: u64,
     pub(crate) peak_live_bytes: u64,
     pub(crate) peak_reserved_bytes: u64,
     pub(crate) metadata_bytes: u64,
@@ -102,6 +103,7 @@ impl<S: Storage> Engine<S> {
             lent_bytes: lent_bytes.max(0) as u64,
             reserved_bytes: self.pages.budget.reserved(),
             set_aside_bytes: self.accounts.root.counts.set_aside_bytes.get(),
+            waiting_quotas: self.accounts.root.counts.waiting_quotas.get(),
             peak_live_bytes: self.shared.peak_live.get(),
             peak_reserved_bytes: self.pages.budget.peak(),
             metadata_bytes: size_of_val(&**self) as u64
@@ -113,11 +115,17 @@ impl<S: Storage> Engine<S> {
     }
 
     /// The bytes of the pool's live buffers, with their padding.
-    pub(super) fn lent_bytes(&self) -> u64 {
+    pub(crate) fn lent_bytes(&self) -> u64 {
         totals(self.engines()).lent_bytes.max(0) as u64
     }
 
-    /// Those of this engine's alone.
+    /// Without the padding, and quicker to read.
+    pub(super) fn live_bytes(&self) -> u64 {
+        let sum = self.engines().fold(0_u64, |sum, it| sum.wrapping_add(it.shards.live_bytes()));
+        (sum as i64).max(0) as u64
+    }
+
+    /// The lent bytes of this engine alone.
     pub(super) fn own_lent_bytes(&self) -> u64 {
         totals([self].into_iter()).lent_bytes.max(0) as u64
     }
@@ -142,6 +150,7 @@ impl<S: Storage> Engine<S> {
             lent_bytes: cost_bytes,
             reserved_bytes: cost_bytes,
             set_aside_bytes: counts.set_aside_bytes.get(),
+            waiting_quotas: counts.waiting_quotas.get(),
             peak_live_bytes: peak_bytes,
             peak_reserved_bytes: peak_bytes,
             metadata_bytes: size_of::<Account>() as u64,

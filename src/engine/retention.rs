@@ -1,14 +1,12 @@
 //! What stays reserved: [`most_to_reserve`] of the peak need, which a trim and a decay lower.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::{
-    state::Engine,
+    state::{Engine, Shared},
     take::{Kind, Request},
 };
 use crate::{
     heap::Heap,
-    policy::most_to_reserve,
+    policy::{most_for_all_heaps, most_to_reserve},
     shard::{Reach, Shard},
     storage::Storage,
 };
@@ -19,7 +17,7 @@ impl<S: Storage> Engine<S> {
         let _in_flight = self.in_flight();
         self.pages.storage.flush();
         self.empty_all_heaps();
-        self.shared.peak_need.store(0, Relaxed);
+        self.lower_peaks(0);
         let released = self.pages.trim();
         self.pages.storage.flush();
         released
@@ -99,20 +97,53 @@ impl<S: Storage> Engine<S> {
         self.pages.storage.flush();
     }
 
+    pub(crate) fn peak_need_bytes(&self) -> u64 {
+        self.shared.peak_need.get()
+    }
+
     fn forget_released_peak(&self, released_bytes: u64) -> u64 {
         if released_bytes > 0 {
-            self.shared.peak_need.fetch_min(self.pages.budget.reserved(), Relaxed);
+            self.lower_peaks(self.pages.budget.reserved());
         }
         released_bytes
+    }
+
+    fn lower_peaks(&self, bytes: u64) {
+        let Shared { peak_need, peak_seen_live, next_look, .. } = &*self.shared;
+        [peak_need, peak_seen_live, next_look].iter().for_each(|peak| peak.lower_to(bytes));
+    }
+
+    /// Whose heaps to empty before the pool grows by `bytes`: the busy ones too, if they keep too much.
+    pub(super) fn reach_before_growth(&self, bytes: u64) -> Reach {
+        let Shared { peak_seen_live, next_look, .. } = &*self.shared;
+        let most = || most_for_all_heaps(peak_seen_live.get());
+        let grown = self.pages.budget.reserved() + bytes;
+        // A look reads every thread's counter.
+        if grown > next_look.get().min(most()) {
+            peak_seen_live.raise_to(self.live_bytes() + bytes);
+            next_look.set(grown + grown / 16);
+        }
+        if self.pages.geometry.lazy && self.pages.taken_bytes() + bytes > most() {
+            Reach::All
+        } else {
+            Reach::Idle
+        }
+    }
+
+    /// Raises the peak need to what it was when the thread's heap was emptiest. That is known only
+    /// until the thread takes more pages.
+    pub(super) fn note_past_need(&self) {
+        let least_free_bytes = self.with_heap(|_, heap| heap.take_least_free_bytes()).unwrap_or(0);
+        // What other threads keep counts as needed, or the pool would have taken it.
+        self.shared.peak_need.raise_to(self.pages.taken_bytes().saturating_sub(least_free_bytes));
     }
 
     /// Releases the idle memory for which the retention rule has no room once the pool has grown for
     /// `request`, and returns the bytes that the pool will then need.
     pub(super) fn release_before_growth(&self, request: Request<'_>) -> u64 {
         let lazy = self.pages.geometry.lazy;
-        let heap = self
-            .with_heap(|_, heap| (heap.free_run_bytes(), heap.take_least_free_bytes(), heap.top()));
-        let (free_bytes, least_free_bytes, top) = heap.unwrap_or_default();
+        let heap = self.with_heap(|_, heap| (heap.free_run_bytes(), heap.top()));
+        let (free_bytes, top) = heap.unwrap_or_default();
         let extends = |&(end, free): &(_, u64)| {
             request.kind == Kind::Run
                 && self.pages.is_free(
@@ -121,11 +152,13 @@ impl<S: Storage> Engine<S> {
                 )
         };
         let top_bytes = top.filter(extends).map_or(0, |(_, bytes)| bytes);
-        // What other threads keep counts as needed, or the pool would have taken it.
-        let taken = self.pages.taken_bytes();
-        self.shared.peak_need.fetch_max(taken.saturating_sub(least_free_bytes), Relaxed);
-        let needed = taken.saturating_sub(free_bytes) + request.bytes;
-        let most = most_to_reserve(needed.max(self.shared.peak_need.load(Relaxed)));
+        let needed = self.pages.taken_bytes().saturating_sub(free_bytes) + request.bytes;
+        let most = most_to_reserve(needed.max(self.shared.peak_need.get()));
+        let most = if lazy {
+            most.min(most_for_all_heaps(self.shared.peak_seen_live.get()))
+        } else {
+            most
+        };
         let grown = self.pages.budget.reserved() + request.bytes.saturating_sub(top_bytes);
         if let excess @ 1.. = grown.saturating_sub(most)
             && let rest @ 1.. = excess.saturating_sub(self.pages.release(excess))

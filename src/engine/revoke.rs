@@ -1,23 +1,11 @@
 //! Getting at heaps: the thread's own, and by revocation those of others.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::state::Engine;
 use crate::{
     heap::Heap,
     shard::{Notice, Reach, Shard},
     storage::Storage,
-    sync::AtomicU64,
 };
-
-/// Counts a thread as in flight until it drops.
-pub(super) struct InFlight<'a>(&'a AtomicU64);
-
-impl Drop for InFlight<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
 
 impl<S: Storage> Engine<S> {
     /// Runs `work` on the thread's heap, unless it has none or a revoker has it. The work must not
@@ -85,17 +73,6 @@ impl<S: Storage> Engine<S> {
         heap.evict(u64::MAX, |run| self.give_back(run));
         self.return_credit(heap.take_credit(u64::MAX));
         heap.tabs.drain(|_| true).for_each(|tab| self.accounts.close_tab(tab));
-    }
-
-    pub(super) fn in_flight(&self) -> InFlight<'_> {
-        self.shared.in_flight.fetch_add(1, Relaxed);
-        InFlight(&self.shared.in_flight)
-    }
-
-    /// For a thread in flight that has just emptied all heaps: whether another is at work.
-    pub(super) fn is_contended(&self) -> bool {
-        self.shared.in_flight.load(Relaxed) > 1
-            || self.engines().any(|engine| engine.shards.others().next().is_some())
     }
 
     pub(super) fn deactivate(&self, shard: &Shard, heap: &mut Heap) {

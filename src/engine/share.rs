@@ -20,6 +20,18 @@ impl Drop for Charged<'_> {
     }
 }
 
+/// Wakes the waiters for an account if the storage panics, since what unwinding frees is reported nowhere else.
+pub(super) struct WakeOnPanic<'a, S: Storage>(pub(super) &'a Engine<S>, pub(super) AccountId);
+
+impl<S: Storage> Drop for WakeOnPanic<'_, S> {
+    fn drop(&mut self) {
+        if let (Self(engine, account), true) = (self, std::thread::panicking()) {
+            engine.accounts.wake(*account);
+            engine.report_freed(engine.pages.budget.reserved());
+        }
+    }
+}
+
 impl<S: Storage> Engine<S> {
     /// The account that this engine's pages are charged to, if any.
     pub(super) fn share(&self) -> Option<&Account> {

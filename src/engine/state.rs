@@ -37,12 +37,15 @@ pub(super) struct Shared {
     pub(super) handles: AtomicU64,
     /// The empty buffers. They share one pin, since there can be more of them than pins.
     pub(super) anchors: AtomicU64,
-    /// Threads that may be holding pages which are neither lent nor idle. It only steers retries.
+    /// See [`in_flight`](super::in_flight).
     pub(super) in_flight: AtomicU64,
     /// Under a cap on idle bytes, the credit of all heaps and inboxes.
     pub(super) credit: AtomicU64,
     /// The most bytes that the pool has needed lately. It only steers releases.
-    pub(super) peak_need: AtomicU64,
+    pub(super) peak_need: Gauge,
+    /// The same for the live bytes, as far as it has looked, and its size at which it looks again.
+    pub(super) peak_seen_live: Gauge,
+    pub(super) next_look: Gauge,
     pub(super) peak_live: Gauge,
     pub(super) failures: Gauge,
 }

@@ -32,6 +32,6 @@ impl<S: Storage> Handle<S> {
     }
 
     pub(crate) fn has_timer(&self) -> bool {
-        self.timer.get().is_some()
+        self.timer.get().is_some_and(Timer::is_running)
     }
 }

@@ -18,6 +18,8 @@ use super::{
 ///
 /// A tensor's binding covers its length, so `arrayLength` is right. An empty tensor is bound as 64
 /// bytes of no tensor, since wgpu has no empty binding.
+///
+/// `Read` and `Write` are taken on trust: wgpu does not tell which of them the shader declares.
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum Bind<'a> {

@@ -5,6 +5,7 @@ use std::{
     panic::resume_unwind,
     sync::{Arc, atomic::Ordering::Relaxed},
     task::Poll,
+    time::Duration,
 };
 
 use super::{
@@ -13,6 +14,7 @@ use super::{
     scope::{self, Scopes},
     spares::{Create, Spares},
     submit,
+    turns::{self, Turn},
     wgpu::{self, BufferSlice, BufferUsages, SubmissionIndex},
 };
 use crate::sync::{AtomicBool, AtomicU64, catch_panic};
@@ -25,6 +27,8 @@ const MAX_PENDING_BYTES: u64 = 32 << 20;
 const PIECE_BYTES: usize = 16 << 20;
 /// What a small upload holds all the same.
 const MIN_UPLOAD_BYTES: u64 = 4 << 10;
+/// GL cannot wait for longer than two seconds, and keeps other threads out meanwhile.
+const LONGEST_POLL: Duration = Duration::from_millis(100);
 
 /// The atomics only steer, and publish nothing.
 pub(super) struct Context {
@@ -33,6 +37,7 @@ pub(super) struct Context {
     pub(super) spares: Spares,
     /// Only on WebGPU.
     pub(super) late: Option<Arc<LateErrors>>,
+    takes_turns: bool,
     lost: AtomicBool,
     pending_bytes: AtomicU64,
     buffers_created: AtomicU64,
@@ -40,13 +45,13 @@ pub(super) struct Context {
 
 impl Context {
     pub(super) fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Arc<Self> {
-        let is_webgpu = cfg!(target_family = "wasm")
-            && device.adapter_info().backend == wgpu::Backend::BrowserWebGpu;
+        let backend = device.adapter_info().backend;
         Arc::new(Self {
             device: device.clone(),
             queue: queue.clone(),
             spares: Spares::default(),
-            late: is_webgpu.then(Arc::default),
+            late: (backend == wgpu::Backend::BrowserWebGpu).then(Arc::default),
+            takes_turns: turns::are_needed(backend),
             lost: AtomicBool::new(false),
             pending_bytes: AtomicU64::new(0),
             buffers_created: AtomicU64::new(0),
@@ -103,6 +108,11 @@ impl Context {
         if self.late.is_some() { Ok(work()) } else { self.guard(work) }
     }
 
+    fn in_turn<R>(&self, work: impl FnOnce() -> R) -> R {
+        let _turn = self.takes_turns.then(Turn::take);
+        work()
+    }
+
     pub(super) fn create_buffer(
         &self,
         label: &str,
@@ -135,7 +145,7 @@ impl Context {
         }
         let (commands, mut index) = (self.guard(finish)?, None);
         // Once the commands are in, what wgpu reports comes from a user's callbacks.
-        let reported = self.guard(|| index = submit(&self.queue, commands)).err();
+        let reported = self.guard(|| index = self.in_turn(|| submit(&self.queue, commands))).err();
         match index.is_none() || has_failed(&self.device, reported.as_ref()) {
             true => Err(reported.unwrap_or_else(|| self.lose())),
             false => Ok(index),
@@ -168,6 +178,7 @@ impl Context {
             let mut view = self.queue.write_buffer_with(target.buffer(), target.offset(), size)?;
             view.slice(..bytes.len()).copy_from_slice(bytes);
             view.slice(bytes.len()..).fill(0);
+            self.in_turn(|| drop(view));
             Some(())
         })?;
         written.ok_or_else(|| self.lose())?;
@@ -190,11 +201,18 @@ impl Context {
 
     /// Blocks until a submission is done, and runs the callbacks that are due.
     pub(super) fn wait(&self, submission: &SubmissionIndex) -> Result<(), GpuError> {
-        let wait =
-            wgpu::PollType::Wait { submission_index: Some(submission.clone()), timeout: None };
-        let mut outcome = Ok(());
+        let wait = || wgpu::PollType::Wait {
+            submission_index: Some(submission.clone()),
+            timeout: Some(LONGEST_POLL),
+        };
+        let mut outcome = Err(wgpu::PollError::Timeout);
+        let poll = || {
+            while matches!(outcome, Err(wgpu::PollError::Timeout)) {
+                outcome = self.device.poll(wait()).map(drop);
+            }
+        };
         // wgpu panics if the driver loses the device meanwhile. Any other panic is a callback's.
-        if let Err(panic) = catch_panic(|| outcome = self.device.poll(wait).map(drop)) {
+        if let Err(panic) = catch_panic(poll) {
             self.submit([])?;
             resume_unwind(panic);
         }

@@ -102,7 +102,8 @@ impl fmt::Display for GpuError {
             Self::DynamicMismatch(cause) => write!(f, "bad dynamic offsets: {cause}"),
             Self::Rejected(message) => write!(f, "wgpu rejected it: {message}"),
             Self::Unsubmitted => f.write_str(
-                "an intermediate is only for the commands of its own encoder, until that is submitted",
+                "an intermediate is only for the commands of its own encoder until that is submitted, \
+                 and a borrowed one counts as submitted once it is done and the device is polled",
             ),
             Self::Unwritten => f.write_str("no command has written to the intermediate"),
             Self::SharedBuffer { read, written } => write!(

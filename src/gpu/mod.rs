@@ -28,6 +28,7 @@ mod spares;
 mod storage;
 mod temp;
 mod tensor;
+mod turns;
 mod uniforms;
 
 pub use self::{

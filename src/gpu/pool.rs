@@ -13,7 +13,10 @@ use super::{
     tensor::bytes_of,
     wgpu,
 };
-use crate::{OffsetPool, PoolBuilder, Quota, Snapshot, Stats};
+use crate::{OffsetPool, PoolBuilder, Quota, Snapshot, Stats, Storage as _};
+
+/// How often a thread that waits for a quota runs the device's callbacks.
+const POLL_PERIOD: Duration = Duration::from_millis(5);
 
 /// A pool of tensors in wgpu buffers, for any number of threads to share.
 ///
@@ -139,6 +142,11 @@ impl GpuPool {
         self.0.trim()
     }
 
+    /// Destroys empty buffers until at most `idle_bytes` are idle, or none is left, and returns their bytes.
+    pub fn trim_to(&self, idle_bytes: u64) -> u64 {
+        self.0.trim_to(idle_bytes)
+    }
+
     /// The pool's counters. A tensor is live for as long as anything retains it.
     pub fn stats(&self) -> Stats {
         self.0.stats()
@@ -192,7 +200,8 @@ impl GpuPool {
 ///
 /// Here a quota limits and orders jobs, but promises nothing: all of a wgpu buffer counts against the
 /// budget, so a request that fits its quota is still refused if the free memory is in gaps that are too
-/// small. A tensor counts for as long as an encoder or a bind group retains it.
+/// small. A tensor counts for as long as an encoder or a bind group retains it. A borrowed encoder lets go
+/// when the device is polled: `try_quota` and `quota_blocking` see to that, and `quota` leaves it to you.
 impl GpuPool {
     /// See [`Pool::child`](crate::Pool::child).
     pub fn child(&self, name: impl Into<String>, max_bytes: u64) -> Result<Self, GpuError> {
@@ -220,7 +229,11 @@ impl GpuPool {
 
     /// See [`Pool::quota_blocking`](crate::Pool::quota_blocking).
     pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota<Self>, GpuError> {
-        Ok(Quota(Self(self.0.quota_blocking(bytes, timeout)?.0)))
+        let poll_device = || {
+            self.0.storage().flush();
+            POLL_PERIOD
+        };
+        Ok(Quota(Self(self.0.wait_for_quota(bytes, timeout, poll_device)?)))
     }
 }
 

@@ -14,20 +14,24 @@ use crate::error::{AllocError, StorageError, StorageErrorKind};
 /// If they are dropped, it is in the reverse of the order that they were pushed in, as wgpu demands.
 pub(super) struct Scopes {
     validation: ErrorScopeGuard,
+    /// For a shader that the backend cannot compile.
+    internal: ErrorScopeGuard,
     memory: ErrorScopeGuard,
 }
 
 impl Scopes {
     pub(super) fn push(device: &Device) -> Self {
         let memory = device.push_error_scope(ErrorFilter::OutOfMemory);
-        Self { validation: device.push_error_scope(ErrorFilter::Validation), memory }
+        let internal = device.push_error_scope(ErrorFilter::Internal);
+        Self { validation: device.push_error_scope(ErrorFilter::Validation), internal, memory }
     }
 
     /// What wgpu has reported since. It is ready at once natively, and later in a browser.
     pub(super) fn pop(self) -> impl Future<Output = Option<GpuError>> + Send {
-        let (rejected, exhausted) = (self.validation.pop(), self.memory.pop());
+        let (rejected, failed, exhausted) =
+            (self.validation.pop(), self.internal.pop(), self.memory.pop());
         async move {
-            match (exhausted.await, rejected.await) {
+            match (exhausted.await, rejected.await.or(failed.await)) {
                 (Some(_), _) => Some(GpuError::Alloc(AllocError::Storage(StorageError::fixed(
                     StorageErrorKind::OutOfMemory,
                     "the device is out of memory",

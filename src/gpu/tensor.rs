@@ -44,7 +44,12 @@ pub struct GpuTensor<T: Pod = f32> {
 
 /// A [`GpuTensor`] or a [`Temp`](super::Temp) of any element type, or a [`ShaderPool`](super::ShaderPool),
 /// so that one list can name several.
-pub trait AnyTensor: sealed::Sealed {}
+pub trait AnyTensor: sealed::Sealed {
+    /// The size of its elements together, as for the output of an operation on any tensor.
+    fn byte_len(&self) -> u64 {
+        self.region().bytes
+    }
+}
 
 pub(super) mod sealed {
     pub trait Sealed: Send + Sync {

@@ -1,6 +1,7 @@
 //! Tensors in the buffers of wgpu 30. It is the same as `wgpu_31`, which the examples name.
 //!
 #![doc = include_str!("../../docs/wgpu.md")]
+#![doc = include_str!("../../docs/wgpu-details.md")]
 
 use ::wgpu30 as wgpu;
 

@@ -1,4 +1,5 @@
 #![doc = include_str!("../../docs/wgpu.md")]
+#![doc = include_str!("../../docs/wgpu-details.md")]
 
 use ::wgpu;
 

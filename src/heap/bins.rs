@@ -1,6 +1,7 @@
 //! The free blocks that a thread keeps: a stack for each size class, the most recently freed on top.
 //!
 //! A bin's limit doubles whenever it runs full or dry, so a class that is seldom used keeps little.
+//! When all together have reached their allowance, they take turns at being halved.
 
 #![allow(unsafe_code)]
 
@@ -9,7 +10,7 @@ use std::{mem::MaybeUninit, ptr};
 use crate::{
     meta::Array,
     policy::{BIN_BLOCKS, BIN_BYTES},
-    slab::{Block, CLASSES},
+    slab::{Block, CLASSES, SizeClasses},
 };
 
 /// Blocks of one class on their way out of a bin.
@@ -25,12 +26,14 @@ pub(crate) struct Bins {
     slot_count: usize,
     /// What the bins would hold at their limits.
     bytes_at_limits: u64,
+    /// The class that was last halved.
+    hand: usize,
 }
 
 impl Bins {
     pub(super) const EMPTY: Self = {
         let [top, bottom, limit] = [[ptr::null_mut(); CLASSES]; 3];
-        Self { top, bottom, limit, slots: Array::EMPTY, slot_count: 0, bytes_at_limits: 0 }
+        Self { top, bottom, limit, slots: Array::EMPTY, slot_count: 0, bytes_at_limits: 0, hand: 0 }
     };
 
     /// The most recently freed block of `class`.
@@ -86,17 +89,48 @@ impl Bins {
         self.blocks(class)[older..].reverse();
     }
 
-    /// Passes on the older half of a full bin.
+    /// Passes on the oldest blocks of a bin, until it is at most half full.
     pub(crate) fn shed(&mut self, class: usize, flush: impl FnOnce(Blocks<'_>)) {
-        let count = self.len(class).div_ceil(2);
-        self.blocks(class).rotate_left(count);
-        flush(&mut (0..count).map_while(|_| self.pop(class)));
+        if let count @ 1.. = self.len(class).saturating_sub(self.capacity(class) / 2) {
+            self.blocks(class).rotate_left(count);
+            flush(&mut (0..count).map_while(|_| self.pop(class)));
+        }
+    }
+
+    /// Halves the limit of the bin whose turn it is, unless that is `spared` or keeps one block at most.
+    /// Returns the bytes that the limit has lost.
+    pub(super) fn halve_next(
+        &mut self,
+        spared: usize,
+        sizes: &SizeClasses,
+        flush: impl FnOnce(Blocks<'_>),
+    ) -> u64 {
+        self.hand = (self.hand + 1) % CLASSES;
+        let (class, capacity) = (self.hand, self.capacity(self.hand));
+        if class == spared || capacity < 2 {
+            return 0;
+        }
+        self.shed(class, flush);
+        self.limit[class] = self.bottom[class].wrapping_add(capacity / 2);
+        let bytes = capacity.div_ceil(2) as u64 * sizes.block_bytes(class);
+        self.bytes_at_limits -= bytes;
+        bytes
     }
 
     /// The bytes that the next doubling would add to a bin's limit.
     pub(crate) fn widening_bytes(&self, class: usize, block_bytes: u64) -> u64 {
-        let (capacity, most) = (self.capacity(class) as u64, BIN_BYTES / block_bytes);
-        ((2 * capacity).clamp(1, most.clamp(1, BIN_BLOCKS)) - capacity) * block_bytes
+        let capacity_bytes = self.capacity(class) as u64 * block_bytes;
+        let most_bytes = BIN_BYTES.min(BIN_BLOCKS * block_bytes).max(block_bytes);
+        let bytes = capacity_bytes.max(block_bytes).min(most_bytes - capacity_bytes);
+        if bytes < block_bytes { 0 } else { bytes }
+    }
+
+    /// How many of `bytes` more a bin may have. Its first block does not count against the allowance.
+    pub(crate) fn allowed_bytes(&self, class: usize, bytes: u64, allowance_bytes: u64) -> u64 {
+        match self.capacity(class) {
+            0 => bytes,
+            _ => bytes.min(allowance_bytes.saturating_sub(self.bytes_at_limits)),
+        }
     }
 
     /// Raises a bin's limit by the blocks in `bytes`, and returns their bytes.
@@ -137,7 +171,7 @@ impl Bins {
         self.top == self.bottom
     }
 
-    pub(super) fn bytes_at_limits(&self) -> u64 {
+    pub(crate) fn bytes_at_limits(&self) -> u64 {
         self.bytes_at_limits
     }
 

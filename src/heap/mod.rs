@@ -23,6 +23,7 @@ pub(crate) use self::{
 use crate::{
     account::Tabs,
     pages::{Place, Run},
+    slab::SizeClasses,
 };
 
 #[repr(C)]
@@ -41,10 +42,20 @@ pub(crate) struct Heap {
 
 /// Blocks, where they bear on the room.
 impl Heap {
-    /// Doubles a bin's limit, as far as there is room, and says whether it rose.
-    pub(crate) fn widen(&mut self, class: usize, block_bytes: u64) -> bool {
-        let bytes = self.bins.widening_bytes(class, block_bytes).min(self.room.max(0) as u64);
+    /// Raises a bin's limit by `bytes`, as far as there is room, and says whether it rose.
+    pub(crate) fn widen(&mut self, class: usize, block_bytes: u64, bytes: u64) -> bool {
+        let bytes = bytes.min(self.room.max(0) as u64);
         self.bins.widen(class, block_bytes, bytes).map(|bytes| self.room -= bytes as i64).is_some()
+    }
+
+    /// Makes way for the bin of `class`, at the cost of another.
+    pub(crate) fn narrow_another(
+        &mut self,
+        class: usize,
+        sizes: &SizeClasses,
+        flush: impl FnOnce(Blocks<'_>),
+    ) {
+        self.room += self.bins.halve_next(class, sizes, flush) as i64;
     }
 
     /// Passes on every block, and lowers every limit to zero.

@@ -37,14 +37,15 @@ impl IdSet {
             .map(drop)
     }
 
-    /// Adds an id that has been reserved.
-    pub(crate) fn insert(&self, id: u32) {
+    /// Adds an id that has been reserved, and says whether it is new.
+    pub(crate) fn insert(&self, id: u32) -> bool {
         let (chunk, word, bit) = self.locate(id);
         // Release: pairs with `remove` and `read`. Acquire: pairs with `read`, for a cleared mark.
-        chunk.words[word].fetch_or(bit, AcqRel);
+        let is_new = chunk.words[word].fetch_or(bit, AcqRel) & bit == 0;
         if chunk.marks.load(Relaxed) & (1 << word) == 0 {
             chunk.marks.fetch_or(1 << word, Relaxed);
         }
+        is_new
     }
 
     /// Takes out an id that has been reserved. Of threads that race to, one is told `true`.
@@ -60,10 +61,19 @@ impl IdSet {
 
     /// The members in ascending order: exact when no other thread is using the set.
     pub(crate) fn iter(&self) -> impl Iterator<Item = u32> {
-        self.0.iter().flat_map(|(number, chunk)| {
-            ones(chunk.marks.load(Relaxed)).flat_map(move |word| {
-                ones(chunk.read(word)).map(move |bit| number * CHUNK_IDS + word * WORD_IDS + bit)
-            })
+        // Nested `flat_map`s take several times as long, and a claim of blocks starts here.
+        let (mut chunks, mut chunk) = (self.0.iter(), None);
+        let (mut marks, mut members, mut first_id) = (0, 0, 0);
+        iter::from_fn(move || {
+            while members == 0 {
+                while marks == 0 {
+                    chunk = chunks.next();
+                    marks = chunk?.1.marks.load(Relaxed);
+                }
+                let ((number, chunk), word) = (chunk?, take_lowest(&mut marks));
+                (members, first_id) = (chunk.read(word), number * CHUNK_IDS + word * WORD_IDS);
+            }
+            Some(first_id + take_lowest(&mut members))
         })
     }
 
@@ -95,11 +105,7 @@ impl Chunk {
     }
 }
 
-/// The positions of the set bits.
-fn ones(mut bits: u64) -> impl Iterator<Item = u32> {
-    iter::from_fn(move || {
-        let lowest = (bits != 0).then(|| bits.trailing_zeros())?;
-        bits &= bits - 1;
-        Some(lowest)
-    })
+/// Clears the lowest set bit, and returns its position.
+fn take_lowest(bits: &mut u64) -> u32 {
+    std::mem::replace(bits, *bits & (*bits - 1)).trailing_zeros()
 }

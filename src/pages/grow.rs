@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     error::{AllocError, StorageError, StorageErrorKind},
-    policy::{self, SEGMENTS_IN_A_LIMIT, SEGMENTS_IN_THE_ADDRESS_SPACE},
+    policy::{self, SEGMENTS_IN_A_LIMIT, SEGMENTS_IN_THE_ADDRESS_SPACE, slab_lead_bytes},
     storage::Storage,
 };
 
@@ -97,7 +97,10 @@ impl<S: Storage> Pages<S> {
         }
         self.check_growth(bytes, source)?;
         match claim(Want::Free, &|other| own(other) || source == Source::Any) {
-            Some(claim) => self.back(claim),
+            Some(claim) if zone == Zone::SLABS && source == Source::New => {
+                self.back_with_lead(claim)
+            }
+            Some(claim) => self.back(claim, pages),
             None => {
                 // In an eager one, a rest that is too short for the same request would mostly be waste.
                 let unit = if self.geometry.lazy || zone == Zone::SLABS { 1 } else { bytes };
@@ -126,7 +129,7 @@ impl<S: Storage> Pages<S> {
         if !claim.is_backed() {
             self.check_growth(bytes, source)?;
         }
-        self.back(claim)
+        self.back(claim, self.geometry.pages(bytes))
     }
 
     /// Whether the `bytes` that start at `place` seem to be free.
@@ -152,7 +155,9 @@ impl<S: Storage> Pages<S> {
             Some(Claim { segment, pages: 0..segment.claim_all(sizes.clone())? })
         });
         let grant = match empty {
-            Some(claim) if source != Source::Idle || claim.is_backed() => self.back(claim),
+            Some(claim) if source != Source::Idle || claim.is_backed() => {
+                self.back(claim, u32::MAX)
+            }
             _ => Err(Refusal::NotFound),
         };
         let grant = match grant {
@@ -210,8 +215,23 @@ impl<S: Storage> Pages<S> {
         }
     }
 
-    /// Commits the pages of a claim that have no memory behind them.
-    fn back(&self, claim: Claim<'_, S::Segment>) -> Result<Grant, Refusal> {
+    /// Like [`back`](Self::back), and in the same call commits some pages after the claim, as idle ones.
+    fn back_with_lead(&self, mut claim: Claim<'_, S::Segment>) -> Result<Grant, Refusal> {
+        let Range { start, end } = claim.pages;
+        let spare_bytes = match self.limits.max_idle_bytes {
+            Some(cap_bytes) => cap_bytes.min(self.budget.headroom()),
+            None => self.budget.headroom(),
+        };
+        let lead = self.geometry.pages(slab_lead_bytes(self.budget.reserved().min(spare_bytes)));
+        if let Some(lead) = claim.segment.claim_unbacked(end..claim.segment.pages().min(end + lead))
+        {
+            claim.join(lead);
+        }
+        self.back(claim, end - start)
+    }
+
+    /// Commits the pages of a claim that have no memory behind them, and takes the first `pages`.
+    fn back(&self, mut claim: Claim<'_, S::Segment>, pages: u32) -> Result<Grant, Refusal> {
         let bitmap = &claim.segment.bitmap;
         let gaps = || bitmap.stretches(claim.pages.clone(), false);
         let fresh_bytes = self.geometry.bytes(gaps().map(|gap| gap.len() as u32).sum());
@@ -229,6 +249,10 @@ impl<S: Storage> Pages<S> {
             charge.keep(gap_bytes);
             bitmap.set_backed(gap.clone(), true);
             self.place_huge_pages(&claim, gap);
+        }
+        if claim.pages.len() > pages as usize {
+            claim.keep_first(pages);
+            self.summary.outdate();
         }
         Ok(Grant { memory: self.issue(claim), dirty_bytes, missed: true })
     }
@@ -329,6 +353,7 @@ impl<S: Storage> Pages<S> {
         unsafe { segment.open(resource, base, pages, zone) };
         // What an earlier segment left there would look like the age of this one's pages.
         segment.bitmap.set_used(0..pages, self.last_decay.load(Relaxed));
+        self.segment_count.add(1);
         self.shared.insert(segment.id);
         Claim { segment, pages: 0..pages }
     }

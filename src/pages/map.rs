@@ -49,6 +49,7 @@ pub(crate) struct Pages<S: Storage> {
     /// The segments worth searching: all but the dedicated ones in use. Only a thread that holds
     /// every page of a segment adds or removes it.
     pub(super) shared: IdSet,
+    pub(crate) segment_count: Gauge,
     /// The records with no segment.
     pub(super) vacant: IdSet,
     /// Spares a growing pool a search of every segment. It does not hear of pages that come back from
@@ -88,6 +89,7 @@ impl<S: Storage> Pages<S> {
             commits_zeroed: false,
             segments: Table::new(),
             shared: IdSet::new(),
+            segment_count: Gauge::default(),
             vacant: IdSet::new(),
             summary: Summary::new(),
             last_decay: AtomicU32::new(0),

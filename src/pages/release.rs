@@ -122,6 +122,7 @@ impl<S: Storage> Pages<S> {
         let Some((resource, backed)) = (unsafe { segment.close() }) else { return 0 };
         self.shared.remove(segment.id);
         self.vacant.insert(segment.id);
+        self.segment_count.add(u64::MAX);
         let bytes = self.geometry.bytes(backed);
         let _refund = self.budget.reopen(bytes);
         self.storage.release(resource);

@@ -81,6 +81,10 @@ impl Counters {
         self.runs() == self.runs_returned.load(Relaxed)
     }
 
+    pub(super) fn live_bytes(&self) -> u64 {
+        self.live_bytes.load(Relaxed)
+    }
+
     pub(super) fn has_had_runs(&self) -> bool {
         self.runs() > 0
     }

@@ -29,7 +29,7 @@ use crate::{
     error::AllocError,
     heap::Heap,
     meta::{IdSet, Table},
-    sync::{AtomicBool, Clock, fence, membarrier, wait_for},
+    sync::{AtomicBool, Clock, Gauge, fence, membarrier, wait_for},
 };
 
 /// How many shards a revoker flags for each fence.
@@ -49,6 +49,8 @@ pub(crate) struct Shards {
     records: Table<Record>,
     /// The shards whose heap or inbox may hold something.
     active: IdSet,
+    /// About how many those are.
+    active_count: Gauge,
     /// For threads that have no shard.
     strays: Counters,
     clock: Clock,
@@ -82,6 +84,7 @@ impl Shards {
         Ok(Self {
             records,
             active,
+            active_count: Gauge::default(),
             strays: Counters::new(),
             clock: Clock::new(),
             is_observed: AtomicBool::new(false),
@@ -179,6 +182,12 @@ impl Shards {
         }
     }
 
+    /// It wraps.
+    pub(crate) fn live_bytes(&self) -> u64 {
+        let counters = self.iter().map(|shard| &shard.counters).chain([&self.strays]);
+        counters.map(Counters::live_bytes).fold(0, u64::wrapping_add)
+    }
+
     pub(crate) fn metadata_bytes(&self) -> u64 {
         let shards: u64 = self.iter().map(Shard::metadata_bytes).sum();
         self.records.metadata_bytes() + self.active.metadata_bytes() + shards
@@ -186,12 +195,16 @@ impl Shards {
 
     /// Lets revokers know of a shard that is about to hold something.
     pub(crate) fn activate(&self, shard: &Shard) {
-        self.active.insert(shard.id);
+        self.active_count.add(self.active.insert(shard.id).into());
     }
 
     /// For a caller that has the shard's heap, and goes on to empty it and its inbox.
     pub(crate) fn deactivate(&self, shard: &Shard) {
-        self.active.remove(shard.id);
+        self.active_count.add(u64::from(self.active.remove(shard.id)).wrapping_neg());
+    }
+
+    pub(crate) fn active_count(&self) -> u64 {
+        (self.active_count.get() as i64).max(0) as u64
     }
 
     /// The other threads' shards that may hold something.

@@ -168,7 +168,7 @@ impl Slabs {
             match slab.ring.claim_batch(max, wanted, take) {
                 0 if has_blocks() => {}
                 // A racing free inserts the slab too. If it does so first, the removal shows its block.
-                0 if listed.remove(slab.id) && has_blocks() => listed.insert(slab.id),
+                0 if listed.remove(slab.id) && has_blocks() => _ = listed.insert(slab.id),
                 0 => {}
                 count => return count,
             }
@@ -219,6 +219,11 @@ impl Slabs {
             let slab = unsafe { record.as_ref() };
             let class = slab.class();
             let block_bytes = self.sizes.block_bytes(class) as u32;
+            // A block that is a whole slab has no need of the ring.
+            if slab.blocks.load(Relaxed) == 1 {
+                retired(self.retire(slab));
+                continue;
+            }
             let siblings = iter::from_fn(|| blocks.next_if(|block| block.slab == record));
             for block in iter::once(first).chain(siblings) {
                 // SAFETY: the block held this index, and ends here.

@@ -10,7 +10,11 @@ use crate::error::{StorageError, StorageErrorKind};
 /// anything: a device buffer, a file, a number. Any thread may call any method at any time, but
 /// never two at once on overlapping ranges. The pool holds no lock meanwhile, and stays whole if
 /// a method panics. It reads the three limits once, when it is built. A thread's exit can call
-/// the storage too, and a panic there goes no further than the panic hook.
+/// the storage too, and a panic there goes no further than the panic hook. One while a collection
+/// grows or shrinks aborts the process, as the collection could not tell where its contents are.
+///
+/// A method may use the pool that called it. The pages in its range are taken meanwhile, so even a
+/// quota's request can then be refused.
 ///
 /// A storage is *eager* by default: a whole segment counts as reserved from [`allocate`] to
 /// [`release`]. One that has a [`commit_granularity`] is *lazy*: its segments are address space,

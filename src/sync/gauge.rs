@@ -40,6 +40,10 @@ impl Gauge {
         }
     }
 
+    pub(crate) fn lower_to(&self, value: u64) {
+        self.0.fetch_min(value, Relaxed);
+    }
+
     pub(crate) fn raise_to(&self, value: u64) {
         if self.get() < value {
             self.0.fetch_max(value, Relaxed);

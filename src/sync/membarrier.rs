@@ -52,22 +52,38 @@ mod os {
     const PRIVATE_EXPEDITED: c_int = 1 << 3;
     const REGISTER_PRIVATE_EXPEDITED: c_int = 1 << 4;
 
+    #[cfg(target_os = "linux")]
+    fn is_allowed() -> bool {
+        true
+    }
+
+    /// Before Android 10 the call would kill an app.
+    #[cfg(target_os = "android")]
+    fn is_allowed() -> bool {
+        let mut level = [0; libc::PROP_VALUE_MAX as usize];
+        // SAFETY: it writes a string of at most that length, with its end.
+        unsafe {
+            libc::__system_property_get(c"ro.build.version.sdk".as_ptr(), level.as_mut_ptr());
+            libc::atoi(level.as_ptr()) >= 29
+        }
+    }
+
+    /// Before FreeBSD 14.1 the call would raise a signal.
+    #[cfg(target_os = "freebsd")]
+    fn is_allowed() -> bool {
+        unsafe extern "C" {
+            safe fn getosreldate() -> c_int;
+        }
+        getosreldate() >= 1_401_000
+    }
+
     fn membarrier(command: c_int) -> bool {
         #[cfg(not(target_os = "freebsd"))]
         let number = libc::SYS_membarrier;
-        // Before 14.1 the call would raise a signal.
         #[cfg(target_os = "freebsd")]
-        let number = {
-            unsafe extern "C" {
-                safe fn getosreldate() -> c_int;
-            }
-            if getosreldate() < 1_401_000 {
-                return false;
-            }
-            584
-        };
+        let number = 584;
         // SAFETY: the call accesses no memory.
-        unsafe { libc::syscall(number, command, 0, 0) == 0 }
+        is_allowed() && unsafe { libc::syscall(number, command, 0, 0) == 0 }
     }
 
     pub(super) fn register() -> bool {
@@ -82,13 +98,23 @@ mod os {
 #[cfg(windows)]
 #[allow(unsafe_code)]
 mod os {
+    use windows_sys::Win32::System::{
+        LibraryLoader::{GetModuleHandleA, GetProcAddress},
+        Threading::FlushProcessWriteBuffers,
+    };
+
+    /// Most versions of Wine have only a stub for the call.
     pub(super) fn register() -> bool {
-        true
+        // SAFETY: both names end in a zero, and every process has that library.
+        unsafe {
+            let library = GetModuleHandleA(c"ntdll.dll".as_ptr().cast());
+            GetProcAddress(library, c"wine_get_version".as_ptr().cast()).is_none()
+        }
     }
 
     pub(super) fn barrier() -> bool {
         // SAFETY: the call accesses no memory.
-        unsafe { windows_sys::Win32::System::Threading::FlushProcessWriteBuffers() };
+        unsafe { FlushProcessWriteBuffers() };
         true
     }
 }

@@ -48,7 +48,7 @@ fn what_other_threads_have_freed_is_room_and_shows_in_the_statistics() {
             || {
                 let stats = tenant.stats();
                 assert_eq!((stats.allocations, stats.returns), (321 * round, 321 * round));
-                assert_eq!((stats.live_bytes, stats.reserved_bytes), (0, 0));
+                assert_eq!((stats.live_buffers, stats.reserved_bytes), (0, 0));
             },
         );
     }

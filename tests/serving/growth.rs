@@ -255,3 +255,35 @@ fn sixteen_million_empty_buffers_leave_the_pool_alive() {
     last.try_push(7).unwrap();
     assert_eq!(last, [7]);
 }
+
+#[test]
+fn extending_leaves_no_bound_to_the_iterator() {
+    struct Unruly(u8);
+    impl Iterator for Unruly {
+        type Item = u8;
+        fn next(&mut self) -> Option<u8> {
+            self.0 = self.0.checked_sub(1)?;
+            Some(self.0)
+        }
+        fn try_fold<B, F, R>(&mut self, _: B, _: F) -> R {
+            panic!("this could go on after it was told to stop")
+        }
+    }
+    let mut buffer = Pool::new().with_capacity::<u8>(0).unwrap();
+    buffer.try_extend(Unruly(200)).unwrap();
+    assert!(buffer.iter().copied().eq((0..200).rev()));
+}
+
+#[test]
+fn very_many_growing_buffers_leave_the_process_its_mappings() {
+    isolated(|| {
+        if usize::BITS < 64 {
+            return skip("32 bits");
+        }
+        let quota = Pool::new().try_quota(1 << 40).unwrap();
+        let mut caches: Vec<_> =
+            (0..5000).map(|_| quota.with_capacity::<u8>(256 * KIB).unwrap()).collect();
+        caches.iter_mut().for_each(|cache| cache.try_reserve(260 * KIB).unwrap());
+        assert!(quota.snapshot().segments.len() < 4200);
+    });
+}

@@ -8,6 +8,7 @@ mod recording;
 mod waiting;
 
 use tensorpool::{AllocError, Buffer, Limit, Pool};
+use testkit::balance::assert_empty;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -36,8 +37,6 @@ fn warm(pool: &Pool, bytes: usize) {
 /// All of a budget can be set aside again, and nothing stays reserved.
 fn assert_all_back(pool: &Pool, bytes: usize) {
     drop(pool.try_quota(bytes as u64).unwrap());
-    pool.trim();
-    let stats = pool.stats();
-    assert_eq!((stats.live_buffers, stats.set_aside_bytes, stats.reserved_bytes), (0, 0, 0));
+    assert_empty(pool);
     assert_eq!(pool.snapshot().children, []);
 }

@@ -67,8 +67,11 @@ fn a_tenant_at_its_cap_delays_only_its_own() {
     let [held_a, held_b] = [&a, &b].map(|tenant| take(tenant, 3 * MIB));
     let (mut in_a, mut in_b) = (Waiter::pending(&a, 2 * MIB), Waiter::pending(&b, 2 * MIB));
     assert!(a.try_quota(4096).is_err() && pool.try_quota(1 << 20).is_ok());
+    let waiting = || [&pool, &a, &b].map(|pool| pool.stats().waiting_quotas);
+    assert_eq!(waiting(), [2, 1, 1]);
     drop(held_b);
     assert!(in_b.run().is_some() && in_a.run().is_none());
+    assert_eq!(waiting(), [1, 1, 0]);
     drop(held_a);
     assert!(in_a.run().is_some());
 }

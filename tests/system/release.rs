@@ -96,3 +96,24 @@ fn a_partial_trim_takes_the_longest_unused_first() {
         assert_eq!(stays, std::array::from_fn(|age| age >= 8 - left as usize));
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+#[allow(unsafe_code)]
+fn after_a_fork_the_calls_take_over_from_the_thread() {
+    isolated(|| {
+        ALLOC.release_after(PERIOD).unwrap();
+        let mut status = 1;
+        // SAFETY: the child only allocates, sleeps and exits.
+        unsafe {
+            if let child @ 1.. = libc::fork() {
+                libc::waitpid(child, &mut status, 0);
+            } else {
+                drop(Face::Global.all_written(16, MIB));
+                let went = eventually(|| (black_box(Box::new(1)), ALLOC.stats().idle_bytes).1 == 0);
+                libc::_exit((!went).into());
+            }
+        }
+        assert_eq!(status, 0);
+    });
+}

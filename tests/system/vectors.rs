@@ -3,11 +3,11 @@
 use std::hint::black_box;
 
 use testkit::{
-    process::{ResidentPeak, isolated, isolated_on_linux, status_bytes},
+    process::{ResidentPeak, isolated, isolated_on_linux, set_locked, skip, status_bytes},
     random::Random,
 };
 
-use crate::{ALLOC, KIB, MIB};
+use crate::{ALLOC, KIB, MIB, Resident};
 
 const STEP: usize = 64 * KIB;
 
@@ -69,5 +69,19 @@ fn vectors_that_grow_and_shrink_at_random_keep_their_contents_and_leave_nothing(
         // The first leaves a thread's stack and arena.
         let (first, second) = (round(1), round(3));
         assert!(second < first + (8 << 20), "{first}, then {second}");
+    });
+}
+
+#[test]
+fn a_locked_vector_that_moves_takes_no_memory_for_its_spare_addresses() {
+    isolated_on_linux(|| {
+        let mut vector = black_box(vec![1_u8; 4 * MIB]);
+        let _in_the_way = black_box(vec![1_u8; MIB]);
+        if !set_locked(vector.as_ptr_range(), true) {
+            return skip("mlock is not allowed");
+        }
+        let start = Resident::now();
+        vector.reserve_exact(MIB);
+        start.assert_grown_at_most(6);
     });
 }

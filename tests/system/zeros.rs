@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use testkit::process::{isolated, isolated_on_linux};
+use testkit::process::{Rule, isolated, isolated_on_linux, sandbox, skip};
 
 use crate::{Face, KIB, MIB, Resident};
 
@@ -95,5 +95,24 @@ fn every_byte_is_zero_whatever_was_written_before() {
                 black_box(&buffer);
             }
         });
+    });
+}
+
+#[test]
+fn zeros_are_zero_where_the_system_ignores_advice_or_hides_what_is_resident() {
+    isolated_on_linux(|| {
+        for rule in [Rule::IgnoreMadvise, Rule::NoMincore] {
+            if !sandbox(rule) {
+                return skip("seccomp is not allowed");
+            }
+            Face::each(|face, _| {
+                let _keeps_the_segment = face.written(MIB);
+                for trims in [true, false] {
+                    drop(face.written(MIB));
+                    trims.then(|| face.trim_to(0));
+                    assert!(face.zeroed(MIB).iter().all(|&byte| byte == 0));
+                }
+            });
+        }
     });
 }

@@ -9,7 +9,7 @@ use crate::{meta::IdSet, sync::atomics};
 fn set_of(members: &[u32]) -> Rc<(IdSet, [Payload; 6])> {
     let set = IdSet::new();
     (0..6).for_each(|id| set.reserve(id).unwrap());
-    members.iter().for_each(|&id| set.insert(id));
+    members.iter().for_each(|&id| _ = set.insert(id));
     Rc::new((set, std::array::from_fn(|_| Payload::new())))
 }
 
@@ -39,7 +39,7 @@ fn clearing_a_mark_never_hides_an_insertion() {
         shared.0.remove(2);
         race(&shared, 3, |(set, _), index| match index {
             0 => _ = set.iter().count(),
-            _ => set.insert(1 + index as u32),
+            _ => _ = set.insert(1 + index as u32),
         });
         assert_eq!(members(&shared.0), [2, 3]);
     });
@@ -52,7 +52,7 @@ fn a_listed_id_shows_its_record() {
         shared.0.remove(2);
         race(&shared, 2, |(set, payloads), index| match index {
             0 => set.iter().for_each(|id| payloads[id as usize].touch()),
-            _ => (payloads[3].touch(), set.insert(3)).1,
+            _ => _ = (payloads[3].touch(), set.insert(3)),
         });
     });
 }

@@ -106,6 +106,19 @@ fn a_thread_that_starts_as_the_wait_does_reports_its_frees() {
 }
 
 #[test]
+fn frees_into_an_inbox_that_the_waiter_has_passed_wake_it() {
+    check(2, || {
+        let user = User::new(12);
+        let held = [user.take(RUN), user.take(RUN)];
+        let frees = held.map(|held| {
+            let user = user.clone();
+            spawn(move || (user.pool.0.register(), drop(held)).1)
+        });
+        Task::new(&user, 12 * PAGE).finish(frees);
+    });
+}
+
+#[test]
 fn only_the_last_of_two_frees_makes_room_and_one_of_them_wakes() {
     check(1, || {
         let user = User::new(24).child(10 * PAGE);
@@ -140,7 +153,8 @@ fn a_failed_attempt_at_spare_capacity_wakes_a_waiter() {
         let mut task = Task::new(&tenant, PAGE);
         let waiter = spawn(move || (task.poll_if_woken(), task));
         // This storage cannot move pages, so that fails too while the waiter has the heap.
-        _ = buffer.try_reserve(PAGE as usize);
+        let has_grown = buffer.try_reserve(PAGE as usize).is_ok();
+        assert_eq!(buffer.capacity() as u64, if has_grown { 16 } else { 15 } * PAGE);
         let (early, task) = waiter.join().unwrap();
         early.is_none().then(|| task.finish([]));
     });

@@ -75,6 +75,10 @@ impl Timer {
         Ok(Self(period))
     }
 
+    pub(crate) fn is_running(&self) -> bool {
+        true
+    }
+
     pub(crate) fn set_period(&self, _: Duration) {}
 
     pub(crate) fn stop(&self) {}

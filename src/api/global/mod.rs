@@ -4,6 +4,7 @@
 
 mod decay;
 mod directory;
+mod inner_bytes;
 mod pooled;
 mod realloc;
 
@@ -145,11 +146,12 @@ impl<A> PoolAlloc<A> {
         self.pooled.get_or_fill(|| Pooled::new(self.huge_pages, self.max_events))
     }
 
-    /// Serves a request of `bytes` with `pooled` if it is large, or else with `inner`.
+    /// Serves a request of `bytes` with `pooled` if it is large, or else with `inner`, which has
+    /// `inner_bytes` of it already.
     #[inline(always)]
     fn serve(
         &self,
-        bytes: usize,
+        (bytes, inner_bytes): (usize, usize),
         pooled: impl FnOnce(&Pooled) -> Option<*mut u8>,
         inner: impl Fn() -> *mut u8,
     ) -> *mut u8 {
@@ -161,10 +163,14 @@ impl<A> PoolAlloc<A> {
                 self.look_at_the_clock();
             }
             let large = (bytes >= MIN_BYTES).then(|| never_unwind(|| pooled(self.pooled().ok()?)));
-            match large.flatten().unwrap_or_else(&inner) {
-                start if start.is_null() && self.make_room(bytes) => inner(),
-                start => start,
-            }
+            large.flatten().unwrap_or_else(|| {
+                let start = match inner() {
+                    start if start.is_null() && self.make_room(bytes) => inner(),
+                    start => start,
+                };
+                self.count_inner(if start.is_null() { 0 } else { bytes.wrapping_sub(inner_bytes) });
+                start
+            })
         })
     }
 
@@ -177,6 +183,22 @@ impl<A> PoolAlloc<A> {
             // A program's first call comes before its second thread, while this is instant.
             None => membarrier::prepare(),
         }
+    }
+
+    /// Counts a change in what the inner allocator has live, which wraps.
+    #[inline(always)]
+    fn count_inner(&self, more_bytes: usize) {
+        if cfg!(any(unix, windows)) && inner_bytes::count(more_bytes) {
+            self.report_inner();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn report_inner(&self) {
+        let more_bytes = inner_bytes::take_change();
+        let report = |pooled: &Pooled| pooled.inner_bytes.report(more_bytes, &pooled.engine);
+        never_unwind(|| keeping_last_error(|| self.pooled().map(report).ok()));
     }
 
     /// Gives back what may have kept the inner allocator from serving `bytes`, and says whether there was any.
@@ -230,14 +252,14 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for PoolAlloc<A> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises hold for the inner allocator too.
         let inner = || unsafe { self.inner.alloc(layout) };
-        self.serve(layout.size(), |pooled| Some(pooled.allocate(layout)?.0), inner)
+        self.serve((layout.size(), 0), |pooled| Some(pooled.allocate(layout)?.0), inner)
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as in `alloc`.
         let inner = || unsafe { self.inner.alloc_zeroed(layout) };
-        self.serve(layout.size(), |pooled| pooled.allocate_zeroed(layout), inner)
+        self.serve((layout.size(), 0), |pooled| pooled.allocate_zeroed(layout), inner)
     }
 
     #[inline]
@@ -245,6 +267,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for PoolAlloc<A> {
         // SAFETY: the caller's promise, and what is not pooled is the inner allocator's.
         unsafe {
             if self.if_pooled(start, layout, |_, found| Pooled::free(found)).is_none() {
+                self.count_inner(layout.size().wrapping_neg());
                 self.inner.dealloc(start, layout);
             }
         }
@@ -272,14 +295,16 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for PoolAlloc<A> {
             };
             // SAFETY: the caller promises that the new size is not zero.
             let inner = || copy_to(unsafe { self.inner.alloc(new_layout) });
-            return self.serve(new_size, pooled, inner);
+            return self.serve((new_size, 0), pooled, inner);
         }
         // A large one is the inner allocator's because the pages could not serve it, and stays there.
         let is_small = layout.size() < MIN_BYTES;
         let pooled =
             |pooled: &Pooled| is_small.then(|| Some(copy_to(pooled.allocate(new_layout)?.0)))?;
         // SAFETY: the inner allocator made it.
-        self.serve(new_size, pooled, || unsafe { self.inner.realloc(start, layout, new_size) })
+        self.serve((new_size, layout.size()), pooled, || unsafe {
+            self.inner.realloc(start, layout, new_size)
+        })
     }
 }
 

@@ -10,6 +10,7 @@ use std::{alloc::Layout, mem::ManuallyDrop};
 use super::{
     decay::Schedule,
     directory::{Directory, Entry},
+    inner_bytes::InnerBytes,
 };
 use crate::{
     engine::{Handle, Lease, Placement, Serves},
@@ -28,6 +29,7 @@ pub(super) struct Found<'a> {
 pub(super) struct Pooled {
     pub(super) engine: Handle<SystemStorage>,
     pub(super) directory: Directory,
+    pub(super) inner_bytes: InnerBytes,
     schedule: Schedule,
 }
 
@@ -35,7 +37,8 @@ impl Pooled {
     pub(super) fn new(huge_pages: HugePages, max_events: Option<u64>) -> Result<Self, AllocError> {
         let limits = Limits { huge_pages, ..Limits::default() };
         let engine = Handle::new(Pages::on_host(SystemStorage, limits)?, Serves::Runs, max_events)?;
-        Ok(Self { engine, directory: Directory::default(), schedule: Schedule::new() })
+        let (directory, inner_bytes) = Default::default();
+        Ok(Self { engine, directory, inner_bytes, schedule: Schedule::new() })
     }
 
     /// An allocation, and the offset from which it is known to be zero.
@@ -117,8 +120,11 @@ impl Pooled {
     }
 
     pub(super) fn decay_if_due(&self) {
-        if !self.engine.has_timer() && self.schedule.is_due() {
-            self.engine.decay();
+        if self.schedule.is_due() {
+            if !self.engine.has_timer() {
+                self.engine.decay();
+            }
+            self.inner_bytes.forget_peak(&self.engine);
         }
     }
 }

@@ -2,13 +2,16 @@
 
 use std::{
     ffi::{c_int, c_void},
+    fs::File,
+    io::Read,
     mem::MaybeUninit,
     ops::Range,
     ptr::NonNull,
     sync::atomic::Ordering::Relaxed,
 };
 
-use libc::{MADV_HUGEPAGE, MADV_NOHUGEPAGE, PROT_NONE};
+use libc::{MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE, PROT_NONE};
+use portable_atomic::AtomicU8;
 
 use super::{Mapping, address_limit, page_bytes, replace};
 use crate::{
@@ -42,6 +45,38 @@ pub(super) fn alignment(bytes: usize) -> (usize, usize) {
 pub(super) fn advise(start: *mut c_void, bytes: usize, advice: c_int) {
     // SAFETY: no caller's advice changes what any address holds.
     unsafe { libc::madvise(start, bytes, advice) };
+}
+
+/// Tries `MADV_DONTNEED` once. Old versions of qemu report success for it, and do nothing.
+pub(super) fn advice_clears() -> bool {
+    const UNKNOWN: u8 = 0;
+    const CLEARS: u8 = 1;
+    const IGNORED: u8 = 2;
+    static VERDICT: AtomicU8 = AtomicU8::new(UNKNOWN);
+    let try_it = || {
+        let page = Mapping::reserve(page_bytes()).ok()?;
+        page.commit(0..page_bytes() as u64).ok()?;
+        // SAFETY: the page is committed, and this function's own.
+        unsafe {
+            page.start().write_volatile(1);
+            let is_refused = libc::madvise(page.start().as_ptr().cast(), 1, MADV_DONTNEED) != 0;
+            Some(if is_refused || page.start().read_volatile() == 0 { CLEARS } else { IGNORED })
+        }
+    };
+    if VERDICT.load(Relaxed) == UNKNOWN {
+        // Only the first verdict counts, since a failed release is judged by how it was made.
+        _ = VERDICT.compare_exchange(UNKNOWN, try_it().unwrap_or(CLEARS), Relaxed, Relaxed);
+    }
+    VERDICT.load(Relaxed) == CLEARS
+}
+
+/// Whether `mremap` would take memory for what it adds to the mapping at `start`, written or not.
+fn is_growth_charged(start: *mut c_void) -> bool {
+    // SAFETY: it changes nothing in anonymous memory, and fails if that is locked.
+    let is_locked = unsafe { libc::msync(start, 1, libc::MS_INVALIDATE) } != 0;
+    let mut mode = [0];
+    _ = File::open("/proc/sys/vm/overcommit_memory").and_then(|mut file| file.read(&mut mode));
+    is_locked || mode == *b"2"
 }
 
 /// The calling thread's page faults so far.
@@ -107,6 +142,9 @@ impl Mapping {
         huge: bool,
     ) -> Option<Self> {
         let ((start, bytes), new_bytes) = (self.span(range), usize::try_from(rest.end).ok()?);
+        if !rest.is_empty() && is_growth_charged(start) {
+            return None;
+        }
         // Only a range with the same advice throughout can grow.
         self.is_advised.fetch_or(huge, Relaxed);
         advise(start, bytes, if huge { MADV_HUGEPAGE } else { MADV_NOHUGEPAGE });

@@ -21,7 +21,6 @@ use crate::{
     sync::AtomicBool,
 };
 
-const IS_LINUX: bool = cfg!(any(target_os = "linux", target_os = "android"));
 const WRITABLE: c_int = PROT_READ | PROT_WRITE;
 
 /// Whether a mapping has been refused because `mlockall` is in force. It only steers.
@@ -62,6 +61,14 @@ pub(crate) fn find_resident(start: *mut u8, flags: &mut [u8]) -> bool {
     false
 }
 
+/// Whether `MADV_DONTNEED` releases pages at once, so that they read as zero.
+fn advice_clears() -> bool {
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    return linux::advice_clears();
+    #[cfg(not(any(target_os = "linux", target_os = "android")))]
+    false
+}
+
 /// Gives pages back. They stay committed, and read as zero.
 ///
 /// # Safety
@@ -70,10 +77,9 @@ pub(crate) fn find_resident(start: *mut u8, flags: &mut [u8]) -> bool {
 pub(crate) unsafe fn discard(start: *mut u8, bytes: usize) -> Released {
     // SAFETY: the caller's promise.
     unsafe {
-        match IS_LINUX {
+        match advice_clears() {
             true if libc::madvise(start.cast(), bytes, libc::MADV_DONTNEED) == 0 => Released::Yes,
             true => Released::No,
-            // Elsewhere `MADV_DONTNEED` does not clear.
             false => replace(start.cast(), bytes, WRITABLE),
         }
     }
@@ -170,7 +176,11 @@ impl Mapping {
         let (start, bytes) = self.span(range);
         // SAFETY: the caller's promise.
         let released = unsafe {
-            if IS_LINUX { discard(start.cast(), bytes) } else { replace(start, bytes, PROT_NONE) }
+            if advice_clears() {
+                discard(start.cast(), bytes)
+            } else {
+                replace(start, bytes, PROT_NONE)
+            }
         };
         released == Released::Yes
     }
@@ -184,7 +194,7 @@ impl Mapping {
 
 impl Paging for Mapping {
     fn failed_decommit(&self) -> Released {
-        if IS_LINUX { Released::No } else { Released::Lost }
+        if advice_clears() { Released::No } else { Released::Lost }
     }
 
     unsafe fn unmap(&self, range: Range<u64>) -> bool {

@@ -1,5 +1,6 @@
 //! What tensorpool's tests, examples, benchmarks and fuzz targets share.
 
+pub mod balance;
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 pub mod freeze;
 #[cfg(feature = "wgpu-31")]

@@ -2,8 +2,12 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
-    sync::Barrier,
+    sync::{
+        Barrier,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread,
+    time::Duration,
 };
 
 /// Runs `each` on `count` threads, and then `meanwhile` while they are asleep and still alive.
@@ -21,4 +25,12 @@ pub fn beside_sleepers(count: usize, each: impl Fn() + Sync, meanwhile: impl FnO
         barrier.wait();
         finish(catch_unwind(AssertUnwindSafe(meanwhile)));
     });
+}
+
+/// Runs `body` on a thread of its own, and fails if that is still going after a minute.
+pub fn without_hanging(body: impl FnOnce() + Send + 'static) {
+    let (alive, ended) = mpsc::channel::<()>();
+    let worker = thread::spawn(move || (body(), drop(alive)).0);
+    assert_ne!(ended.recv_timeout(Duration::from_secs(60)), Err(RecvTimeoutError::Timeout));
+    worker.join().unwrap_or_else(|panic| resume_unwind(panic));
 }

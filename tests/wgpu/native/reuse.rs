@@ -1,6 +1,8 @@
 //! Memory is not reused while a command that names it is unsubmitted, and comes back afterwards.
 
-use std::{sync::Barrier, thread};
+use std::{sync::Barrier, thread, time::Duration};
+
+use testkit::threads::without_hanging;
 
 use super::*;
 
@@ -168,4 +170,39 @@ fn a_quotas_bytes_return_when_no_encoder_retains_its_tensors() {
     assert!(tenant.try_quota(4 << 20).is_err() && tenant.stats().live_bytes == 16);
     encoder.submit().unwrap();
     assert!(tenant.try_quota(8 << 20).is_ok() && result.read().unwrap() == [1.0; 4]);
+}
+
+#[test]
+fn asking_for_a_quota_frees_what_a_borrowed_encoder_is_done_with() {
+    let Some((device, queue)) = pollster::block_on(gpu::device_or_skip(32)) else { return };
+    let pool = GpuPool::builder(&device, &queue).max_bytes(64 << 20).build().unwrap();
+    for _ in 0..20 {
+        let quota = pool.quota_blocking(48 << 20, Duration::from_secs(10)).unwrap();
+        let mut theirs = device.create_command_encoder(&Default::default());
+        quota.borrow_encoder(&mut theirs).zero(&quota.scratch(8 << 20).unwrap()).unwrap();
+        queue.submit([theirs.finish()]);
+    }
+    device.poll(wgpu::PollType::wait_indefinitely()).unwrap();
+    assert_eq!((pool.stats().allocations, pool.stats().failures), (20, 0));
+}
+
+#[test]
+fn a_callback_in_a_submit_may_upload_and_submit() {
+    let (device, queue) = gpu::noop(32);
+    let pool = GpuPool::new(&device, &queue).unwrap();
+    let (tensor, encoder) = (pool.zeroed(1).unwrap(), pool.encoder());
+    assert_eq!((&tensor as &dyn AnyTensor).byte_len(), 4);
+    let (inner_pool, inner) = (pool.clone(), tensor.clone());
+    encoder.on_submitted_work_done(move || {
+        inner.write(&[7.0]).unwrap();
+        inner_pool.encoder().commit().unwrap();
+    });
+    without_hanging(move || {
+        encoder.commit().unwrap();
+        pool.encoder().commit().unwrap();
+        assert_eq!(tensor.read().unwrap(), [7.0]);
+        drop(tensor);
+        let reserved_bytes = pool.stats().reserved_bytes;
+        assert_eq!((pool.trim_to(u64::MAX), pool.trim_to(0)), (0, reserved_bytes));
+    });
 }

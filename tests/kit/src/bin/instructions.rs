@@ -12,7 +12,7 @@ use std::{
 
 use tensorpool::{OffsetPool, Pool, Quota};
 use testkit::{
-    process::forbid_membarrier,
+    process::{Rule, sandbox},
     storage::{Mock, Shape},
 };
 
@@ -107,7 +107,7 @@ fn dedicated(live: u64, count: u64) {
 }
 
 fn without_membarrier(count: u64) {
-    forbid_membarrier();
+    sandbox(Rule::NoMembarrier);
     pairs(&Pool::new(), 256, count);
 }
 

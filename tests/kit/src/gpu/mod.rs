@@ -2,8 +2,6 @@
 
 mod replay;
 
-use std::env;
-
 pub use self::replay::replay;
 use super::{
     api::{self, AnyTensor, BindGroup, Encoder, GpuError, required_limits},
@@ -60,16 +58,19 @@ pub async fn device(alignment: u32) -> Result<(wgpu::Device, wgpu::Queue), &'sta
     Ok(request(&adapter, limits).await)
 }
 
-/// Like [`device`], or else says that the test was skipped, which a browser and `TENSORPOOL_REQUIRE_GPU`
-/// forbid.
+/// Like [`device`], or else says that the test was skipped.
 pub async fn device_or_skip(alignment: u32) -> Option<(wgpu::Device, wgpu::Queue)> {
-    let is_required =
-        cfg!(target_family = "wasm") || env::var_os("TENSORPOOL_REQUIRE_GPU").is_some();
-    let skip = |reason: &&str| {
-        assert!(!is_required, "{reason}");
-        crate::process::skip(reason);
-    };
-    device(alignment).await.inspect_err(skip).ok()
+    device(alignment).await.inspect_err(|reason| crate::process::skip(reason)).ok()
+}
+
+/// Runs an example with a pool and a way to compile shaders, unless there is no adapter.
+pub fn with_a_pool(
+    example: impl FnOnce(&api::GpuPool, &dyn Fn(&str) -> wgpu::ComputePipeline) -> Result<(), GpuError>,
+) {
+    if let Some((device, queue)) = pollster::block_on(device_or_skip(32)) {
+        let pool = api::GpuPool::new(&device, &queue).unwrap();
+        example(&pool, &|wgsl| pipeline(&device, wgsl, "main")).unwrap();
+    }
 }
 
 async fn request(

@@ -57,17 +57,44 @@ pub fn lock_future_memory(bytes: u64) -> bool {
     false
 }
 
-/// Makes `membarrier` fail from now on, for this thread and those it starts, as a sandbox would.
-/// False if the system does not allow that.
-pub fn forbid_membarrier() -> bool {
+/// Has the system end the process, so that a test which hangs fails. A thread for that would show in
+/// the tests that count them.
+pub fn end_after(seconds: u32) {
+    #[cfg(unix)]
+    // SAFETY: it only sets a timer.
+    unsafe {
+        libc::alarm(seconds)
+    };
+    #[cfg(not(unix))]
+    let _ = seconds;
+}
+
+/// What [`sandbox`] can do to a system call.
+#[derive(Clone, Copy, Debug)]
+pub enum Rule {
+    /// It fails.
+    NoMembarrier,
+    /// It fails.
+    NoMincore,
+    /// It succeeds and does nothing, as under old versions of qemu.
+    IgnoreMadvise,
+}
+
+/// Applies `rule` to this thread and those it starts. False if the system does not allow that.
+pub fn sandbox(rule: Rule) -> bool {
     #[cfg(target_os = "linux")]
     {
+        let (call, errno) = match rule {
+            Rule::NoMembarrier => (libc::SYS_membarrier, libc::ENOSYS),
+            Rule::NoMincore => (libc::SYS_mincore, libc::EPERM),
+            Rule::IgnoreMadvise => (libc::SYS_madvise, 0),
+        };
         use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
         let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
         let mut steps = [
             step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-            step(BPF_JMP | BPF_JEQ, 1, libc::SYS_membarrier as u32),
-            step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+            step(BPF_JMP | BPF_JEQ, 1, call as u32),
+            step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
             step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
         ];
         let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
@@ -78,7 +105,7 @@ pub fn forbid_membarrier() -> bool {
         }
     }
     #[cfg(not(target_os = "linux"))]
-    false
+    unimplemented!("{rule:?}")
 }
 
 /// Locks or unlocks the pages under `bytes`. The kernel refuses to release locked pages.

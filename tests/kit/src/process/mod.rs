@@ -50,8 +50,11 @@ impl ResidentPeak {
     }
 }
 
-/// Says that the running test was skipped, past the harness's capture of its output.
+/// Says that the running test was skipped, past the harness's capture of its output. In a browser, or with
+/// `TENSORPOOL_NO_SKIPS`, it fails instead.
 pub fn skip(reason: &str) {
+    let may_skip = !cfg!(target_family = "wasm") && env::var_os("TENSORPOOL_NO_SKIPS").is_none();
+    assert!(may_skip, "the test cannot run: {reason}");
     let thread = std::thread::current();
     let _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", thread.name().unwrap_or("a test"));
 }
@@ -60,12 +63,14 @@ pub fn skip(reason: &str) {
 /// whole process. Skips under an emulator or a sanitizer, which `TENSORPOOL_NOT_NATIVE` announces.
 pub fn isolated(body: impl FnOnce()) {
     const CHILD: &str = "TENSORPOOL_ISOLATED";
+    const PATIENCE_SECONDS: u32 = 600;
     /// Some take gigabytes, and one measures the whole machine.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     if !cfg!(any(target_os = "linux", windows)) || env::var_os("TENSORPOOL_NOT_NATIVE").is_some() {
         return skip("it needs a plain Linux or Windows process");
     }
     if env::var_os(CHILD).is_some() {
+        end_after(PATIENCE_SECONDS);
         return body();
     }
     let name = std::thread::current().name().expect("the harness names its threads").to_owned();
