@@ -77,7 +77,12 @@ pub(crate) fn most_to_reserve(needed_bytes: u64) -> u64 {
 /// With no bound, 32 threads whose sizes drift reserve six times their live bytes. With a lower one,
 /// workers that replay one trace out of step keep taking each other's runs.
 pub(crate) fn most_for_all_heaps(live_bytes: u64) -> u64 {
-    live_bytes.max(48 * MIB).saturating_add(live_bytes.max(48 * MIB) / 2)
+    (live_bytes.max(48 * MIB) / 5).saturating_mul(8)
+}
+
+/// The change that makes a pool of `bytes` add up its live bytes again. With more it would miss peaks.
+pub(crate) fn look_step_bytes(bytes: u64) -> u64 {
+    bytes / 16
 }
 
 /// The size of the next segment of a zone whose segments have `zone_bytes`.
@@ -100,6 +105,16 @@ pub(crate) fn segment_bytes(zone_bytes: u64, lazy: bool, for_slabs: bool) -> u64
 pub(crate) fn slab_lead_bytes(reserved_bytes: u64) -> u64 {
     (reserved_bytes / 64).min(512 * KIB)
 }
+
+/// Whether slabs are enough of a pool to go among its runs. Otherwise faulting them in costs little, and
+/// the few of a training step would split its free space for good.
+pub(crate) fn may_take_scraps(slabs: u64, reserved_bytes: u64) -> bool {
+    slabs * SLAB_PAGES * PAGE_BYTES >= reserved_bytes / 8
+}
+
+/// How much of its free runs a heap gives up at a time for slabs. With less, a program that goes from
+/// large buffers to small ones scatters its slabs.
+pub(crate) const SCRAP_BYTES: u64 = 512 * KIB;
 
 /// The most that one thread claims at a time in order to decommit it. Others at the budget would be
 /// refused for as long as it held more.
@@ -193,14 +208,11 @@ pub(crate) const TABS: usize = if cfg!(loom) { 2 } else { 32 };
 /// need a `membarrier` to close, and two that share a slot would keep evicting each other.
 pub(crate) const ALLOCATIONS_TO_A_TAB: u64 = if cfg!(loom) { 1 } else { 16 };
 
-/// The most that a tab charges or refunds at once, for a thread that only allocates or only frees. With
-/// none, a batch of small buffers through a child is slower than under glibc.
-pub(crate) const TAB_STEP_BYTES: u64 = 256 * KIB;
-
-/// What a tab charges ahead of need, given the lesser of what its thread has charged and the headroom.
-/// It shows in the account's peak, and near a limit another thread would have to fetch it back.
+/// What a tab charges or refunds at once, out of the `bytes` that are in use or could be. With nothing, a
+/// batch of small buffers through a child is slower than under glibc. More would show in the account's
+/// peak, and near a limit another thread would have to fetch it back.
 pub(crate) fn advance_bytes(bytes: u64) -> u64 {
-    (bytes / if cfg!(loom) { 1 } else { 16 }).min(TAB_STEP_BYTES)
+    (bytes / if cfg!(loom) { 1 } else { 16 }).min(256 * KIB)
 }
 
 /// From this size up, a vector that is full grows in huge pages. The one at its end wastes an eighth at most.

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     error::AllocError,
     meta::{IdSet, Table},
-    policy::{TAB_STEP_BYTES, advance_bytes},
+    policy::advance_bytes,
     sync::fence,
 };
 
@@ -229,7 +229,8 @@ impl Accounts {
     pub(crate) fn advance(&self, tab: &mut Tab, cost_bytes: u64) {
         let headroom = |limit: &Account| limit.max_bytes().saturating_sub(limit.used_bytes());
         let headroom_bytes = self.limits(tab.account).map(headroom).min().unwrap_or(0);
-        let bytes = advance_bytes(tab.most_room.min(headroom_bytes));
+        let used_bytes = self.get(tab.account).counts.cost_bytes.get();
+        let bytes = advance_bytes(tab.most_room.min(used_bytes).min(headroom_bytes));
         if tab.room < cost_bytes && cost_bytes < bytes && self.charge(tab.account, bytes).is_ok() {
             self.resized(tab.account, bytes, 0);
             tab.widen(bytes);
@@ -239,9 +240,10 @@ impl Accounts {
 
     /// Settles a tab that is too full to take back `cost_bytes`, and lets it take many such.
     pub(crate) fn clear(&self, tab: &mut Tab, cost_bytes: u64) {
-        if tab.room + cost_bytes > tab.most_room && cost_bytes < TAB_STEP_BYTES {
+        let bytes = advance_bytes(self.get(tab.account).counts.cost_bytes.get());
+        if tab.room + cost_bytes > tab.most_room && cost_bytes < bytes {
             self.settle(tab);
-            tab.most_room = tab.most_room.max(TAB_STEP_BYTES);
+            tab.most_room = tab.most_room.max(bytes);
         }
     }
 

@@ -50,22 +50,6 @@ impl<S: Storage> Engine<S> {
         credit == bytes
     }
 
-    /// Doubles the limit of a bin, within the heap's allowance and with such credit as nobody is using.
-    pub(super) fn widen(&self, heap: &mut Heap, class: usize) -> bool {
-        let block_bytes = self.slabs.sizes.block_bytes(class);
-        let wanted_bytes @ 1.. = heap.bins.widening_bytes(class, block_bytes) else { return false };
-        let limit_bytes = self.pages.budget.max_bytes().min(self.cap().unwrap_or(u64::MAX));
-        let allowance_bytes = bins_bytes(self.shards.active_count(), limit_bytes);
-        if heap.bins.allowed_bytes(class, wanted_bytes, allowance_bytes) < wanted_bytes {
-            heap.narrow_another(class, &self.slabs.sizes, |blocks| self.free_blocks(blocks));
-        }
-        let bytes = heap.bins.allowed_bytes(class, wanted_bytes, allowance_bytes);
-        if let bytes @ 1.. = heap.shortfall(bytes) {
-            heap.add_credit(self.unused_credit(bytes));
-        }
-        bytes >= block_bytes && heap.widen(class, block_bytes, bytes)
-    }
-
     /// Takes over the credit of `bytes` from the heap's inbox, as far as the heap needs it.
     pub(super) fn settle_credit(&self, heap: &mut Heap, bytes: u64) {
         if self.cap().is_some() && bytes > 0 {
@@ -89,7 +73,7 @@ impl<S: Storage> Engine<S> {
         }
     }
 
-    fn cap(&self) -> Option<u64> {
+    pub(super) fn cap(&self) -> Option<u64> {
         self.pages.limits.max_idle_bytes
     }
 
@@ -115,10 +99,14 @@ impl<S: Storage> Engine<S> {
             self.pages.idle_bytes().saturating_sub(allowed)
         };
         // A heap's credit stays at the most that it has kept, also while it has lent all that.
+        let return_unused = |heap: &mut Heap| self.return_credit(heap.take_credit(u64::MAX));
+        if excess() > 0 {
+            self.with_heap(|_, heap| return_unused(heap));
+        }
         let kept_bytes = || self.pages.taken_bytes().saturating_sub(self.lent_bytes());
         let unused_bytes = || self.shared.credit.load(Relaxed).saturating_sub(kept_bytes());
         if excess() > 0 && is_credit_wasted(unused_bytes(), cap) {
-            self.for_each_heap(|_, _, heap| self.return_credit(heap.take_credit(u64::MAX)));
+            self.for_each_heap(|_, _, heap| return_unused(heap));
         }
         match excess() {
             0 => true,
@@ -130,7 +118,7 @@ impl<S: Storage> Engine<S> {
     }
 
     /// Up to `bytes` of the credit that the cap has room for now.
-    fn unused_credit(&self, bytes: u64) -> u64 {
+    pub(super) fn unused_credit(&self, bytes: u64) -> u64 {
         let available =
             self.cap().unwrap_or(0).min(UNLIMITED).saturating_sub(self.pages.idle_bytes());
         let share = |credit: u64| bytes.min(available.saturating_sub(credit));

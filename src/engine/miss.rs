@@ -160,23 +160,31 @@ impl<S: Storage> Engine<S> {
             return Ok(grant);
         }
 
-        // 3. The same, with the heaps of threads that are not busy.
-        if self.revoke(self.reach_before_growth(request.bytes))
+        // 3. The same, with the heaps of threads that are not busy, or all if they keep too much.
+        if self.recover_before_growth(request.bytes)
             && let Ok(grant) = self.take(request, Source::Idle)
         {
             return Ok(grant);
         }
 
-        // 4. New memory, in place of as much idle memory as the retention rule says.
-        let needed_bytes = self.release_before_growth(request);
+        // 4. For a block, the pages that growing would release: new ones would have to be faulted in.
+        let growth = self.plan_growth(request);
+        if growth.would_replace_pages
+            && let Some(grant) = self.take_scraps(request)
+        {
+            return Ok(grant);
+        }
+
+        // 5. New memory, in place of as much idle memory as the retention rule says.
+        self.release_excess(growth.excess_bytes);
         let grant = match self.take(request, Source::New) {
-            // 5. At a limit: every page that is not lent.
+            // 6. At a limit: every page that is not lent.
             Err(refusal) if refusal.is_shortage() => {
                 self.at_a_limit(request, refusal, || self.take(request, Source::Any))
             }
             result => result,
         }?;
-        self.shared.peak_need.raise_to(needed_bytes);
+        self.shared.peak_need.raise_to(growth.needed_bytes);
         Ok(grant)
     }
 

@@ -28,6 +28,7 @@ mod share;
 mod state;
 mod take;
 mod timer;
+mod trim;
 
 pub(crate) use self::{
     lease::{Lease, Packed},

@@ -6,6 +6,7 @@ use std::{cell::Cell, ops::Range};
 
 use super::{
     lease::Lease,
+    retention::Growth,
     state::Engine,
     take::{Kind, Request},
 };
@@ -84,8 +85,9 @@ impl<S: HostStorage<Segment: AsPaging>> Engine<S> {
         let _in_flight = self.in_flight();
         let growth = Request { is_promised, ..Request::new(more_bytes, Kind::Segment) };
         self.note_past_need();
-        self.reach_before_growth(more_bytes);
-        let needed_bytes = self.release_before_growth(growth);
+        self.note_live_bytes(more_bytes);
+        let Growth { needed_bytes, excess_bytes, .. } = self.plan_growth(growth);
+        self.release_excess(excess_bytes);
         let pages = match attempt() {
             Err(Refusal::Budget) => self.at_a_limit(growth, Refusal::Budget, attempt),
             result => result,

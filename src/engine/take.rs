@@ -5,6 +5,8 @@ use crate::{
     error::AllocError,
     heap::{Heap, Lent},
     pages::{Grant, Refusal, Run, Source, Zone},
+    policy::{SCRAP_BYTES, bins_bytes, may_take_scraps},
+    shard::Shard,
     slab::Block,
     storage::Storage,
 };
@@ -92,23 +94,49 @@ impl<S: Storage> Engine<S> {
         class: usize,
         source: Source,
     ) -> Result<Grant<Lease<S>>, Refusal> {
-        let lend = |block| self.lend_block(block, class, request.bytes);
         // Since the last look, another thread may have opened a slab or given up its blocks.
         if let Some(block) = self.claim_blocks(class, request.avoid) {
-            return Ok(Grant::reused(lend(block)));
+            return Ok(Grant::reused(self.lend_block(block, class, request.bytes)));
         }
         let slab_bytes = match source {
             Source::Any => self.slabs.sizes.least_slab_bytes(class),
             Source::Idle | Source::New => self.slabs.sizes.slab_bytes(class),
         };
-        let Grant { memory: run, dirty_bytes, missed } =
-            self.take_pages(slab_bytes, (Zone::SLABS, request.avoid), source)?;
+        let pages = self.take_pages(slab_bytes, (Zone::SLABS, request.avoid), source)?;
+        self.open_slab(pages, class, request.bytes)
+    }
+
+    /// Serves a request for a block with a slab of any size, in idle pages that were meant for runs.
+    pub(super) fn take_scraps(&self, request: Request<'_>) -> Option<Grant<Lease<S>>> {
+        let (class, sizes) = (request.block_class()?, &self.slabs.sizes);
+        if !may_take_scraps(self.slabs.peak_count(), self.pages.budget.reserved()) {
+            return None;
+        }
+        let take =
+            |bytes| self.take_pages(bytes, (self.own_zone(), request.avoid), Source::Idle).ok();
+        let evict = |_: &Shard, heap: &mut Heap| {
+            heap.evict(self.pages.geometry.whole_pages(SCRAP_BYTES), |run| self.give_back(run))
+        };
+        let pages = take(sizes.slab_bytes(class))
+            .or_else(|| self.with_heap(evict).and_then(|()| take(sizes.slab_bytes(class))))
+            .or_else(|| take(sizes.least_slab_bytes(class)))?;
+        self.open_slab(pages, class, request.bytes).ok()
+    }
+
+    fn open_slab(
+        &self,
+        pages: Grant,
+        class: usize,
+        bytes: u64,
+    ) -> Result<Grant<Lease<S>>, Refusal> {
+        let Grant { memory: run, dirty_bytes, missed } = pages;
         let block = self.refill(class, |max, each| {
             let opened = self.slabs.open((self.address(), class), run, max, each);
             opened.unwrap_or_else(|run| self.give_back(run));
         });
         // The block is the slab's first, so the offset holds for it too.
-        Ok(Grant { memory: lend(block.ok_or(AllocError::NO_METADATA)?), dirty_bytes, missed })
+        let memory = self.lend_block(block.ok_or(AllocError::NO_METADATA)?, class, bytes);
+        Ok(Grant { memory, dirty_bytes, missed })
     }
 
     fn claim_blocks(&self, class: usize, avoid: &[u32]) -> Option<Block> {
@@ -140,6 +168,22 @@ impl<S: Storage> Engine<S> {
             claim(1, &mut |block| first = Some(block));
         }
         first
+    }
+
+    /// Doubles the limit of a bin, within the heap's allowance and with such credit as nobody is using.
+    pub(super) fn widen(&self, heap: &mut Heap, class: usize) -> bool {
+        let block_bytes = self.slabs.sizes.block_bytes(class);
+        let wanted_bytes @ 1.. = heap.bins.widening_bytes(class, block_bytes) else { return false };
+        let limit_bytes = self.pages.budget.max_bytes().min(self.cap().unwrap_or(u64::MAX));
+        let allowance_bytes = bins_bytes(self.shards.active_count(), limit_bytes);
+        if heap.bins.allowed_bytes(class, wanted_bytes, allowance_bytes) < wanted_bytes {
+            heap.narrow_another(class, &self.slabs.sizes, |blocks| self.free_blocks(blocks));
+        }
+        let bytes = heap.bins.allowed_bytes(class, wanted_bytes, allowance_bytes);
+        if let bytes @ 1.. = heap.shortfall(bytes) {
+            heap.add_credit(self.unused_credit(bytes));
+        }
+        bytes >= block_bytes && heap.widen(class, block_bytes, bytes)
     }
 
     /// Grows the thread's heap, at its top if that can be, and lets the heap place the request.

@@ -39,7 +39,7 @@ impl Budget {
         self.peak.store(self.reserved(), Relaxed);
     }
 
-    pub(super) fn headroom(&self) -> u64 {
+    pub(crate) fn headroom(&self) -> u64 {
         self.max_bytes - self.reserved()
     }
 

@@ -250,6 +250,11 @@ impl Slabs {
         })
     }
 
+    /// About the most slabs that have been open at once.
+    pub(crate) fn peak_count(&self) -> u64 {
+        self.ring_slots.load(Relaxed) / SLAB_BLOCKS
+    }
+
     pub(crate) fn metadata_bytes(&self) -> u64 {
         let sets = self.listed.iter().chain(&*self.spares).filter_map(OnceBox::get);
         sets.map(IdSet::metadata_bytes).sum::<u64>()

@@ -117,3 +117,13 @@ fn after_a_fork_the_calls_take_over_from_the_thread() {
         assert_eq!(status, 0);
     });
 }
+
+#[test]
+fn large_buffers_make_way_for_the_inner_allocators_small_ones() {
+    isolated(|| {
+        let start = Resident::now();
+        drop(Face::Global.all_written(128, MIB));
+        let _small = Face::Global.all_written(128 * 256, 4 * KIB);
+        start.assert_grown_at_most(192);
+    });
+}

@@ -54,7 +54,7 @@ pub enum Sharing {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {
     None,
-    /// Half as much again as can be live.
+    /// Twice what can be live.
     Budget,
     /// The same for a child, in a budget of twice that.
     Child,

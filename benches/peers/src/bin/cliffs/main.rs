@@ -5,7 +5,13 @@
 mod case;
 mod work;
 
-use std::{alloc::System, env, ops::Range, process::ExitCode};
+use std::{
+    alloc::System,
+    env,
+    ops::Range,
+    panic,
+    process::{self, ExitCode},
+};
 
 use case::{Case, Limit};
 use peers::{
@@ -26,7 +32,7 @@ const BOUNDS: [f64; 2] = [1.0, 1.5];
 
 fn pool(case: &Case) -> Result<Pool, AllocError> {
     let (most_bytes, builder) = (case.most_bytes() as u64, Pool::builder());
-    let budget = most_bytes * 3 / 2;
+    let budget = 2 * most_bytes;
     match case.limit {
         Limit::None | Limit::Trim => builder.build(),
         Limit::Budget => builder.max_bytes(budget).build(),
@@ -38,6 +44,11 @@ fn pool(case: &Case) -> Result<Pool, AllocError> {
 fn measure(case: &Case, allocator: &str) -> Result<[f64; 3], String> {
     // For a failure's report.
     eprintln!("{case}");
+    // The other threads would wait at their barrier for ever.
+    panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        process::exit(1)
+    }));
     back_free_memory(2 * case.most_bytes());
     Ok(match allocator {
         "Pool" => work::run(case, leak(pool(case).map_err(|error| error.to_string())?)),
@@ -94,10 +105,17 @@ fn search(seeds: impl Iterator<Item = u64>) -> Result<(), String> {
     head("the cases over a bound", &columns);
     let mut outcomes = Vec::new();
     for case in seeds.map(Case::new) {
-        let first = Outcome::of(case, 1)?;
-        let outcome = if first.is_cliff() { Outcome::of(case, RUNS)? } else { first };
-        outcome.is_cliff().then(|| outcome.print());
-        outcomes.push(outcome);
+        let confirm = |it: Outcome| if it.is_cliff() { Outcome::of(case, RUNS) } else { Ok(it) };
+        match Outcome::of(case, 1).and_then(confirm) {
+            Ok(outcome) => {
+                outcome.is_cliff().then(|| outcome.print());
+                outcomes.push(outcome);
+            }
+            Err(failure) if failure.contains("BudgetExhausted") => {
+                row(&case.to_string(), ["", "", "refused", "", "", ""].map(String::from));
+            }
+            Err(failure) => return Err(failure),
+        }
     }
     for (face, name) in FACES.iter().enumerate() {
         for (index, what) in ["time", "resident size"].iter().enumerate() {
