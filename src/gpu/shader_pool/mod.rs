@@ -104,11 +104,6 @@ impl ShaderPool {
         self.0.shape.blocks as usize
     }
 
-    /// From the start of one block to the start of the next: their size, rounded up to 32.
-    pub fn stride_bytes(&self) -> u64 {
-        self.0.shape.block.stride_bytes
-    }
-
     /// All the blocks as one tensor, for a shader that only reads them, such as a vertex shader.
     pub fn arena(&self) -> GpuTensor<u32> {
         let Shape { arena_offset, total_bytes, .. } = self.0.shape;
@@ -268,7 +263,7 @@ impl Sealed for ShaderPool {
 impl fmt::Debug for ShaderPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ShaderPool")
-            .field("stride_bytes", &self.stride_bytes())
+            .field("stride_bytes", &self.0.shape.block.stride_bytes)
             .field("capacity", &self.capacity())
             .finish()
     }
