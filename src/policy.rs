@@ -24,20 +24,20 @@ pub(crate) const SLAB_PAGES: u64 = 8;
 pub(crate) const BIN_BYTES: u64 = 256 * KIB;
 pub(crate) const BIN_BLOCKS: u64 = if cfg!(loom) { 2 } else { 256 };
 
-/// The most that one of `heaps` keeps in all its bins, given the tighter of the budget and the idle cap.
+/// The most that all bins of a pool keep, given the tighter of the budget and the idle cap.
 ///
 /// With no bound, 32 threads that use many classes keep eight times what they have live, and under a
-/// limit they keep taking it from each other. With less, one thread's training step overflows its bins.
-pub(crate) fn bins_bytes(heaps: u64, limit_bytes: u64) -> u64 {
-    (ALL_BINS_BYTES.min(limit_bytes / BINS_IN_A_LIMIT)) / heaps.max(1)
+/// limit they keep taking it from each other. With less, one thread's training step overflows its bins,
+/// and among 64 threads more than one request in a thousand is slow.
+pub(crate) fn bins_bytes(reserved_bytes: u64, limit_bytes: u64) -> u64 {
+    (reserved_bytes / 6).max(8 * MIB).min(limit_bytes / BINS_IN_A_LIMIT)
 }
-const ALL_BINS_BYTES: u64 = 8 * MIB;
 const BINS_IN_A_LIMIT: u64 = if cfg!(loom) { 1 } else { 4 };
 
 /// Whether heaps should give up the credit that they do not use, before pages go back for want of it.
 /// Bins are seldom full, so with a lower bound every release would revoke all heaps for nothing.
 pub(crate) fn is_credit_wasted(unused_bytes: u64, cap_bytes: u64) -> bool {
-    unused_bytes > cap_bytes / 8 + bins_bytes(1, cap_bytes)
+    unused_bytes > cap_bytes / 8 + bins_bytes(0, cap_bytes)
 }
 
 /// How many runs of about the right size a search compares. One is too few to find the exact fit
@@ -74,15 +74,19 @@ pub(crate) fn most_to_reserve(needed_bytes: u64) -> u64 {
 
 /// The most that a pool reserves whatever its busy threads keep, given the most that it has had live.
 ///
-/// With no bound, 32 threads whose sizes drift reserve six times their live bytes. With a lower one,
-/// workers that replay one trace out of step keep taking each other's runs.
+/// With no bound, a pipeline of 32 threads whose sizes drift reserves six times its live bytes. With a
+/// lower one, it keeps releasing pages and faulting them in again.
 pub(crate) fn most_for_all_heaps(live_bytes: u64) -> u64 {
     (live_bytes.max(48 * MIB) / 5).saturating_mul(8)
 }
 
-/// The change that makes a pool of `bytes` add up its live bytes again. With more it would miss peaks.
-pub(crate) fn look_step_bytes(bytes: u64) -> u64 {
-    bytes / 16
+/// That bound holds for this many bytes of a thread's growth for each that others have sent back to it.
+/// For ever, and one stray buffer would make workers that replay a trace keep taking each other's runs.
+pub(crate) const GROWTH_TO_A_POST: u64 = 8;
+
+/// The size at which a growing pool next adds up its live bytes. With a longer step it would miss peaks.
+pub(crate) fn next_look_bytes(reserved_bytes: u64) -> u64 {
+    reserved_bytes + reserved_bytes / 16
 }
 
 /// The size of the next segment of a zone whose segments have `zone_bytes`.
@@ -106,9 +110,9 @@ pub(crate) fn slab_lead_bytes(reserved_bytes: u64) -> u64 {
     (reserved_bytes / 64).min(512 * KIB)
 }
 
-/// Whether slabs are enough of a pool to go among its runs. Otherwise faulting them in costs little, and
-/// the few of a training step would split its free space for good.
-pub(crate) fn may_take_scraps(slabs: u64, reserved_bytes: u64) -> bool {
+/// Whether slabs are enough of a pool to take memory from its runs. Otherwise faulting them in costs
+/// little, and the few of a model would keep splitting its free space.
+pub(crate) fn are_slabs_many(slabs: u64, reserved_bytes: u64) -> bool {
     slabs * SLAB_PAGES * PAGE_BYTES >= reserved_bytes / 8
 }
 
@@ -152,6 +156,12 @@ pub(crate) const CALLS_TO_A_LOOK: u32 = 16;
 /// A thread reports what it has of `PoolAlloc`'s inner allocator in steps of this size. With less,
 /// threads would keep writing one shared line.
 pub(crate) const INNER_STEP_BYTES: usize = 1 << 20;
+
+/// Whether the inner allocator has enough live for `PoolAlloc` to make way. Any model's small tensors
+/// would otherwise cost a pool that is at its bound some page faults on every pass.
+pub(crate) fn is_inner_large(inner_bytes: u64, reserved_bytes: u64) -> bool {
+    inner_bytes > (reserved_bytes / 4).max(16 * MIB)
+}
 
 /// The shortest period of a pool's timer, which would otherwise spin for a period of zero.
 pub(crate) const LEAST_PERIOD: Duration = Duration::from_millis(1);

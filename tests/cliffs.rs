@@ -1,6 +1,10 @@
 //! Workloads that would be far slower or larger than under `malloc` without a rule in `policy.rs`.
 
-use std::{cell::OnceCell, sync::Barrier, thread};
+use std::{
+    cell::OnceCell,
+    sync::{Barrier, Mutex},
+    thread,
+};
 
 use tensorpool::{Allocation, OffsetPool, Pool, PoolBuilder};
 use testkit::{
@@ -59,16 +63,20 @@ fn many_threads_share_one_allowance_for_their_bins() {
 }
 
 #[test]
-fn busy_threads_do_not_all_keep_their_peaks() {
-    let pool = counting(Pool::builder());
+fn busy_threads_whose_buffers_others_free_do_not_all_keep_their_peaks() {
+    let (pool, passed) = (counting(Pool::builder()), Mutex::new(Vec::new()));
     // One at a time has a peak, and all stay in the middle of a job.
     thread_local!(static KEPT: OnceCell<Allocation<Mock>> = const { OnceCell::new() });
-    in_step(8, 16, |thread, round| {
+    in_step(8, 32, |thread, round| {
         KEPT.with(|kept| _ = kept.get_or_init(|| pool.allocate(MIB).unwrap()));
         (0..300).for_each(|_| drop(pool.allocate(100)));
-        (round % 8 == thread).then(|| batch(&pool, 64 * MIB, MIB));
+        if round % 8 == thread {
+            let mut passed = passed.lock().unwrap();
+            passed.clear();
+            *passed = batch(&pool, (1 + 8 * (round / 8)).min(16) * 4 * MIB, MIB);
+        }
     });
-    assert!(pool.stats().peak_reserved_bytes < 160 * MIB, "{}", pool.stats());
+    assert!(pool.stats().peak_reserved_bytes < 256 * MIB, "{}", pool.stats());
 }
 
 #[test]

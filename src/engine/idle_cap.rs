@@ -85,7 +85,7 @@ impl<S: Storage> Engine<S> {
         }
         // Slabs come and go through the map, so a thread that uses blocks leaves room for some there.
         let for_slabs = self.with_heap(|_, heap| heap.bins.bytes_at_limits()).unwrap_or(0);
-        let for_heaps = cap - for_slabs.min(bins_bytes(1, cap));
+        let for_heaps = cap - for_slabs.min(bins_bytes(0, cap));
         let bytes = bytes.min(for_heaps.saturating_sub(self.shared.credit.load(Relaxed)));
         self.release_for_credit(bytes);
         self.unused_credit(bytes)

@@ -161,14 +161,15 @@ impl<S: Storage> Engine<S> {
         }
 
         // 3. The same, with the heaps of threads that are not busy, or all if they keep too much.
-        if self.recover_before_growth(request.bytes)
+        let ceiling_bytes = self.ceiling_bytes(request);
+        if self.recover_before_growth(request.bytes, ceiling_bytes)
             && let Ok(grant) = self.take(request, Source::Idle)
         {
             return Ok(grant);
         }
 
         // 4. For a block, the pages that growing would release: new ones would have to be faulted in.
-        let growth = self.plan_growth(request);
+        let growth = self.plan_growth(request, ceiling_bytes);
         if growth.would_replace_pages
             && let Some(grant) = self.take_scraps(request)
         {

@@ -85,8 +85,8 @@ impl<S: HostStorage<Segment: AsPaging>> Engine<S> {
         let _in_flight = self.in_flight();
         let growth = Request { is_promised, ..Request::new(more_bytes, Kind::Segment) };
         self.note_past_need();
-        self.note_live_bytes(more_bytes);
-        let Growth { needed_bytes, excess_bytes, .. } = self.plan_growth(growth);
+        let Growth { needed_bytes, excess_bytes, .. } =
+            self.plan_growth(growth, self.ceiling_bytes(growth));
         self.release_excess(excess_bytes);
         let pages = match attempt() {
             Err(Refusal::Budget) => self.at_a_limit(growth, Refusal::Budget, attempt),

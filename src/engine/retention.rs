@@ -1,13 +1,16 @@
-//! What stays reserved as a pool grows: [`most_to_reserve`] of its peak need, and at most
-//! [`most_for_all_heaps`] of its peak of live bytes. A trim and a decay lower both peaks.
+//! What stays reserved as a pool grows: [`most_to_reserve`] of its peak need, and where runs
+//! cross threads [`most_for_all_heaps`] of its peak of live bytes. A trim and a decay lower both peaks.
 
 use super::{
     state::{Engine, Shared},
     take::{Kind, Request},
 };
 use crate::{
-    policy::{look_step_bytes, most_for_all_heaps, most_to_reserve},
-    shard::Reach,
+    heap::Heap,
+    policy::{
+        GROWTH_TO_A_POST, are_slabs_many, most_for_all_heaps, most_to_reserve, next_look_bytes,
+    },
+    shard::{Reach, Shard},
     storage::Storage,
 };
 
@@ -31,51 +34,52 @@ impl<S: Storage> Engine<S> {
         [peak_need, peak_seen_live, next_look].iter().for_each(|peak| peak.lower_to(bytes));
     }
 
-    /// Raises the peaks to what they were when the thread's heap was emptiest, which hits do not note.
-    /// That is known only until the thread takes more pages.
+    /// Raises the peak need to what it was when the thread's heap was emptiest. That is known only
+    /// until the thread takes more pages.
     pub(super) fn note_past_need(&self) {
-        let Shared { peak_need, peak_seen_live, .. } = &*self.shared;
-        let heap = self.with_heap(|_, heap| (heap.take_least_free_bytes(), heap.free_run_bytes()));
-        let (least_free_bytes, free_bytes) = heap.unwrap_or_default();
+        let least_free_bytes = self.with_heap(|_, heap| heap.take_least_free_bytes()).unwrap_or(0);
         // What other threads keep counts as needed, or the pool would have taken it.
-        peak_need.raise_to(self.pages.taken_bytes().saturating_sub(least_free_bytes));
-        let freed_since_bytes = free_bytes - least_free_bytes;
-        if freed_since_bytes > look_step_bytes(peak_seen_live.get()) {
-            peak_seen_live.raise_to(self.live_bytes() + freed_since_bytes);
-        }
+        self.shared.peak_need.raise_to(self.pages.taken_bytes().saturating_sub(least_free_bytes));
     }
 
-    /// Raises the peak of live bytes for a request of `bytes`. A look reads every thread's counter, so
-    /// it is taken only now and then, or where the result decides something.
-    pub(super) fn note_live_bytes(&self, bytes: u64) {
-        let Shared { peak_seen_live, next_look, .. } = &*self.shared;
+    /// The most that the pool may reserve for `request`, whatever its busy threads keep.
+    ///
+    /// A thread that frees its own runs has a peak of its own and settles there, so it is exempt but for
+    /// growth in many slabs, which all threads share. So is an eager storage,
+    /// which takes back only whole segments.
+    pub(super) fn ceiling_bytes(&self, request: Request<'_>) -> u64 {
+        let (Shared { peak_seen_live, next_look, .. }, bytes) = (&*self.shared, request.bytes);
+        let frees_its_own =
+            |_: &Shard, heap: &mut Heap| !heap.offset_posts(bytes / GROWTH_TO_A_POST);
+        let is_for_many_slabs = request.block_class().is_some() && self.has_many_slabs();
+        let is_exempt = !self.pages.geometry.lazy
+            || (!is_for_many_slabs && self.with_heap(frees_its_own) == Some(true));
+        let ceiling_bytes =
+            || if is_exempt { u64::MAX } else { most_for_all_heaps(peak_seen_live.get()) };
+        // A look reads every thread's counter, so it is taken now and then, or where it decides something.
         let grown_bytes = self.pages.budget.reserved() + bytes;
-        if grown_bytes > next_look.get().min(self.most_bytes_for_all_heaps()) {
+        if grown_bytes > next_look.get().min(ceiling_bytes()) {
             peak_seen_live.raise_to(self.live_bytes() + bytes);
-            next_look.set(grown_bytes + look_step_bytes(grown_bytes));
+            next_look.set(next_look_bytes(grown_bytes));
         }
+        ceiling_bytes()
+    }
+
+    pub(super) fn has_many_slabs(&self) -> bool {
+        are_slabs_many(self.slabs.peak_count(), self.pages.budget.reserved())
     }
 
     /// Empties the heaps of threads that are not busy, or all if the pool may not grow by `bytes`: their
     /// free memory then coalesces. Says whether there was any.
-    pub(super) fn recover_before_growth(&self, bytes: u64) -> bool {
-        self.note_live_bytes(bytes);
-        let is_too_large = self.pages.budget.reserved() + bytes > self.most_bytes_for_all_heaps();
+    pub(super) fn recover_before_growth(&self, bytes: u64, ceiling_bytes: u64) -> bool {
+        let is_too_large = self.pages.budget.reserved() + bytes > ceiling_bytes;
         if is_too_large {
             self.empty_all_heaps();
         }
         is_too_large || self.revoke(Reach::Idle)
     }
 
-    /// An eager storage has no such bound, since it gets back only whole segments.
-    fn most_bytes_for_all_heaps(&self) -> u64 {
-        match self.pages.geometry.lazy {
-            true => most_for_all_heaps(self.shared.peak_seen_live.get()),
-            false => u64::MAX,
-        }
-    }
-
-    pub(super) fn plan_growth(&self, request: Request<'_>) -> Growth {
+    pub(super) fn plan_growth(&self, request: Request<'_>, ceiling_bytes: u64) -> Growth {
         let (geometry, budget) = (&self.pages.geometry, &self.pages.budget);
         let heap = self.with_heap(|_, heap| (heap.free_run_bytes(), heap.top()));
         let (free_bytes, top) = heap.unwrap_or_default();
@@ -87,8 +91,8 @@ impl<S: Storage> Engine<S> {
         let grown_bytes = budget.reserved() + request.bytes.saturating_sub(top_bytes);
 
         let needed_bytes = self.pages.taken_bytes().saturating_sub(free_bytes) + request.bytes;
-        let most_bytes = most_to_reserve(needed_bytes.max(self.shared.peak_need.get()))
-            .min(self.most_bytes_for_all_heaps());
+        let most_bytes =
+            most_to_reserve(needed_bytes.max(self.shared.peak_need.get())).min(ceiling_bytes);
         let slab_bytes =
             request.block_class().map_or(0, |class| self.slabs.sizes.slab_bytes(class));
         let would_replace_pages =

@@ -5,7 +5,7 @@ use crate::{
     error::AllocError,
     heap::{Heap, Lent},
     pages::{Grant, Refusal, Run, Source, Zone},
-    policy::{SCRAP_BYTES, bins_bytes, may_take_scraps},
+    policy::{SCRAP_BYTES, bins_bytes},
     shard::Shard,
     slab::Block,
     storage::Storage,
@@ -109,7 +109,7 @@ impl<S: Storage> Engine<S> {
     /// Serves a request for a block with a slab of any size, in idle pages that were meant for runs.
     pub(super) fn take_scraps(&self, request: Request<'_>) -> Option<Grant<Lease<S>>> {
         let (class, sizes) = (request.block_class()?, &self.slabs.sizes);
-        if !may_take_scraps(self.slabs.peak_count(), self.pages.budget.reserved()) {
+        if !self.has_many_slabs() {
             return None;
         }
         let take =
@@ -175,7 +175,8 @@ impl<S: Storage> Engine<S> {
         let block_bytes = self.slabs.sizes.block_bytes(class);
         let wanted_bytes @ 1.. = heap.bins.widening_bytes(class, block_bytes) else { return false };
         let limit_bytes = self.pages.budget.max_bytes().min(self.cap().unwrap_or(u64::MAX));
-        let allowance_bytes = bins_bytes(self.shards.active_count(), limit_bytes);
+        let allowance_bytes = bins_bytes(self.pages.budget.reserved(), limit_bytes)
+            / self.shards.active_count().max(1);
         if heap.bins.allowed_bytes(class, wanted_bytes, allowance_bytes) < wanted_bytes {
             heap.narrow_another(class, &self.slabs.sizes, |blocks| self.free_blocks(blocks));
         }

@@ -16,9 +16,10 @@ static TURN: Mutex<()> = Mutex::new(());
 
 thread_local!(static HAS_TURN: Cell<bool> = const { Cell::new(false) });
 
-/// `Noop` is here so that the tests take turns.
+/// `Noop` takes turns in a debug build, so that the tests do.
 pub(super) fn are_needed(backend: Backend) -> bool {
-    matches!(backend, Backend::Dx12 | Backend::Gl | Backend::Noop)
+    matches!(backend, Backend::Dx12 | Backend::Gl)
+        || (backend == Backend::Noop && cfg!(debug_assertions))
 }
 
 pub(super) struct Turn {

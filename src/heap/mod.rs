@@ -38,6 +38,8 @@ pub(crate) struct Heap {
     pub(crate) bins: Bins,
     runs: Runs,
     pub(crate) tabs: Tabs,
+    /// What other threads have sent back, less what has been set against it.
+    posted_bytes: u64,
 }
 
 /// Blocks, where they bear on the room.
@@ -137,7 +139,15 @@ impl Heap {
                 self.put(run);
             }
         }
+        self.posted_bytes = self.posted_bytes.saturating_add(bytes);
         bytes
+    }
+
+    /// Sets `bytes` against what other threads have sent back, and says whether any of that was left.
+    pub(crate) fn offset_posts(&mut self, bytes: u64) -> bool {
+        let had_posts = self.posted_bytes > 0;
+        self.posted_bytes = self.posted_bytes.saturating_sub(bytes);
+        had_posts
     }
 
     /// The size of the run that a request would get.
@@ -226,6 +236,7 @@ impl Heap {
         bins: Bins::EMPTY,
         runs: Runs::EMPTY,
         tabs: Tabs::EMPTY,
+        posted_bytes: 0,
     };
 
     /// Says where the heap's runs return to and how they are cut, before it has any.

@@ -6,7 +6,7 @@ use std::cell::Cell;
 
 use crate::{
     engine::Handle,
-    policy::{INNER_STEP_BYTES, most_to_reserve},
+    policy::{INNER_STEP_BYTES, is_inner_large, most_to_reserve},
     storage::SystemStorage,
     sync::{Gauge, thread_local},
 };
@@ -45,7 +45,7 @@ impl InnerBytes {
         let reserved = engine.pages.budget.reserved();
         let excess = || (reserved + live).saturating_sub(most_to_reserve(self.peak_need.get()));
         self.peak_need.raise_to(engine.peak_need_bytes());
-        if more_bytes > 0 && excess() > 0 {
+        if more_bytes > 0 && is_inner_large(live, reserved) && excess() > 0 {
             let lent = engine.lent_bytes();
             self.peak_need.raise_to(lent + live);
             if let excess @ 1.. = excess() {

@@ -3,6 +3,7 @@
 mod errors;
 mod footprint;
 mod reuse;
+mod soak;
 mod tensors;
 mod threads;
 
