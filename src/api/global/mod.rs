@@ -198,7 +198,7 @@ impl<A> PoolAlloc<A> {
     fn report_inner(&self) {
         let more_bytes = inner_bytes::take_change();
         let report = |pooled: &Pooled| pooled.inner_bytes.report(more_bytes, &pooled.engine);
-        never_unwind(|| keeping_last_error(|| self.pooled().map(report).ok()));
+        never_unwind(|| self.pooled().map(report).ok());
     }
 
     /// Gives back what may have kept the inner allocator from serving `bytes`, and says whether there was any.
@@ -225,7 +225,7 @@ impl<A> PoolAlloc<A> {
         let pooled = (layout.size() >= MIN_BYTES).then(|| self.pooled.get())??;
         // SAFETY: the caller's promise.
         let find = || unsafe { pooled.find(start, layout) };
-        never_unwind(|| keeping_last_error(|| Some(work(pooled, find()?))))
+        never_unwind(|| Some(work(pooled, find()?)))
     }
 }
 
@@ -265,12 +265,12 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for PoolAlloc<A> {
     #[inline]
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
         // SAFETY: the caller's promise, and what is not pooled is the inner allocator's.
-        unsafe {
+        keeping_last_error(|| unsafe {
             if self.if_pooled(start, layout, |_, found| Pooled::free(found)).is_none() {
                 self.count_inner(layout.size().wrapping_neg());
                 self.inner.dealloc(start, layout);
             }
-        }
+        });
     }
 
     #[inline]
