@@ -23,7 +23,9 @@ pub fn zeroed(allocator: &str, bytes: usize) -> Vec<f64> {
     let (len, count) = (bytes / 4, ((1 << 20) / bytes).max(1));
     #[inline(never)]
     fn write(buffer: &mut [f32]) {
-        black_box(buffer).fill(1.0);
+        // Four equal bytes make this a `memset`. A loop of our own is a third slower in a build that
+        // happens to lay it across two cache lines.
+        black_box(buffer).fill(f32::from_ne_bytes([0x3f; 4]));
     }
     match allocator {
         "tensorpool" => time(1, |_| {
