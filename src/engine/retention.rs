@@ -81,8 +81,10 @@ impl<S: Storage> Engine<S> {
 
     pub(super) fn plan_growth(&self, request: Request<'_>, ceiling_bytes: u64) -> Growth {
         let (geometry, budget) = (&self.pages.geometry, &self.pages.budget);
-        let heap = self.with_heap(|_, heap| (heap.free_run_bytes(), heap.top()));
-        let (free_bytes, top) = heap.unwrap_or_default();
+        let heap = self.with_heap(|_, heap| {
+            (heap.free_run_bytes(), heap.barred_bytes(request.bytes, request.avoid), heap.top())
+        });
+        let (free_bytes, barred_bytes, top) = heap.unwrap_or_default();
         let extends_the_top = |&(end, top_bytes): &(_, u64)| {
             let rest_bytes = geometry.whole_pages(request.bytes.saturating_sub(top_bytes));
             request.kind == Kind::Run && self.pages.is_free(end, rest_bytes)
@@ -98,7 +100,9 @@ impl<S: Storage> Engine<S> {
         let would_replace_pages =
             geometry.lazy && (grown_bytes > most_bytes || slab_bytes > budget.headroom());
         Growth {
-            needed_bytes,
+            // From now on, runs that would have done but for their segments count as needed. Otherwise
+            // a model whose outputs stay apart from their inputs would replace segments on every pass.
+            needed_bytes: needed_bytes + barred_bytes,
             excess_bytes: grown_bytes.saturating_sub(most_bytes),
             would_replace_pages,
         }

@@ -62,6 +62,13 @@ impl Index {
         best.chain(self.by_size.from(bytes)).chain(self.top_run()).find(suits)
     }
 
+    /// The free runs in `segments` that have at least `bytes`.
+    pub(super) fn fitting_in(&self, bytes: u64, segments: &[u32]) -> impl Iterator<Item = NodeRef> {
+        let suits =
+            move |run: &NodeRef| run.bytes() >= bytes && segments.contains(&run.end().segment());
+        self.by_size.from(bytes).chain(self.top_run()).filter(suits)
+    }
+
     /// Lends the first `bytes` of a free run. It fails only for want of a spare node.
     #[inline(always)]
     pub(super) fn cut(&mut self, free: NodeRef, bytes: u64) -> Option<NodeRef> {

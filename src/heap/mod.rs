@@ -199,6 +199,15 @@ impl Heap {
         (self.credit - self.bins.bytes_at_limits()).wrapping_sub(self.room as u64)
     }
 
+    /// The bytes of the free runs that would serve a request, if it did not have to `avoid` their segments.
+    pub(crate) fn barred_bytes(&mut self, requested_bytes: u64, avoid: &[u32]) -> u64 {
+        if avoid.is_empty() {
+            return 0;
+        }
+        let bytes = self.run_bytes(requested_bytes);
+        self.runs.index().fitting_in(bytes, avoid).map(|run| run.bytes()).sum()
+    }
+
     /// Passes on the free runs that have no neighbour in the heap.
     pub(crate) fn evict_spans(&mut self, mut each: impl FnMut(Run)) {
         self.runs.index().evict_spans(|run| {

@@ -20,6 +20,16 @@ fn the_traces_reserve_at_most_twice_their_peak() {
 }
 
 #[test]
+fn a_model_that_repeats_stops_creating_buffers() {
+    for name in ["whisper-tiny", "minilm"] {
+        let (device, queue) = gpu::noop_with(gpu::roomy_limits(256));
+        let pool = GpuPool::new(&device, &queue).unwrap();
+        let created = gpu::replay(&device, &pool, &Trace::recorded(name), 4).unwrap();
+        assert_eq!(created[3], 0, "{name}: {created:?}");
+    }
+}
+
+#[test]
 fn a_small_tensor_does_not_pin_most_of_the_budget() {
     let (device, queue) = gpu::noop(32);
     let pool = GpuPool::builder(&device, &queue).max_bytes(64 << 20).build().unwrap();
