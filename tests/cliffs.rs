@@ -56,6 +56,15 @@ fn small_buffers_take_over_the_pages_of_large_ones() {
 }
 
 #[test]
+fn many_small_buffers_take_free_runs_before_the_pool_grows() {
+    let pool = counting(Pool::builder());
+    batch(&pool, 64 * MIB, MIB);
+    batch(&pool, 64 * MIB, 4 * KIB);
+    // Slabs have new memory only until they are an eighth of the pool.
+    assert!(pool.stats().peak_reserved_bytes < 76 * MIB, "{}", pool.stats());
+}
+
+#[test]
 fn many_threads_share_one_allowance_for_their_bins() {
     let pool = counting(Pool::builder());
     in_step(16, 40, |_, round| drop(batch(&pool, 256 * KIB, 1000 + 400 * round)));

@@ -153,33 +153,27 @@ impl<S: Storage> Engine<S> {
 
     /// Serves a request from the page map.
     pub(super) fn serve(&self, request: Request<'_>) -> Result<Grant<Lease<S>>, Refusal> {
-        // 2. Idle pages in the map.
+        // 2. Idle pages in the map, or for one of many slabs in the thread's free runs.
         let _in_flight = self.in_flight();
         self.note_past_need();
-        if let Ok(grant) = self.take(request, Source::Idle) {
+        let idle = || self.take(request, Source::Idle).ok().or_else(|| self.take_scraps(request));
+        if let Some(grant) = idle() {
             return Ok(grant);
         }
 
         // 3. The same, with the heaps of threads that are not busy, or all if they keep too much.
         let ceiling_bytes = self.ceiling_bytes(request);
         if self.recover_before_growth(request.bytes, ceiling_bytes)
-            && let Ok(grant) = self.take(request, Source::Idle)
+            && let Some(grant) = idle()
         {
             return Ok(grant);
         }
 
-        // 4. For a block, the pages that growing would release: new ones would have to be faulted in.
+        // 4. New memory, in place of as much idle memory as the retention rule says.
         let growth = self.plan_growth(request, ceiling_bytes);
-        if growth.would_replace_pages
-            && let Some(grant) = self.take_scraps(request)
-        {
-            return Ok(grant);
-        }
-
-        // 5. New memory, in place of as much idle memory as the retention rule says.
         self.release_excess(growth.excess_bytes);
         let grant = match self.take(request, Source::New) {
-            // 6. At a limit: every page that is not lent.
+            // 5. At a limit: every page that is not lent.
             Err(refusal) if refusal.is_shortage() => {
                 self.at_a_limit(request, refusal, || self.take(request, Source::Any))
             }

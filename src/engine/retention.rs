@@ -20,8 +20,6 @@ pub(super) struct Growth {
     pub(super) needed_bytes: u64,
     /// The idle bytes for which the rules would have no room.
     pub(super) excess_bytes: u64,
-    /// Whether the rules or the budget would have idle pages decommitted for it.
-    pub(super) would_replace_pages: bool,
 }
 
 impl<S: Storage> Engine<S> {
@@ -95,16 +93,11 @@ impl<S: Storage> Engine<S> {
         let needed_bytes = self.pages.taken_bytes().saturating_sub(free_bytes) + request.bytes;
         let most_bytes =
             most_to_reserve(needed_bytes.max(self.shared.peak_need.get())).min(ceiling_bytes);
-        let slab_bytes =
-            request.block_class().map_or(0, |class| self.slabs.sizes.slab_bytes(class));
-        let would_replace_pages =
-            geometry.lazy && (grown_bytes > most_bytes || slab_bytes > budget.headroom());
         Growth {
             // From now on, runs that would have done but for their segments count as needed. Otherwise
             // a model whose outputs stay apart from their inputs would replace segments on every pass.
             needed_bytes: needed_bytes + barred_bytes,
             excess_bytes: grown_bytes.saturating_sub(most_bytes),
-            would_replace_pages,
         }
     }
 

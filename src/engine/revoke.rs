@@ -110,4 +110,17 @@ mod tests {
         beside_sleepers(4, || drop(pool.scratch(1)), revoke_twice);
         assert_eq!(reached, [3; 4]);
     }
+
+    #[test]
+    fn slabs_take_the_idle_pages_of_runs_before_they_revoke_a_heap() {
+        let pool = Pool::new();
+        let blocks = |count: usize| Vec::from_iter((0..count).map(|_| pool.scratch(8192).unwrap()));
+        let _many_slabs = blocks(16);
+        pool.preallocate(&[1 << 18]).unwrap();
+        let take_more = || {
+            blocks(16);
+            assert_eq!(pool.0.shards.others().count(), 1);
+        };
+        beside_sleepers(1, || drop(pool.scratch(1)), take_more);
+    }
 }

@@ -109,7 +109,8 @@ impl<S: Storage> Engine<S> {
     /// Serves a request for a block with a slab of any size, in idle pages that were meant for runs.
     pub(super) fn take_scraps(&self, request: Request<'_>) -> Option<Grant<Lease<S>>> {
         let (class, sizes) = (request.block_class()?, &self.slabs.sizes);
-        if !self.has_many_slabs() {
+        // A slab would keep all of an eager segment from the storage.
+        if !self.pages.geometry.lazy || !self.has_many_slabs() {
             return None;
         }
         let take =
