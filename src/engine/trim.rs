@@ -100,3 +100,20 @@ impl<S: Storage> Engine<S> {
         released_bytes
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use crate::Pool;
+
+    /// Without the timer, whose hold on the heap can turn a request at that moment into a miss.
+    #[test]
+    fn what_is_needed_between_all_decays_stays() {
+        let pool = Pool::new();
+        drop(pool.scratch(100 << 18));
+        for _ in 0..5 {
+            drop([1, 2, 3].map(|mib| pool.scratch(mib << 18).unwrap()));
+            pool.0.decay();
+        }
+        assert_eq!((pool.stats().reserved_bytes, pool.stats().misses), (6 << 20, 1));
+    }
+}

@@ -40,16 +40,14 @@ fn with_a_period_it_goes_while_no_call_is_made() {
 }
 
 #[test]
-fn what_is_needed_all_along_stays() {
+fn a_peak_goes_while_the_pool_is_in_use() {
     let builder = Pool::builder().release_after(25 * PERIOD);
     let pool = builder.build_offsets(Mock::<false>::new(Shape::LAZY)).unwrap();
     drop(pool.allocate(100 << 20));
-    let is_released = || {
+    assert!(eventually(|| {
         drop([1, 2, 3].map(|mib| pool.allocate(mib << 20)));
         pool.stats().reserved_bytes == 6 << 20
-    };
-    assert!(eventually(is_released));
-    assert_eq!(pool.stats().misses, 1);
+    }));
 }
 
 #[test]
