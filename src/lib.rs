@@ -19,52 +19,48 @@ pub mod wgpu_30;
 #[path = "gpu/version_31.rs"]
 pub mod wgpu_31;
 
+#[cfg(feature = "std")]
+mod global;
+
+#[cfg(feature = "std")]
 mod api;
 
 #[cfg(feature = "std")]
-mod engine;
+mod pool;
 
 #[cfg(feature = "std")]
-mod shard;
-
-#[cfg(feature = "std")]
-mod heap;
-
-mod slab;
+mod threads;
 
 #[cfg(feature = "std")]
 mod account;
 
 #[cfg(feature = "std")]
+mod front_end;
+
+#[cfg(feature = "std")]
 mod pages;
+
+mod block_pool;
 
 mod storage;
 
-mod meta;
+mod base;
 
-mod error;
-#[cfg(feature = "std")]
-mod policy;
-#[cfg(feature = "std")]
-mod recording;
-mod sanitizer;
-mod sync;
-
-pub use api::block_pool::{Block, BlockPool, BlockPoolBuilder};
-pub use error::{AllocError, Limit, Shortage, StorageError, StorageErrorKind};
+pub use base::error::{AllocError, Limit, Shortage, StorageError, StorageErrorKind};
+pub use block_pool::{Block, BlockPool, BlockPoolBuilder};
 #[cfg(feature = "std")]
 pub use {
     api::{
         buffer::Buffer,
         builder::PoolBuilder,
         cast::CastError,
-        global::PoolAlloc,
         offset_pool::{Allocation, OffsetPool},
         pool::Pool,
         quota::Quota,
         snapshot::{ChildSnapshot, ClassSnapshot, LargeSnapshot, SegmentSnapshot, Snapshot},
         stats::Stats,
     },
+    global::PoolAlloc,
     pages::HugePages,
     storage::{HostStorage, Storage},
 };

@@ -12,28 +12,21 @@ extern crate alloc;
 mod account;
 #[path = "../../src/api/mod.rs"]
 mod api;
-#[path = "../../src/engine/mod.rs"]
-mod engine;
-#[path = "../../src/error.rs"]
-mod error;
-#[path = "../../src/heap/mod.rs"]
-mod heap;
-#[path = "../../src/meta/mod.rs"]
-mod meta;
+#[path = "../../src/base/mod.rs"]
+mod base;
+#[path = "../../src/block_pool/mod.rs"]
+mod block_pool;
+#[path = "../../src/front_end/mod.rs"]
+mod front_end;
 #[path = "../../src/pages/mod.rs"]
 mod pages;
-#[path = "../../src/policy.rs"]
-mod policy;
-#[path = "../../src/recording.rs"]
-mod recording;
-#[path = "../../src/sanitizer.rs"]
-mod sanitizer;
-#[path = "../../src/shard/mod.rs"]
-mod shard;
-#[path = "../../src/slab/mod.rs"]
-mod slab;
+#[path = "../../src/pool/mod.rs"]
+mod pool;
 #[path = "../../src/storage/mod.rs"]
 mod storage;
+#[path = "../../src/gpu/stream.rs"]
+mod stream;
+#[path = "../../src/threads/mod.rs"]
+mod threads;
 
 mod models;
-mod sync;

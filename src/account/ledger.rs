@@ -8,10 +8,10 @@ use super::{
     record::{Account, AccountId, TAB_REFERENCES, Terms},
     tab::Tab,
 };
-use crate::{
+use crate::base::{
+    containers::{IdSet, Table},
     error::AllocError,
-    meta::{IdSet, Table},
-    policy::advance_bytes,
+    settings::advance_bytes,
     sync::fence,
 };
 

@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::watch::Watch;
-use crate::sync::{AtomicU64, Gauge, UnsafeCell};
+use crate::base::sync::{AtomicU64, Gauge, UnsafeCell};
 
 /// An account's number in its pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,7 +4,7 @@
 //! from there. So a pair writes nothing that other threads write.
 
 use super::{ledger::Debit, record::AccountId};
-use crate::policy::TABS;
+use crate::base::settings::TABS;
 
 /// No two fields that a hit writes are neighbours. The compiler would update them as one vector, and a wide
 /// load of what was just stored narrowly stalls for longer than a whole hit takes.

@@ -8,7 +8,7 @@ use std::{
     task::Waker,
 };
 
-use crate::sync::{AtomicCell, AtomicU64, catch_panic, fence};
+use crate::base::sync::{AtomicCell, AtomicU64, catch_panic, fence};
 
 pub(crate) struct Watch {
     /// The waiter fits once fewer bytes than this are used. Zero with no waiter.

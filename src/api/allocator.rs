@@ -15,7 +15,7 @@ use std::{
 use allocator_api2::alloc::{AllocError, Allocator};
 
 use super::{buffer::Buffer, pool::Pool, quota::Quota};
-use crate::{engine::Lease, storage::AnyHost};
+use crate::{pool::Lease, storage::AnyHost};
 
 type Trailer = Lease<AnyHost>;
 type Allocated = Result<NonNull<[u8]>, AllocError>;

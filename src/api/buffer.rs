@@ -15,10 +15,9 @@ use std::{
 use bytemuck::Pod;
 
 use crate::{
-    engine::{Handle, Lease, Packed, Placement},
-    error::AllocError,
+    base::{error::AllocError, sanitizer},
     pages::Address,
-    sanitizer,
+    pool::{Handle, Lease, Packed, Placement},
     storage::{AnyHost, sparse},
 };
 

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crate::{
-    engine::{Handle, Serves},
-    error::AllocError,
+    base::error::AllocError,
     pages::{HugePages, Limits, Pages},
+    pool::{Handle, Serves},
     storage::Storage,
 };
 

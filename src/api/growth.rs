@@ -7,7 +7,11 @@ use std::{borrow::Borrow, io};
 use bytemuck::Pod;
 
 use super::buffer::{Buffer, size_of_slice};
-use crate::{engine::Lease, error::AllocError, sanitizer, storage::AnyHost};
+use crate::{
+    base::{error::AllocError, sanitizer},
+    pool::Lease,
+    storage::AnyHost,
+};
 
 impl<T: Pod> Buffer<T> {
     /// Makes room for `additional` more elements, in the pool, child or quota that the buffer came from.

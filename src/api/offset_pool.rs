@@ -9,9 +9,9 @@ use super::{
     stats::Stats,
 };
 use crate::{
-    engine::{Handle, Lease, Packed, Placement},
-    error::AllocError,
-    pages::{Address, Pages},
+    base::error::AllocError,
+    pages::{Address, Pages, Place},
+    pool::{Handle, Lease, Packed, Placement},
     storage::Storage,
 };
 
@@ -79,12 +79,18 @@ impl<S: Storage> OffsetPool<S> {
         self.place(bytes, Placement::Dedicated)
     }
 
-    /// The number of an allocation's segment, if it is one of this pool's.
-    pub(crate) fn segment_of(&self, allocation: &Allocation<S>) -> Option<u32> {
-        Some(allocation.0.place().filter(|_| self.owns(allocation))?.segment())
+    #[cfg(any(feature = "wgpu-30", feature = "wgpu-31", loom))]
+    #[inline(always)]
+    pub(crate) fn handle(&self) -> &Handle<S> {
+        &self.0
     }
 
-    pub(super) fn place(
+    /// The number of an allocation's segment, if it is one of this pool's.
+    pub(crate) fn segment_of(&self, allocation: &Allocation<S>) -> Option<u32> {
+        Some(allocation.place().filter(|_| self.owns(allocation))?.segment())
+    }
+
+    pub(crate) fn place(
         &self,
         bytes: u64,
         placement: Placement<'_>,
@@ -248,6 +254,11 @@ impl<S: Storage> Allocation<S> {
     /// The segment that the range lies in, unless it is empty.
     pub fn segment(&self) -> Option<&S::Segment> {
         self.0.segment()
+    }
+
+    #[inline]
+    pub(crate) fn place(&self) -> Option<Place> {
+        self.0.place()
     }
 
     pub(crate) fn storage(&self) -> Option<&S> {

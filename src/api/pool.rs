@@ -12,10 +12,9 @@ use super::{
     stats::Stats,
 };
 use crate::{
-    engine::Handle,
-    error::AllocError,
-    meta::OnceBox,
+    base::{containers::OnceBox, error::AllocError},
     pages::Pages,
+    pool::Handle,
     storage::{AnyHost, HostStorage, SystemStorage},
 };
 

@@ -11,8 +11,8 @@ use std::{
 
 use super::pool::Pool;
 use crate::{
-    engine::{Handle, Waiting},
-    error::AllocError,
+    base::error::AllocError,
+    pool::{Handle, Waiting},
     storage::Storage,
 };
 

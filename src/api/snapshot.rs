@@ -4,8 +4,8 @@ use std::{cmp::Reverse, collections::BTreeMap, fmt, ops::Range};
 
 use super::stats::{Size, Stats};
 use crate::{
-    engine::Views,
     pages::{PageState, SegmentView},
+    pool::Views,
 };
 
 /// The width of a segment's occupancy map.
@@ -92,7 +92,7 @@ pub struct SegmentSnapshot {
 }
 
 impl Snapshot {
-    pub(super) fn new(Views { segments, slabs, mut runs, children }: Views) -> Self {
+    pub(crate) fn new(Views { segments, slabs, mut runs, children }: Views) -> Self {
         runs.sort_unstable();
         let mut large: Vec<_> = (runs.chunk_by(u64::eq))
             .map(|same| LargeSnapshot { buffer_bytes: same[0], live_buffers: same.len() as u64 })
@@ -163,7 +163,7 @@ impl SegmentSnapshot {
     fn new(view: &SegmentView, idle_in_slabs: u64) -> Self {
         let all = 0..view.bytes;
         let idle = bytes_in(view, &all, PageState::Idle);
-        let taken = view.bytes.saturating_sub(idle + bytes_in(view, &all, PageState::Unbacked));
+        let taken = view.bytes.saturating_sub(idle + bytes_in(view, &all, PageState::Uncommitted));
         let idle_runs = view.free.iter().filter(|(_, state)| *state == PageState::Idle);
         Self {
             bytes: view.bytes,
@@ -190,13 +190,13 @@ fn map(view: &SegmentView) -> String {
     let tail = view
         .free
         .iter()
-        .find(|(run, state)| *state == PageState::Unbacked && run.end == view.bytes);
+        .find(|(run, state)| *state == PageState::Uncommitted && run.end == view.bytes);
     let drawn = tail.map_or(view.bytes, |(run, _)| run.start);
     let cell = |index| {
         let range = drawn * index / MAP_CELLS..drawn * (index + 1) / MAP_CELLS;
-        let [idle, unbacked] =
-            [PageState::Idle, PageState::Unbacked].map(|state| bytes_in(view, &range, state));
-        match ((range.end - range.start).saturating_sub(idle + unbacked), idle, unbacked) {
+        let [idle, uncommitted] =
+            [PageState::Idle, PageState::Uncommitted].map(|state| bytes_in(view, &range, state));
+        match ((range.end - range.start).saturating_sub(idle + uncommitted), idle, uncommitted) {
             (0, 0, _) => ' ',
             (0, _, _) => '.',
             (_, 0, 0) => '#',

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::engine::Readings;
+use crate::pool::Readings;
 
 /// A pool's counters over all threads, exact when no thread is using the pool.
 ///
@@ -64,7 +64,7 @@ impl Stats {
     }
 
     /// Clamps the gauges so that the documented sums hold.
-    pub(super) fn new(readings: Readings) -> Self {
+    pub(crate) fn new(readings: Readings) -> Self {
         let Readings { hits, misses, returns, failures, reserved_bytes, .. } = readings;
         let live_bytes = readings.live_bytes.min(reserved_bytes);
         let lent_bytes = readings.lent_bytes.clamp(live_bytes, reserved_bytes);

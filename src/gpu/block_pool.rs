@@ -15,7 +15,7 @@ use super::{
     tensor::sealed::Sealed as _,
     wgpu,
 };
-use crate::slab::{BlockLayout, Claimed, FreeBlocks};
+use crate::block_pool::{BlockLayout, Claimed, FreeBlocks};
 
 /// A fixed number of equal blocks in one wgpu buffer, which any thread can claim and free without
 /// entering wgpu.

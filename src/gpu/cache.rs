@@ -21,7 +21,7 @@ use super::{
     storage::Buffers,
     wgpu::{self, BindGroupEntry, BufferSlice, BufferUsages},
 };
-use crate::sync::AtomicU64;
+use crate::base::sync::AtomicU64;
 
 /// So that threads seldom meet at one lock.
 const SHARDS: usize = 32;

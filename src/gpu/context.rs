@@ -17,7 +17,7 @@ use super::{
     turns::{self, Turn},
     wgpu::{self, BufferSlice, BufferUsages, SubmissionIndex},
 };
-use crate::sync::{AtomicBool, AtomicU64, catch_panic};
+use crate::base::sync::{AtomicBool, AtomicU64, catch_panic};
 
 /// Up to here, writing zeros is cheaper than submitting a clear.
 const MAX_WRITTEN_ZEROS: u64 = 64 << 10;

@@ -2,7 +2,7 @@
 
 use std::{error::Error, fmt};
 
-use crate::error::{AllocError, StorageErrorKind};
+use crate::base::error::{AllocError, StorageErrorKind};
 
 /// Why an operation on a device failed. Pools and tensors stay whole after any of these.
 #[derive(Clone, Debug, PartialEq, Eq)]

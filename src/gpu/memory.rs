@@ -3,12 +3,14 @@
 
 use std::sync::{Arc, OnceLock, atomic::Ordering::Relaxed};
 
-use super::storage::{Buffer, Buffers};
+use super::{
+    storage::{Buffer, Buffers},
+    stream::StreamId,
+};
 use crate::{
     api::offset_pool::Allocation,
-    pages::streams::StreamId,
-    slab::{BlockLayout, Claimed, FreeBlocks},
-    sync::AtomicU64,
+    base::sync::AtomicU64,
+    block_pool::{BlockLayout, Claimed, FreeBlocks},
 };
 
 /// Its atomics publish nothing. An encoder writes them only for itself to read, and others come after

@@ -26,6 +26,7 @@ mod shader_pool;
 mod share;
 mod spares;
 mod storage;
+mod stream;
 mod temp;
 mod tensor;
 mod turns;

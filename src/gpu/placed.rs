@@ -9,11 +9,11 @@ use smallvec::SmallVec;
 use super::GpuPool;
 use super::{
     AnyTensor, GpuError, GpuTensor, memory::Owner, region::Region, share::Share, storage::Buffers,
-    tensor::bytes_of,
+    stream, tensor::bytes_of,
 };
 use crate::{
     api::offset_pool::{Allocation, OffsetPool},
-    engine::Placement,
+    pool::Placement,
 };
 
 /// A [`GpuPool`] restricted to some buffers, by [`GpuPool::apart_from`] or [`GpuPool::dedicated`].
@@ -77,15 +77,20 @@ impl<'a> Placed<'a> {
         storage.context.check_alive()?;
         let allocation = match self.rule {
             Rule::Anywhere => {
-                pool.allocate_for(None, storage.check_binding(bytes)?, Placement::Apart(&[]))
+                stream::allocate(pool, None, storage.check_binding(bytes)?, Placement::Apart(&[]))
             }
-            Rule::Dedicated => pool.allocate_for(None, bytes, Placement::Dedicated),
+            Rule::Dedicated => stream::allocate(pool, None, bytes, Placement::Dedicated),
             Rule::Apart(inputs) => {
                 let regions = inputs.iter().map(|input| input.region());
                 regions.clone().try_for_each(|region| region.check_usable(&storage.context))?;
                 let avoid =
                     segments_of(pool, regions.filter_map(|region| region.share.owner()?.range()));
-                pool.allocate_for(None, storage.check_binding(bytes)?, Placement::Apart(&avoid))
+                stream::allocate(
+                    pool,
+                    None,
+                    storage.check_binding(bytes)?,
+                    Placement::Apart(&avoid),
+                )
             }
         };
         let owner = Owner::Range(allocation.map_err(Buffers::reword)?);

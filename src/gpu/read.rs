@@ -18,7 +18,7 @@ use super::{
     region::Region,
     wgpu::{self, BufferSlice, CommandEncoder, SubmissionIndex},
 };
-use crate::error::{AllocError, StorageError, StorageErrorKind};
+use crate::base::error::{AllocError, StorageError, StorageErrorKind};
 
 /// A tensor's elements on their way to the host: await it, or [`wait`](Self::wait). Dropping it is harmless.
 ///

@@ -16,15 +16,12 @@ use super::{
     region::Region,
     share::Share,
     storage::Buffers,
+    stream::{Stream, StreamId, new_stream_id},
     tensor::bytes_of,
     uniforms::Uniforms,
     wgpu::{self, BufferSlice},
 };
-use crate::{
-    AllocError, OffsetPool,
-    api::stream::{Stream, new_stream_id},
-    pages::streams::StreamId,
-};
+use crate::{AllocError, OffsetPool};
 
 pub(super) struct Recording {
     id: StreamId,

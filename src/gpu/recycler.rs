@@ -9,11 +9,14 @@ use super::{
     memory::{Address, Memory, Owner},
     placed::segments_of,
     storage::Buffers,
+    stream::Stream,
 };
 use crate::{
-    api::{offset_pool::Allocation, stream::Stream},
-    error::AllocError,
-    policy::{BLOCK_BYTES, LOOKS_FOR_REUSE},
+    api::offset_pool::Allocation,
+    base::{
+        error::AllocError,
+        settings::{BLOCK_BYTES, LOOKS_FOR_REUSE},
+    },
 };
 
 pub(super) struct Recycler {

@@ -9,7 +9,7 @@ use super::{
     GpuError,
     wgpu::{Device, ErrorFilter, ErrorScopeGuard},
 };
-use crate::error::{AllocError, StorageError, StorageErrorKind};
+use crate::base::error::{AllocError, StorageError, StorageErrorKind};
 
 /// If they are dropped, it is in the reverse of the order that they were pushed in, as wgpu demands.
 pub(super) struct Scopes {

@@ -13,9 +13,11 @@ use super::{
 };
 use crate::{
     OffsetPool,
-    error::{AllocError, StorageError, StorageErrorKind},
+    base::{
+        error::{AllocError, StorageError, StorageErrorKind},
+        sync::AtomicU64,
+    },
     storage::{Storage, checked_alignment},
-    sync::AtomicU64,
 };
 
 /// What both builders can set.

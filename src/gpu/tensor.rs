@@ -14,7 +14,7 @@ use super::{
     region::Region,
     wgpu,
 };
-use crate::error::AllocError;
+use crate::base::error::AllocError;
 
 /// Elements in a wgpu buffer, from a [`GpuPool`](super::GpuPool) or a
 /// [`GpuBlockPool`](super::GpuBlockPool).

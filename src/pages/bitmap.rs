@@ -1,6 +1,6 @@
 //! Which pages of a segment are taken, and which have memory behind them.
 //!
-//! Setting a page's `taken` bit makes a thread its owner, and only the owner changes its `backed`
+//! Setting a page's `taken` bit makes a thread its owner, and only the owner changes its `committed`
 //! bit. Clearing bits is all the coalescing there is. A run that spans words is claimed in
 //! ascending order and rolled back on a conflict, so of two rivals the one ahead goes on.
 
@@ -10,9 +10,9 @@ use std::{
 };
 
 use super::summary::{Summary, Want};
-use crate::{
+use crate::base::{
+    containers::Array,
     error::AllocError,
-    meta::Array,
     sync::{AtomicU32, AtomicU64},
 };
 
@@ -24,7 +24,7 @@ const FULL: u64 = u64::MAX >> (64 - WORD_PAGES);
 
 struct Word {
     taken: AtomicU64,
-    backed: AtomicU64,
+    committed: AtomicU64,
     /// When one of the pages was last in use. It only steers releases.
     used_at: AtomicU32,
 }
@@ -53,11 +53,11 @@ pub(super) struct Bitmap {
 }
 
 impl Bitmap {
-    /// A map in which the caller has taken every page, and none is backed.
+    /// A map in which the caller has taken every page, and none is committed.
     pub(super) fn new(pages: u32) -> Result<Self, AllocError> {
         let word = |_| Word {
             taken: AtomicU64::new(FULL),
-            backed: AtomicU64::new(0),
+            committed: AtomicU64::new(0),
             used_at: AtomicU32::new(0),
         };
         Ok(Self {
@@ -89,7 +89,7 @@ impl Bitmap {
     pub(super) fn claim(&self, pages: Range<u32>) -> bool {
         for (index, mask) in masks(pages.clone()) {
             let set = |taken: u64| (taken & mask == 0).then_some(taken | mask);
-            // Acquire: pairs with `free`, for the pages' contents and `backed` bits.
+            // Acquire: pairs with `free`, for the pages' contents and `committed` bits.
             if self.words[index].taken.fetch_update(Acquire, Relaxed, set).is_err() {
                 self.free(pages.start..index as u32 * WORD_PAGES);
                 return false;
@@ -113,26 +113,26 @@ impl Bitmap {
     }
 
     /// Records whether pages that the caller has taken have memory behind them.
-    pub(super) fn set_backed(&self, pages: Range<u32>, backed: bool) {
+    pub(super) fn set_committed(&self, pages: Range<u32>, committed: bool) {
         for (index, mask) in masks(pages) {
-            match backed {
-                true => self.words[index].backed.fetch_or(mask, Relaxed),
-                false => self.words[index].backed.fetch_and(!mask, Relaxed),
+            match committed {
+                true => self.words[index].committed.fetch_or(mask, Relaxed),
+                false => self.words[index].committed.fetch_and(!mask, Relaxed),
             };
         }
     }
 
-    /// The stretches of `pages` that are backed, or that are not.
+    /// The stretches of `pages` that are committed, or that are not.
     pub(super) fn stretches(
         &self,
         pages: Range<u32>,
-        backed: bool,
+        committed: bool,
     ) -> impl Iterator<Item = Range<u32>> {
-        let flip = if backed { 0 } else { FULL };
-        self.runs(pages, move |word| word.backed.load(Relaxed) ^ flip)
+        let flip = if committed { 0 } else { FULL };
+        self.runs(pages, move |word| word.committed.load(Relaxed) ^ flip)
     }
 
-    pub(super) fn backed_pages(&self, pages: Range<u32>) -> u32 {
+    pub(super) fn committed_pages(&self, pages: Range<u32>) -> u32 {
         self.stretches(pages, true).map(|run| run.len() as u32).sum()
     }
 
@@ -140,10 +140,10 @@ impl Bitmap {
         masks(pages).for_each(|(index, _)| self.words[index].used_at.store(now, Relaxed));
     }
 
-    /// Whether every backed page has this age.
+    /// Whether every committed page has this age.
     pub(super) fn is_all(&self, age: Age) -> bool {
         age.least == 0
-            || self.words.iter().all(|word| word.backed.load(Relaxed) == 0 || age.selects(word))
+            || self.words.iter().all(|word| word.committed.load(Relaxed) == 0 || age.selects(word))
     }
 
     /// The runs of idle pages of this age within `pages`, as they stand.
@@ -249,7 +249,7 @@ impl Bitmap {
 fn wanted(word: &Word, want: Want) -> u64 {
     let free = !word.taken.load(Relaxed);
     match want {
-        Want::Idle => free & word.backed.load(Relaxed),
+        Want::Idle => free & word.committed.load(Relaxed),
         Want::Free => free,
     }
 }

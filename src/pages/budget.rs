@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::sync::AtomicU64;
+use crate::base::sync::AtomicU64;
 
 /// Memory is charged before it is obtained and refunded after it is gone, so the count is never
 /// below what the storage holds, and never above the limit.

@@ -12,7 +12,7 @@ impl<S: Storage> Pages<S> {
     }
 
     /// Decommits a run whose contents, and their charge, have been copied to a new segment.
-    pub(crate) fn copied_out(&self, run: Run) {
+    pub(super) fn copied_out(&self, run: Run) {
         let claim = self.redeem(run);
         let segment = claim.segment;
         self.decommit_and(claim, false);
@@ -28,7 +28,7 @@ impl<S: Storage> Pages<S> {
             // With the rest of a chunk that has nothing else in it, a huge page goes whole.
             let Range { start, end } = claim.pages;
             for rest in [chunks.floor(start)..start, end..chunks.ceil(end)] {
-                claim.segment.claim_unbacked(rest).into_iter().for_each(|rest| claim.join(rest));
+                claim.segment.claim_uncommitted(rest).into_iter().for_each(|rest| claim.join(rest));
             }
             self.split_edges(&claim);
         }
@@ -52,7 +52,7 @@ impl<S: Storage> Pages<S> {
             }
             _ => {}
         }
-        // The chunk that ran ahead may have left resident pages that are not backed.
+        // The chunk that ran ahead may have left resident pages that are not committed.
         let (segment, pages) = (claim.segment, claim.pages.clone());
         if let (Some(chunks), Some(ahead)) = (chunks, segment.ahead())
             && (chunks.floor(pages.start)..pages.end).contains(&ahead)
@@ -66,13 +66,15 @@ impl<S: Storage> Pages<S> {
         released
     }
 
-    /// Decommits the unbacked pages of the chunk that ran ahead from `chunk_start`.
+    /// Decommits the uncommitted pages of the chunk that ran ahead from `chunk_start`.
     pub(super) fn take_back_ahead(&self, claim: &Claim<'_, S::Segment>, chunk_start: u32) {
         let Some((_, chunks)) = self.huge_paging(claim) else { return };
         for pages in claim.segment.bitmap.stretches(chunks.around(chunk_start), false) {
-            if let Some(unbacked) = claim.segment.claim_unbacked(pages) {
-                self.split_edges(&unbacked);
-                _ = self.storage.decommit(unbacked.resource(), self.byte_range(&unbacked.pages));
+            if let Some(uncommitted) = claim.segment.claim_uncommitted(pages) {
+                self.split_edges(&uncommitted);
+                _ = self
+                    .storage
+                    .decommit(uncommitted.resource(), self.byte_range(&uncommitted.pages));
             }
         }
     }
@@ -96,7 +98,7 @@ impl<S: Storage> Pages<S> {
         for pages in bitmap.stretches(claim.pages.clone(), true) {
             let bytes = self.geometry.bytes(pages.len() as u32);
             if self.storage.decommit(claim.resource(), self.byte_range(&pages)).is_ok() {
-                bitmap.set_backed(pages, false);
+                bitmap.set_committed(pages, false);
                 refunds.then(|| self.budget.refund(bytes));
                 released += bytes;
             } else {

@@ -2,8 +2,7 @@
 
 use super::run::Place;
 use crate::{
-    error::AllocError,
-    policy::PAGE_BYTES,
+    base::{error::AllocError, settings::PAGE_BYTES},
     storage::{Storage, checked_alignment},
 };
 
@@ -13,7 +12,7 @@ pub(crate) struct Geometry {
     pub(crate) page_bytes: u64,
     pub(crate) max_segment_bytes: u64,
     /// Whether only committed pages count, rather than whole segments.
-    pub(crate) lazy: bool,
+    pub(crate) commits_on_demand: bool,
 }
 
 impl Geometry {
@@ -39,7 +38,12 @@ impl Geometry {
         }
         let addressable = Place::MAX_SEGMENT_BYTES.min(page_bytes << 30);
         let max_segment_bytes = largest.min(addressable) & !(page_bytes - 1);
-        Ok(Self { alignment, page_bytes, max_segment_bytes, lazy: granularity.is_some() })
+        Ok(Self {
+            alignment,
+            page_bytes,
+            max_segment_bytes,
+            commits_on_demand: granularity.is_some(),
+        })
     }
 
     /// `bytes`, at most the largest segment, rounded up to whole pages.

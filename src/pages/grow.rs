@@ -4,14 +4,18 @@ use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
 use super::{
     budget::Charge,
+    isolation::Scope,
     map::Pages,
     run::{Address, Place, Run},
-    segment::{Claim, Segment, Zone},
+    segment::{Arena, Claim, Segment},
     summary::Want,
+    tenants::Tenant,
 };
 use crate::{
-    error::{AllocError, StorageError, StorageErrorKind},
-    policy::{self, SEGMENTS_IN_A_LIMIT, SEGMENTS_IN_THE_ADDRESS_SPACE, slab_lead_bytes},
+    base::{
+        error::{AllocError, StorageError, StorageErrorKind},
+        settings::{self, SEGMENTS_IN_A_LIMIT, SEGMENTS_IN_THE_ADDRESS_SPACE, slab_lead_bytes},
+    },
     storage::Storage,
 };
 
@@ -20,9 +24,9 @@ use crate::{
 pub(crate) enum Source {
     /// Idle pages. This never calls the storage.
     Idle,
-    /// New memory in the request's own zone.
+    /// New memory in the request's own arena.
     New,
-    /// Any pages in any zone, for when memory is short.
+    /// Any pages in any arena, for when memory is short.
     Any,
 }
 
@@ -72,47 +76,48 @@ impl Refusal {
 }
 
 impl<S: Storage> Pages<S> {
-    /// Takes `bytes` of whole pages for `zone`, in none of the segments in `avoid`.
+    /// Takes `bytes` of whole pages for `arena`, within `scope`.
     pub(crate) fn take(
         &self,
         bytes: u64,
-        (zone, avoid): (Zone, &[u32]),
+        arena: Arena,
+        scope: Scope<'_>,
         source: Source,
     ) -> Result<Grant, Refusal> {
         let pages = self.geometry.pages(bytes);
-        let claim = |want, zones: &dyn Fn(Zone) -> bool| self.claim((want, pages), zones, avoid);
-        let own = |other| other == zone;
-        // A run may borrow another zone's idle pages, but a slab would pin them for long. Eager segments
-        // for slabs would only be replaced.
-        let lends = |other| zone != Zone::SLABS && (other != Zone::SLABS || self.geometry.lazy);
-        let borrowed = |other| other != zone && (lends(other) || source == Source::Any);
+        let claim = |want, arenas: &dyn Fn(Arena) -> bool| self.claim(want, pages, arenas, scope);
+        let own = |other| other == arena;
+        // A fully committed segment goes back only when it is empty, which a slab among its runs would prevent.
+        let can_mix = self.geometry.commits_on_demand;
+        let lends = |other| can_mix || (arena != Arena::SLABS && other != Arena::SLABS);
+        let borrowed = |other| other != arena && (lends(other) || source == Source::Any);
         let known = self.summary.read(Want::Idle);
         if known.longest >= pages || source == Source::Any {
             if let Some(claim) = claim(Want::Idle, &own).or_else(|| claim(Want::Idle, &borrowed)) {
                 return Ok(Grant::reused(self.issue(claim)));
             }
-            if zone != Zone::SLABS && avoid.is_empty() {
+            let has_seen_all = scope.avoid.is_empty() && (self.is_on_host() || !self.has_tenants());
+            if has_seen_all && (can_mix || arena != Arena::SLABS) {
                 self.summary.record(Want::Idle, known, pages - 1);
             }
         }
         self.check_growth(bytes, source)?;
         match claim(Want::Free, &|other| own(other) || source == Source::Any) {
-            Some(claim) if zone == Zone::SLABS && source == Source::New => {
+            Some(claim) if arena == Arena::SLABS && source == Source::New => {
                 self.back_with_lead(claim)
             }
             Some(claim) => self.back(claim, pages),
             None => {
                 // In an eager one, a rest that is too short for the same request would mostly be waste.
-                let unit = if self.geometry.lazy || zone == Zone::SLABS { 1 } else { bytes };
-                self.add_segment(bytes, (self.segment_bytes(zone) / unit * unit).max(bytes), zone)
+                let unit = if self.geometry.commits_on_demand || arena == Arena::SLABS {
+                    1
+                } else {
+                    bytes
+                };
+                let segment_bytes = (self.segment_bytes(arena) / unit * unit).max(bytes);
+                self.add_segment(bytes, segment_bytes, arena, scope.tenant)
             }
         }
-    }
-
-    /// Whether an eager segment of `bytes` is kept for one request at a time. A small one in it would
-    /// pin most of the budget, and leave no room for an output apart from it.
-    pub(crate) fn is_most_of_the_budget(&self, bytes: u64) -> bool {
-        !self.geometry.lazy && bytes > self.budget.max_bytes() / 2
     }
 
     /// Takes the `bytes` that start at `place`. The caller need not hold the page before it.
@@ -120,13 +125,14 @@ impl<S: Storage> Pages<S> {
         &self,
         place: Place,
         bytes: u64,
+        scope: Scope<'_>,
         source: Source,
     ) -> Result<Grant, Refusal> {
         let segment = &self.segments[place.segment()];
         let want = if source == Source::Idle { Want::Idle } else { Want::Free };
         let claim = self.find_at(place, bytes, want).and_then(|pages| segment.claim(pages));
-        let claim = claim.ok_or(Refusal::NotFound)?;
-        if !claim.is_backed() {
+        let claim = claim.filter(|_| self.suits(segment.id, scope)).ok_or(Refusal::NotFound)?;
+        if !claim.is_committed() {
             self.check_growth(bytes, source)?;
         }
         self.back(claim, self.geometry.pages(bytes))
@@ -145,17 +151,22 @@ impl<S: Storage> Pages<S> {
         segment.bitmap.free_runs(pages.clone(), want).next().filter(|free| *free == pages)
     }
 
-    /// Takes a whole segment of `bytes`, or an empty one of up to a quarter more.
-    pub(crate) fn take_segment(&self, bytes: u64, source: Source) -> Result<Grant, Refusal> {
-        let pages = self.geometry.pages(bytes);
-        // More would be taken from what quotas are promised.
-        let is_exact = self.geometry.lazy && self.limits.max_bytes.is_some();
-        let sizes = pages..pages + if is_exact { 0 } else { pages / 4 } + 1;
-        let empty = self.shared_segments().find_map(|segment| {
-            Some(Claim { segment, pages: 0..segment.claim_all(sizes.clone())? })
+    /// Takes a whole segment of `bytes`, or an empty one of up to `most_bytes`.
+    pub(crate) fn take_segment(
+        &self,
+        bytes: u64,
+        most_bytes: u64,
+        tenant: Tenant,
+        source: Source,
+    ) -> Result<Grant, Refusal> {
+        let sizes = self.geometry.pages(bytes)..self.geometry.pages(most_bytes) + 1;
+        let suits = |segment: &Segment<_>| self.suits(segment.id, Scope::of(tenant));
+        let empty = self.shared_segments().filter(|segment| suits(segment)).find_map(|segment| {
+            let claim = Claim { segment, pages: 0..segment.claim_all(sizes.clone())? };
+            suits(segment).then_some(claim)
         });
         let grant = match empty {
-            Some(claim) if source != Source::Idle || claim.is_backed() => {
+            Some(claim) if source != Source::Idle || claim.is_committed() => {
                 self.back(claim, u32::MAX)
             }
             _ => Err(Refusal::NotFound),
@@ -163,7 +174,7 @@ impl<S: Storage> Pages<S> {
         let grant = match grant {
             Err(refusal) if refusal.is_shortage() => {
                 self.check_growth(bytes, source)?;
-                self.add_segment(bytes, bytes, Zone::DEDICATED)?
+                self.add_segment(bytes, bytes, Arena::DEDICATED, tenant)?
             }
             grant => grant?,
         };
@@ -179,10 +190,10 @@ impl<S: Storage> Pages<S> {
         spare > 0 && (rest == 0 || self.borrow_segment(rest, rest).is_ok())
     }
 
-    /// The size of the segment that `zone` would get next, unless a request needs more.
-    pub(crate) fn segment_bytes(&self, zone: Zone) -> u64 {
-        let (lazy, max_bytes) = (self.geometry.lazy, self.budget.max_bytes());
-        let zone_bytes = self.bytes_of(|segment| segment.zone() == zone);
+    /// The size of the segment that `arena` would get next, unless a request needs more.
+    pub(crate) fn segment_bytes(&self, arena: Arena) -> u64 {
+        let (lazy, max_bytes) = (self.geometry.commits_on_demand, self.budget.max_bytes());
+        let arena_bytes = self.bytes_of(|segment| segment.arena() == arena);
         let limit = match lazy {
             true => (max_bytes.saturating_mul(SEGMENTS_IN_A_LIMIT))
                 .min(self.address_limit().unwrap_or(u64::MAX) / SEGMENTS_IN_THE_ADDRESS_SPACE),
@@ -191,7 +202,7 @@ impl<S: Storage> Pages<S> {
                 (tightest / SEGMENTS_IN_A_LIMIT).min(self.budget.headroom())
             }
         };
-        let bytes = policy::segment_bytes(zone_bytes, lazy, zone == Zone::SLABS).min(limit);
+        let bytes = settings::segment_bytes(arena_bytes, lazy, arena == Arena::SLABS).min(limit);
         self.geometry.bytes(self.geometry.pages(bytes))
     }
 
@@ -223,7 +234,8 @@ impl<S: Storage> Pages<S> {
             None => self.budget.headroom(),
         };
         let lead = self.geometry.pages(slab_lead_bytes(self.budget.reserved().min(spare_bytes)));
-        if let Some(lead) = claim.segment.claim_unbacked(end..claim.segment.pages().min(end + lead))
+        if let Some(lead) =
+            claim.segment.claim_uncommitted(end..claim.segment.pages().min(end + lead))
         {
             claim.join(lead);
         }
@@ -240,6 +252,9 @@ impl<S: Storage> Pages<S> {
         }
         let mut dirty_bytes = self.geometry.bytes(claim.pages.len() as u32);
         let mut charge = self.charge(fresh_bytes)?;
+        if self.is_on_host() {
+            claim.segment.last_tenants.reserve(claim.pages.clone())?;
+        }
         for gap in gaps() {
             let gap_bytes = self.geometry.bytes(gap.len() as u32);
             self.storage.commit(claim.resource(), self.byte_range(&gap))?;
@@ -247,7 +262,8 @@ impl<S: Storage> Pages<S> {
                 dirty_bytes -= gap_bytes;
             }
             charge.keep(gap_bytes);
-            bitmap.set_backed(gap.clone(), true);
+            bitmap.set_committed(gap.clone(), true);
+            self.forget_tenants(&claim, gap.clone());
             self.place_huge_pages(&claim, gap);
         }
         if claim.pages.len() > pages as usize {
@@ -276,25 +292,27 @@ impl<S: Storage> Pages<S> {
         &self,
         bytes: u64,
         mut segment_bytes: u64,
-        zone: Zone,
+        arena: Arena,
+        tenant: Tenant,
     ) -> Result<Grant, Refusal> {
         let mut loan = loop {
             match self.borrow_segment(segment_bytes, bytes) {
                 Err(refusal) if segment_bytes > bytes && refusal.is_shortage() => {
                     // The refusal may have shown a limit on address space.
-                    let smaller = (segment_bytes / 2).min(self.segment_bytes(zone));
+                    let smaller = (segment_bytes / 2).min(self.segment_bytes(arena));
                     segment_bytes = self.geometry.whole_pages(smaller).max(bytes);
                 }
                 result => break result?,
             }
         };
         let base = self.base(loan.segment.as_ref().expect(LENT));
-        let record = self.vacant_record(segment_bytes)?;
+        let record = self.vacant_record(segment_bytes, loan.committed_bytes)?;
         let resource = (loan.segment.take().expect(LENT), base);
         // SAFETY: the record is vacant, and this thread's.
-        let mut claim = unsafe { self.open(record, resource, segment_bytes, zone) };
-        claim.segment.bitmap.set_backed(0..self.geometry.pages(loan.backed_bytes), true);
-        loan.charge.keep(loan.backed_bytes);
+        let mut claim = unsafe { self.open(record, resource, segment_bytes, arena, tenant) };
+        claim.segment.bitmap.set_committed(0..self.geometry.pages(loan.committed_bytes), true);
+        self.forget_tenants(&claim, 0..self.geometry.pages(loan.committed_bytes));
+        loan.charge.keep(loan.committed_bytes);
         claim.keep_first(self.geometry.pages(bytes));
         self.summary.outdate();
         self.place_huge_pages(&claim, claim.pages.clone());
@@ -305,11 +323,11 @@ impl<S: Storage> Pages<S> {
     /// A segment with memory behind its first `bytes`. It has no record yet, so that a refused
     /// request leaves nothing behind.
     fn borrow_segment(&self, segment_bytes: u64, bytes: u64) -> Result<Loan<'_, S>, Refusal> {
-        let backed_bytes = if self.geometry.lazy { bytes } else { segment_bytes };
-        let charge = self.charge(backed_bytes)?;
+        let committed_bytes = if self.geometry.commits_on_demand { bytes } else { segment_bytes };
+        let charge = self.charge(committed_bytes)?;
         let segment = Some(self.storage.allocate(segment_bytes)?);
-        let loan = Loan { storage: &self.storage, segment, backed_bytes, charge };
-        if self.geometry.lazy {
+        let loan = Loan { storage: &self.storage, segment, committed_bytes, charge };
+        if self.geometry.commits_on_demand {
             self.storage.commit(loan.segment.as_ref().expect(LENT), 0..bytes)?;
         }
         Ok(loan)
@@ -319,8 +337,24 @@ impl<S: Storage> Pages<S> {
         self.base_of.map_or(Address::NONE, |base_of| base_of(&self.storage, resource))
     }
 
-    /// A record for a segment of `bytes`, which the caller opens or marks vacant again.
-    pub(super) fn vacant_record(&self, bytes: u64) -> Result<&Segment<S::Segment>, AllocError> {
+    /// A record for a segment of `bytes`, of which the first `committed_bytes` will be committed. The caller
+    /// opens it, or marks it vacant again.
+    pub(super) fn vacant_record(
+        &self,
+        bytes: u64,
+        committed_bytes: u64,
+    ) -> Result<&Segment<S::Segment>, AllocError> {
+        let record = self.any_vacant_record(bytes)?;
+        if self.is_on_host()
+            && let Err(error) = record.last_tenants.reserve(0..self.geometry.pages(committed_bytes))
+        {
+            self.vacant.insert(record.id);
+            return Err(error);
+        }
+        Ok(record)
+    }
+
+    fn any_vacant_record(&self, bytes: u64) -> Result<&Segment<S::Segment>, AllocError> {
         let pages = self.geometry.pages(bytes);
         if let Some(id) = self.vacant.take(|id| pages <= self.segments[id].bitmap.capacity()) {
             return Ok(&self.segments[id]);
@@ -346,11 +380,12 @@ impl<S: Storage> Pages<S> {
         segment: &'a Segment<S::Segment>,
         (resource, base): (S::Segment, Address),
         bytes: u64,
-        zone: Zone,
+        arena: Arena,
+        tenant: Tenant,
     ) -> Claim<'a, S::Segment> {
         let pages = self.geometry.pages(bytes);
         // SAFETY: the caller's promise.
-        unsafe { segment.open(resource, base, pages, zone) };
+        unsafe { segment.open(resource, base, pages, arena, tenant) };
         // What an earlier segment left there would look like the age of this one's pages.
         segment.bitmap.set_used(0..pages, self.last_decay.load(Relaxed));
         self.segment_count.add(1);
@@ -363,7 +398,7 @@ impl<S: Storage> Pages<S> {
 struct Loan<'a, S: Storage> {
     storage: &'a S,
     segment: Option<S::Segment>,
-    backed_bytes: u64,
+    committed_bytes: u64,
     charge: Charge<'a>,
 }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::{chunks::Chunks, map::Pages, run::Place, segment::Claim, trust::Trust};
 use crate::{
-    policy::{DENSE_STEP_PAGES, LOW_TRUST_BYTES},
+    base::settings::{DENSE_STEP_PAGES, LOW_TRUST_BYTES},
     storage::{HugePaging, Storage, sparse},
 };
 
@@ -89,14 +89,14 @@ impl<S: Storage> Pages<S> {
         }
     }
 
-    /// Makes the `rest` of the chunk at `chunk_start` writable, though it stays free and unbacked.
+    /// Makes the `rest` of the chunk at `chunk_start` writable, though it stays free and uncommitted.
     fn run_ahead<'a>(
         &self,
         claim: &Claim<'a, S::Segment>,
         rest: Range<u32>,
         chunk_start: u32,
     ) -> Option<Claim<'a, S::Segment>> {
-        let rest = claim.segment.claim_unbacked(rest)?;
+        let rest = claim.segment.claim_uncommitted(rest)?;
         self.storage.commit(rest.resource(), self.byte_range(&rest.pages)).ok()?;
         if let Some(older) = claim.segment.replace_ahead(Some(chunk_start)) {
             self.take_back_ahead(claim, older);
@@ -104,7 +104,7 @@ impl<S: Storage> Pages<S> {
         Some(rest)
     }
 
-    /// Makes new small pages the zone's probe, unless it has one that can still get a verdict.
+    /// Makes new small pages the arena's probe, unless it has one that can still get a verdict.
     fn offer_probe(&self, claim: &Claim<'_, S::Segment>, small: Range<u64>, chunk_bytes: u64) {
         let (trust, id) = (self.trust(claim), claim.segment.id);
         let probe = trust.probe(id);
@@ -120,7 +120,7 @@ impl<S: Storage> Pages<S> {
         }
     }
 
-    /// Takes the dense start of the zone's probe as evidence, if it is in the claim's segment.
+    /// Takes the dense start of the arena's probe as evidence, if it is in the claim's segment.
     pub(super) fn judge_probe(&self, claim: &Claim<'_, S::Segment>) {
         let (trust, segment) = (self.trust(claim), claim.segment);
         let probe = trust.probe(segment.id);
@@ -188,7 +188,7 @@ impl<S: Storage> Pages<S> {
     }
 
     fn trust<'a>(&'a self, claim: &Claim<'a, S::Segment>) -> &'a Trust {
-        self.trust.get(claim.segment.zone().index()).unwrap_or(&claim.segment.trust)
+        self.trust.get(claim.segment.arena().index()).unwrap_or(&claim.segment.trust)
     }
 
     fn least_probe_bytes(&self) -> u64 {

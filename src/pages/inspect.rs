@@ -9,7 +9,7 @@ use crate::storage::Storage;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PageState {
     Idle,
-    Unbacked,
+    Uncommitted,
 }
 
 /// One segment, as it stood while it was read.
@@ -25,15 +25,20 @@ impl<S: Storage> Pages<S> {
         self.segments.iter().filter_map(|(id, segment)| {
             let (bitmap, pages) = (&segment.bitmap, segment.pages());
             let idle = bitmap.free_runs(0..pages, Want::Idle).map(|run| (run, PageState::Idle));
-            let unbacked = bitmap.stretches(0..pages, false).map(|run| (run, PageState::Unbacked));
-            let free =
-                idle.chain(unbacked).map(|(run, state)| (self.byte_range(&run), state)).collect();
+            let uncommitted =
+                bitmap.stretches(0..pages, false).map(|run| (run, PageState::Uncommitted));
+            let free = idle
+                .chain(uncommitted)
+                .map(|(run, state)| (self.byte_range(&run), state))
+                .collect();
             (pages > 0).then(|| SegmentView { id, bytes: self.geometry.bytes(pages), free })
         })
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        let bitmaps = self.segments.iter().map(|(_, segment)| segment.bitmap.metadata_bytes());
+        let bitmaps = self.segments.iter().map(|(_, segment)| {
+            segment.bitmap.metadata_bytes() + segment.last_tenants.metadata_bytes()
+        });
         self.segments.metadata_bytes()
             + self.shared.metadata_bytes()
             + self.vacant.metadata_bytes()

@@ -12,16 +12,19 @@ use super::{
     budget::Budget,
     geometry::Geometry,
     huge::HugePages,
+    isolation::Scope,
     run::{Address, Place, Run},
-    segment::{Claim, Segment, Zone},
+    segment::{Arena, Claim, Segment},
     summary::{Summary, Want},
     trust::Trust,
 };
 use crate::{
-    error::AllocError,
-    meta::{IdSet, Table},
+    base::{
+        containers::{IdSet, Table},
+        error::AllocError,
+        sync::{AtomicU32, AtomicU64, Gauge},
+    },
     storage::{AsPaging, HostStorage, Paging, Storage, os},
-    sync::{AtomicU32, AtomicU64, Gauge},
 };
 
 /// One pin, above any number of pages: their bitmaps would take 256 GiB. There is room for 2²⁴, so only
@@ -37,9 +40,9 @@ pub(crate) struct Limits {
 }
 
 pub(crate) struct Pages<S: Storage> {
-    pub(crate) geometry: Geometry,
-    pub(crate) limits: Limits,
-    pub(crate) storage: S,
+    pub(super) geometry: Geometry,
+    pub(super) limits: Limits,
+    pub(super) storage: S,
     /// `None` if the CPU cannot reach the memory.
     pub(super) base_of: Option<fn(&S, &S::Segment) -> Address>,
     /// Gives `None` unless the memory is the operating system's.
@@ -49,7 +52,7 @@ pub(crate) struct Pages<S: Storage> {
     /// The segments worth searching: all but the dedicated ones in use. Only a thread that holds
     /// every page of a segment adds or removes it.
     pub(super) shared: IdSet,
-    pub(crate) segment_count: Gauge,
+    pub(super) segment_count: Gauge,
     /// The records with no segment.
     pub(super) vacant: IdSet,
     /// Spares a growing pool a search of every segment. It does not hear of pages that come back from
@@ -57,10 +60,12 @@ pub(crate) struct Pages<S: Storage> {
     pub(super) summary: Summary,
     /// The summary's count of frees at the last decay.
     pub(super) last_decay: AtomicU32,
-    pub(super) trust: [Trust; Zone::COUNT],
-    pub(crate) budget: Budget,
+    pub(super) trust: [Trust; Arena::COUNT],
+    pub(super) budget: Budget,
     /// How often the storage has refused to decommit.
-    pub(crate) failed_decommits: Gauge,
+    pub(super) failed_decommits: Gauge,
+    /// How many tenants there have been beside the root.
+    pub(super) tenants: Gauge,
     /// The pages of all runs that are held, and the pins.
     held: CachePadded<AtomicU64>,
 }
@@ -71,7 +76,7 @@ impl<S: HostStorage<Segment: AsPaging>> Pages<S> {
         let mut pages = Self::new(storage, limits)?;
         pages.base_of = Some(|storage, segment| Address(storage.base(segment).as_ptr()));
         pages.paging_of = AsPaging::paging;
-        pages.commits_zeroed = pages.geometry.lazy && pages.storage.commits_zeroed();
+        pages.commits_zeroed = pages.geometry.commits_on_demand && pages.storage.commits_zeroed();
         Ok(pages)
     }
 }
@@ -96,10 +101,41 @@ impl<S: Storage> Pages<S> {
             trust: std::array::from_fn(|_| Trust::new()),
             budget: Budget::new(max_bytes),
             failed_decommits: Gauge::default(),
+            tenants: Gauge::default(),
             held: CachePadded::new(AtomicU64::new(PIN)),
         })
     }
 
+    #[inline(always)]
+    pub(crate) fn geometry(&self) -> &Geometry {
+        &self.geometry
+    }
+
+    #[inline(always)]
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    #[inline(always)]
+    pub(crate) fn storage(&self) -> &S {
+        &self.storage
+    }
+
+    #[inline(always)]
+    pub(crate) fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
+    pub(crate) fn segment_count(&self) -> u64 {
+        self.segment_count.get()
+    }
+
+    /// How often the storage has refused to decommit.
+    pub(crate) fn failed_decommits(&self) -> u64 {
+        self.failed_decommits.get()
+    }
+
+    #[inline(always)]
     pub(crate) fn is_on_host(&self) -> bool {
         self.base_of.is_some()
     }
@@ -121,7 +157,7 @@ impl<S: Storage> Pages<S> {
 
     /// The limit on the address space that lazy segments take up, if there is one.
     pub(crate) fn address_limit(&self) -> Option<u64> {
-        (self.is_on_host() && self.geometry.lazy).then(os::address_limit)?
+        (self.is_on_host() && self.geometry.commits_on_demand).then(os::address_limit)?
     }
 
     /// Makes a run idle.
@@ -198,27 +234,28 @@ impl<S: Storage> Pages<S> {
         self.shared.iter().map(|id| &self.segments[id])
     }
 
-    /// Claims the lowest wanted pages in one of `zones`, outside the segments in `avoid`.
+    /// Claims the lowest wanted pages in one of `arenas`, within `scope`.
     pub(super) fn claim(
         &self,
-        (want, pages): (Want, u32),
-        zones: &dyn Fn(Zone) -> bool,
-        avoid: &[u32],
+        want: Want,
+        pages: u32,
+        arenas: &dyn Fn(Arena) -> bool,
+        scope: Scope<'_>,
     ) -> Option<Claim<'_, S::Segment>> {
-        let is_kept_whole = |segment: &Segment<_>| {
-            segment.zone() == Zone::DEDICATED
-                && self.is_most_of_the_budget(self.geometry.bytes(segment.pages()))
-        };
-        let suits =
-            |it: &&Segment<_>| zones(it.zone()) && !avoid.contains(&it.id) && !is_kept_whole(it);
-        self.shared_segments().filter(suits).find_map(|segment| {
-            let claim = || Some(Claim { segment, pages: segment.bitmap.claim_first(want, pages)? });
-            // Between the search and the claim, another thread may have released the pages.
-            std::iter::from_fn(claim).find(|claim| want == Want::Free || claim.is_backed())
-        })
+        for segment in self.shared_segments() {
+            while arenas(segment.arena()) && self.suits(segment.id, scope) {
+                let Some(pages) = segment.bitmap.claim_first(want, pages) else { break };
+                let claim = Claim { segment, pages };
+                // Since the search, the pages may have been released, or the whole segment replaced.
+                if (want == Want::Free || claim.is_committed()) && self.suits(segment.id, scope) {
+                    return Some(claim);
+                }
+            }
+        }
+        None
     }
 
-    /// Turns a claim on backed pages into a run.
+    /// Turns a claim on committed pages into a run.
     #[allow(unsafe_code)]
     pub(super) fn issue(&self, claim: Claim<'_, S::Segment>) -> Run {
         let claim = ManuallyDrop::new(claim);

@@ -1,7 +1,7 @@
 //! The map of the pages that no thread holds, in segments, under a byte budget.
 //!
 //! A page is *taken* (part of a [`Run`] that somebody holds), *idle* (free, with memory behind
-//! it), unbacked or retired. Reserved bytes are the taken and the idle. Heaps and slabs get their pages
+//! it), uncommitted or retired. Reserved bytes are the taken and the idle. Heaps and slabs get their pages
 //! here, the lowest that will do, and leave here what others should have.
 
 mod bitmap;
@@ -12,13 +12,15 @@ mod geometry;
 mod grow;
 mod huge;
 mod inspect;
+mod isolation;
 mod map;
 mod release;
+mod relocate;
 mod retire;
 mod run;
 mod segment;
-pub(crate) mod streams;
 mod summary;
+mod tenants;
 mod trust;
 
 pub use self::huge::HugePages;
@@ -26,7 +28,10 @@ pub(crate) use self::{
     geometry::Geometry,
     grow::{Grant, Refusal, Source},
     inspect::{PageState, SegmentView},
+    isolation::Scope,
     map::{Limits, Pages},
+    relocate::Move,
     run::{Address, Place, Run},
-    segment::Zone,
+    segment::Arena,
+    tenants::Tenant,
 };

@@ -11,10 +11,12 @@ use super::{
     summary::Want,
 };
 use crate::{
-    meta::least_age,
-    policy::{HOLE_BYTES, decommit_step_bytes},
+    base::{
+        containers::least_age,
+        settings::{HOLE_BYTES, decommit_step_bytes},
+        sync::catch_panic,
+    },
     storage::Storage,
-    sync::catch_panic,
 };
 
 impl<S: Storage> Pages<S> {
@@ -68,7 +70,7 @@ impl<S: Storage> Pages<S> {
     fn release_up_to(&self, bytes: u64, age: Age) -> u64 {
         let mut released = 0;
         for segment in self.shared_segments() {
-            if self.geometry.lazy && released < bytes {
+            if self.geometry.commits_on_demand && released < bytes {
                 released += self.decommit_up_to(segment, bytes - released, age);
             }
             if released >= bytes {
@@ -119,11 +121,11 @@ impl<S: Storage> Pages<S> {
     #[allow(unsafe_code)]
     pub(super) unsafe fn close(&self, segment: &Segment<S::Segment>) -> u64 {
         // SAFETY: the caller's promise.
-        let Some((resource, backed)) = (unsafe { segment.close() }) else { return 0 };
+        let Some((resource, committed)) = (unsafe { segment.close() }) else { return 0 };
         self.shared.remove(segment.id);
         self.vacant.insert(segment.id);
         self.segment_count.add(u64::MAX);
-        let bytes = self.geometry.bytes(backed);
+        let bytes = self.geometry.bytes(committed);
         let _refund = self.budget.reopen(bytes);
         self.storage.release(resource);
         bytes

@@ -11,8 +11,9 @@ use super::{
     grow::Refusal,
     map::Pages,
     run::{Place, Run},
-    segment::{Claim, Segment, Zone},
+    segment::{Arena, Claim, Segment},
     summary::Want,
+    tenants::Tenant,
 };
 use crate::storage::Storage;
 
@@ -24,7 +25,7 @@ impl<S: Storage> Pages<S> {
         segments.filter_map(|segment| self.unmap_free_in(segment, least_pages)).count() > 0
     }
 
-    /// Returns the backed bytes among what went, if anything did.
+    /// Returns the committed bytes among what went, if anything did.
     pub(super) fn unmap_free_in(
         &self,
         segment: &Segment<S::Segment>,
@@ -44,7 +45,7 @@ impl<S: Storage> Pages<S> {
             .reduce(|a, b| a + b)
     }
 
-    /// Retires a claim whose addresses are gone, and returns the bytes of it that were backed.
+    /// Retires a claim whose addresses are gone, and returns the bytes of it that were committed.
     pub(super) fn retire(&self, claim: Claim<'_, S::Segment>) -> u64 {
         let bytes = self.retire_without_refund(claim);
         self.budget.refund(bytes);
@@ -56,13 +57,13 @@ impl<S: Storage> Pages<S> {
         self.drop_probe(&claim);
         let claim = ManuallyDrop::new(claim);
         let (segment, pages) = (claim.segment, claim.pages.clone());
-        let backed = segment.bitmap.backed_pages(pages.clone());
-        segment.bitmap.set_backed(pages.clone(), false);
+        let committed = segment.bitmap.committed_pages(pages.clone());
+        segment.bitmap.set_committed(pages.clone(), false);
         if segment.retire(pages.len() as u32) {
             // SAFETY: every page is retired, and only one thread is told so.
             unsafe { self.close(segment) };
         }
-        self.geometry.bytes(backed)
+        self.geometry.bytes(committed)
     }
 
     /// Has `mover` move the `old_bytes` at `place` to a new segment of `segment_bytes`, of which the
@@ -79,7 +80,7 @@ impl<S: Storage> Pages<S> {
         mover: impl FnOnce(&S::Segment, Range<u64>) -> Option<S::Segment>,
     ) -> Result<Run, Refusal> {
         let mut charge = self.charge(bytes - old_bytes)?;
-        let record = self.vacant_record(segment_bytes)?;
+        let record = self.vacant_record(segment_bytes, bytes)?;
         // SAFETY: the caller's promise.
         let old = unsafe { self.segment(place) };
         let Some(resource) = mover(old, place.offset()..place.offset() + old_bytes) else {
@@ -89,10 +90,11 @@ impl<S: Storage> Pages<S> {
         charge.keep(bytes - old_bytes);
         let base = self.base(&resource);
         // SAFETY: the record is vacant, and this thread's.
-        let mut claim =
-            unsafe { self.open(record, (resource, base), segment_bytes, Zone::DEDICATED) };
+        let mut claim = unsafe {
+            self.open(record, (resource, base), segment_bytes, Arena::DEDICATED, Tenant::ROOT)
+        };
         claim.keep_first(self.geometry.pages(bytes));
-        claim.segment.bitmap.set_backed(claim.pages.clone(), true);
+        claim.segment.bitmap.set_committed(claim.pages.clone(), true);
         Ok(self.issue(claim))
     }
 

@@ -9,53 +9,64 @@
 
 use std::{
     mem::ManuallyDrop,
+    num::NonZeroU64,
     ops::Range,
-    sync::atomic::Ordering::{AcqRel, Relaxed},
+    sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
 
-use super::{bitmap::Bitmap, run::Address, summary::Want, trust::Trust};
-use crate::{
+use super::{
+    bitmap::Bitmap,
+    run::Address,
+    summary::Want,
+    tenants::{LastTenants, Tenant},
+    trust::Trust,
+};
+use crate::base::{
     error::AllocError,
-    policy::ZONES,
+    settings::ARENAS,
     sync::{AtomicPtr, AtomicU32, AtomicU64, UnsafeCell},
 };
 
-/// Whom a segment was made for. Each zone grows in segments of its own, so that its free pages lie
+/// Whom a segment was made for. Each arena grows in segments of its own, so that its free pages lie
 /// side by side. Among large runs, every long-lived slab would split the free space in two.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Zone(u32);
+pub(crate) struct Arena(u32);
 
-impl Zone {
-    pub(crate) const SLABS: Self = Self(ZONES);
-    pub(super) const DEDICATED: Self = Self(ZONES + 1);
+impl Arena {
+    pub(crate) const SLABS: Self = Self(ARENAS);
+    pub(super) const DEDICATED: Self = Self(ARENAS + 1);
 
     /// Without the dedicated.
-    pub(super) const COUNT: usize = ZONES as usize + 1;
+    pub(super) const COUNT: usize = ARENAS as usize + 1;
 
     pub(super) fn index(self) -> usize {
         self.0 as usize
     }
 
-    /// The zone for the runs of the thread with this number.
+    /// The arena for the runs of the thread with this number.
     pub(crate) fn of_thread(number: u32) -> Self {
-        Self(number % ZONES)
+        Self(number % ARENAS)
     }
 }
 
 pub(super) struct Segment<T> {
     pub(super) bitmap: Bitmap,
     pub(super) id: u32,
-    zone: AtomicU32,
+    arena: AtomicU32,
     /// Zero while there is no resource.
     pages: AtomicU32,
     retired_pages: AtomicU32,
     /// The first page of the chunk that has run ahead. It only steers.
     ahead: AtomicU32,
     /// In a dedicated segment, which holds a buffer that grows. Buffers side by side would take turns at
-    /// one probe for their zone, and none would get a verdict.
+    /// one probe for their arena, and none would get a verdict.
     pub(super) trust: Trust,
-    /// The stream whose unsubmitted commands may name the free pages, or zero.
-    pub(super) stream: AtomicU64,
+    /// The user that has reserved the segment, or zero.
+    pub(super) reserved_by: AtomicU64,
+    /// Outside host memory, the only tenant that the segment serves.
+    tenant: AtomicU64,
+    /// In host memory, who had each page last.
+    pub(super) last_tenants: LastTenants,
     base: AtomicPtr<u8>,
     resource: UnsafeCell<Option<T>>,
 }
@@ -74,7 +85,7 @@ impl<T> Claim<'_, T> {
         unsafe { self.segment.resource() }
     }
 
-    pub(super) fn is_backed(&self) -> bool {
+    pub(super) fn is_committed(&self) -> bool {
         self.segment.bitmap.stretches(self.pages.clone(), false).next().is_none()
     }
 
@@ -107,12 +118,14 @@ impl<T> Segment<T> {
             // Few distinct sizes, so that few records are ever needed.
             bitmap: Bitmap::new(pages.next_power_of_two())?,
             id,
-            zone: AtomicU32::new(Zone::DEDICATED.0),
+            arena: AtomicU32::new(Arena::DEDICATED.0),
             pages: AtomicU32::new(0),
             retired_pages: AtomicU32::new(0),
             ahead: AtomicU32::new(NO_PAGE),
             trust: Trust::new(),
-            stream: AtomicU64::new(0),
+            reserved_by: AtomicU64::new(0),
+            tenant: AtomicU64::new(Tenant::NOBODY.0),
+            last_tenants: LastTenants::new(pages.next_power_of_two().max(64))?,
             base: AtomicPtr::new(Address::NONE.0),
             resource: UnsafeCell::new(None),
         })
@@ -128,8 +141,27 @@ impl<T> Segment<T> {
         Address(self.base.load(Relaxed))
     }
 
-    pub(super) fn zone(&self) -> Zone {
-        Zone(self.zone.load(Relaxed))
+    pub(super) fn arena(&self) -> Arena {
+        Arena(self.arena.load(Relaxed))
+    }
+
+    /// Exact for a thread that holds a page.
+    pub(super) fn tenant(&self) -> Tenant {
+        Tenant(self.tenant.load(Relaxed))
+    }
+
+    /// Leaves the segment to nobody, if it serves `tenant`.
+    pub(super) fn abandon(&self, tenant: Tenant) {
+        _ = self.tenant.compare_exchange(tenant.0, Tenant::NOBODY.0, Relaxed, Relaxed);
+    }
+
+    pub(super) fn reserved_by(&self) -> Option<NonZeroU64> {
+        // Acquire: pairs with `unreserve`, so the last user's work comes before the next one's.
+        NonZeroU64::new(self.reserved_by.load(Acquire))
+    }
+
+    pub(super) fn unreserve(&self) {
+        self.reserved_by.store(0, Release);
     }
 
     pub(super) fn retired_pages(&self) -> u32 {
@@ -157,10 +189,10 @@ impl<T> Segment<T> {
             .then(|| Claim { segment: self, pages })
     }
 
-    /// The same, if none of them is backed.
-    pub(super) fn claim_unbacked(&self, pages: Range<u32>) -> Option<Claim<'_, T>> {
-        let is_unbacked = || self.bitmap.backed_pages(pages.clone()) == 0;
-        is_unbacked().then(|| self.claim(pages.clone()))?.filter(|_| is_unbacked())
+    /// The same, if none of them is committed.
+    pub(super) fn claim_uncommitted(&self, pages: Range<u32>) -> Option<Claim<'_, T>> {
+        let is_uncommitted = || self.bitmap.committed_pages(pages.clone()) == 0;
+        is_uncommitted().then(|| self.claim(pages.clone()))?.filter(|_| is_uncommitted())
     }
 
     /// Installs a resource. The caller keeps every page.
@@ -168,47 +200,55 @@ impl<T> Segment<T> {
     /// # Safety
     ///
     /// The caller made this record or took it as vacant, and has not opened it since.
-    pub(super) unsafe fn open(&self, resource: T, base: Address, pages: u32, zone: Zone) {
+    pub(super) unsafe fn open(
+        &self,
+        resource: T,
+        base: Address,
+        pages: u32,
+        arena: Arena,
+        tenant: Tenant,
+    ) {
         // SAFETY: the caller holds every page.
         self.resource.with_mut(|slot| unsafe { *slot = Some(resource) });
         self.trust.reset();
+        self.tenant.store(tenant.0, Relaxed);
         self.base.store(base.0, Relaxed);
-        self.zone.store(zone.0, Relaxed);
+        self.arena.store(arena.0, Relaxed);
         self.pages.store(pages, Relaxed);
     }
 
-    /// Takes every page, if all are free, their number is within `sizes`, and no stream has the segment.
+    /// Takes every page, if all are free, their number is within `sizes`, and nobody has reserved the segment.
     pub(super) fn claim_all(&self, sizes: Range<u32>) -> Option<u32> {
         let pages = self.pages();
         // Looking first spares live segments a claim that would be rolled back.
         let all_free = || self.bitmap.free_runs(0..pages, Want::Free).next() == Some(0..pages);
-        let is_unused = || all_free() && self.stream().is_none();
+        let is_unused = || all_free() && self.reserved_by().is_none();
         if !(sizes.contains(&pages) && is_unused() && self.bitmap.claim(0..pages)) {
             return None;
         }
-        // The record may have passed to a larger segment since `pages` was read, or a stream have come.
-        if self.pages() != pages || self.stream().is_some() {
+        // The record may have passed to a larger segment since `pages` was read, or been reserved.
+        if self.pages() != pages || self.reserved_by().is_some() {
             self.bitmap.free(0..pages);
             return None;
         }
         Some(pages)
     }
 
-    /// Takes the resource out, with the number of its backed pages.
+    /// Takes the resource out, with the number of its committed pages.
     ///
     /// # Safety
     ///
     /// The caller holds every page.
     pub(super) unsafe fn close(&self) -> Option<(T, u32)> {
         let pages = 0..self.pages();
-        let backed = self.bitmap.backed_pages(pages.clone());
-        self.bitmap.set_backed(pages, false);
+        let committed = self.bitmap.committed_pages(pages.clone());
+        self.bitmap.set_committed(pages, false);
         self.pages.store(0, Relaxed);
         self.retired_pages.store(0, Relaxed);
         self.ahead.store(NO_PAGE, Relaxed);
         // SAFETY: the caller holds every page.
         let resource = self.resource.with_mut(|slot| unsafe { (*slot).take() });
-        Some((resource?, backed))
+        Some((resource?, committed))
     }
 
     /// # Safety

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::sync::{AtomicU32, AtomicU64};
+use crate::base::sync::{AtomicU32, AtomicU64};
 
 /// Which pages a search is after.
 #[derive(Clone, Copy, PartialEq, Eq)]

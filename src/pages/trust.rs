@@ -1,17 +1,17 @@
-//! How many huge pages a zone has earned.
+//! How many huge pages an arena has earned.
 //!
 //! One byte written makes all of a huge page resident, so only small pages can show whether a program
-//! writes what it asks for. Some of a zone's new memory stays in small pages, as its *probe*. A probe
+//! writes what it asks for. Some of an arena's new memory stays in small pages, as its *probe*. A probe
 //! that turns out dense vouches for the huge pages given before it, and earns more. Those that no probe
-//! vouches for are taken as wasted, and count against the zone's allowance.
+//! vouches for are taken as wasted, and count against the arena's allowance.
 //!
-//! These numbers only steer, so threads that share a zone need not agree on them.
+//! These numbers only steer, so threads that share an arena need not agree on them.
 
 use std::ops::Range;
 
 use super::run::Place;
-use crate::{
-    policy::{DENSE_BYTES_TO_TRUST, most_on_trust},
+use crate::base::{
+    settings::{DENSE_BYTES_TO_TRUST, most_on_trust},
     sync::Gauge,
 };
 
@@ -40,7 +40,7 @@ impl Trust {
         self.found_sparse();
     }
 
-    /// The bytes of huge pages that the zone may have now.
+    /// The bytes of huge pages that the arena may have now.
     pub(super) fn credit(&self) -> u64 {
         self.is_earned.get() * self.allowance.get()
     }

@@ -10,7 +10,7 @@ use super::{
     sparse,
     traits::{HostStorage, Storage},
 };
-use crate::{error::StorageError, policy::BLOCK_BYTES, sanitizer};
+use crate::base::{error::StorageError, sanitizer, settings::BLOCK_BYTES};
 
 type AnySegment = Box<dyn Any + Send + Sync>;
 type SystemSegment = <SystemStorage as Storage>::Segment;

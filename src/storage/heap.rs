@@ -5,39 +5,39 @@
 use std::{ops::Range, ptr::NonNull};
 
 use super::{
-    arena::Arena,
     paging::AsPaging,
     traits::{HostStorage, Storage},
+    zeroed_bytes::ZeroedBytes,
 };
-use crate::error::{StorageError, StorageErrorKind};
+use crate::base::error::{StorageError, StorageErrorKind};
 
 /// An eager storage whose segments are heap allocations.
 pub(crate) struct HeapStorage;
 
-impl AsPaging for Arena {}
+impl AsPaging for ZeroedBytes {}
 
 impl Storage for HeapStorage {
-    type Segment = Arena;
+    type Segment = ZeroedBytes;
     type Resource<'a> = ();
 
     fn alignment(&self) -> u64 {
         64
     }
 
-    fn allocate(&self, bytes: u64) -> Result<Arena, StorageError> {
-        Arena::new(bytes, self.alignment()).map_err(|_| {
+    fn allocate(&self, bytes: u64) -> Result<ZeroedBytes, StorageError> {
+        ZeroedBytes::new(bytes, self.alignment()).map_err(|_| {
             StorageError::fixed(StorageErrorKind::OutOfMemory, "the heap is exhausted")
         })
     }
 
-    fn release(&self, _segment: Arena) {}
+    fn release(&self, _segment: ZeroedBytes) {}
 
-    fn resource(&self, _: &Arena, _: Range<u64>) {}
+    fn resource(&self, _: &ZeroedBytes, _: Range<u64>) {}
 }
 
 // SAFETY: an arena is zeroed, aligned as asked, and lives until it is released.
 unsafe impl HostStorage for HeapStorage {
-    fn base(&self, segment: &Arena) -> NonNull<u8> {
+    fn base(&self, segment: &ZeroedBytes) -> NonNull<u8> {
         segment.start()
     }
 }

@@ -1,6 +1,5 @@
 //! Where a pool's memory comes from.
 
-mod arena;
 #[cfg(feature = "std")]
 mod erased;
 #[cfg(all(feature = "std", any(loom, not(any(unix, windows)))))]
@@ -15,8 +14,8 @@ pub(crate) mod sparse;
 mod traits;
 #[cfg(all(feature = "std", not(loom), any(unix, windows)))]
 mod virtual_memory;
+mod zeroed_bytes;
 
-pub(crate) use arena::Arena;
 #[cfg(feature = "std")]
 pub(crate) use erased::AnyHost;
 #[cfg(all(feature = "std", any(loom, not(any(unix, windows)))))]
@@ -27,8 +26,9 @@ pub(crate) use paging::{AsPaging, HugePaging, Paging, Released};
 pub use traits::{HostStorage, Storage};
 #[cfg(all(feature = "std", not(loom), any(unix, windows)))]
 pub(crate) use virtual_memory::VirtualMemory as SystemStorage;
+pub(crate) use zeroed_bytes::ZeroedBytes;
 
-use crate::error::AllocError;
+use crate::base::error::AllocError;
 
 /// The finest alignment of any block, which is also the finest that wgpu allows.
 const MIN_ALIGNMENT: u64 = 32;

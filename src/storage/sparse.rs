@@ -12,9 +12,9 @@ use std::{
 };
 
 use super::{os, paging::Released};
-use crate::{
+use crate::base::{
     error::{StorageError, StorageErrorKind},
-    policy::{DENSE_STEP_PAGES, HUGE_VECTOR_BYTES, MOVE_STEP_BYTES},
+    settings::{DENSE_STEP_PAGES, HUGE_VECTOR_BYTES, MOVE_STEP_BYTES},
 };
 
 pub(crate) const LOST: StorageError =

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, ptr::NonNull};
 
-use crate::error::{StorageError, StorageErrorKind};
+use crate::base::error::{StorageError, StorageErrorKind};
 
 /// A source of large segments of memory, which a pool cuts up by offset.
 ///

@@ -9,7 +9,7 @@ use super::{
     paging::{AsPaging, Paging},
     traits::{HostStorage, Storage},
 };
-use crate::error::{StorageError, StorageErrorKind};
+use crate::base::error::{StorageError, StorageErrorKind};
 
 /// A lazy storage whose segments are reservations of address space.
 pub(crate) struct VirtualMemory;

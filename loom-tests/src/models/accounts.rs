@@ -10,10 +10,10 @@ use std::{
 use super::{Flag, Payload, check, race};
 use crate::{
     account::{AccountId, Accounts, Debit, Terms},
-    heap::RunShape,
+    base::sync::AtomicBool,
+    front_end::RunShape,
     pages::Address,
-    shard::{Shards, Template},
-    sync::AtomicBool,
+    threads::{Shards, Template},
 };
 
 const CAP: u64 = 10;

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{Payload, check, race};
-use crate::{meta::IdSet, sync::atomics};
+use crate::base::{containers::IdSet, sync::atomics};
 
 /// A set with a payload for each id, which belongs to whoever has the id out of the set.
 fn set_of(members: &[u32]) -> Rc<(IdSet, [Payload; 6])> {

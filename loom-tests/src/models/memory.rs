@@ -11,9 +11,9 @@ use std::{
 
 use super::Payload;
 use crate::{
-    error::StorageError,
+    base::error::StorageError,
     pages::Limits,
-    storage::{Arena, AsPaging, HostStorage, HugePaging, Paging, Released, Storage},
+    storage::{AsPaging, HostStorage, HugePaging, Paging, Released, Storage, ZeroedBytes},
 };
 
 pub(super) const PAGE: u64 = 128;
@@ -35,7 +35,7 @@ struct State {
 }
 
 pub(super) struct Segment {
-    arena: Arena,
+    arena: ZeroedBytes,
     payloads: Vec<Payload>,
     committed: Vec<Cell<bool>>,
     unmapped: Vec<Cell<bool>>,
@@ -135,7 +135,7 @@ impl Storage for Memory {
 
     fn allocate(&self, bytes: u64) -> Result<Handle, StorageError> {
         let segment = Rc::new(Segment {
-            arena: Arena::new(bytes, PAGE).unwrap(),
+            arena: ZeroedBytes::new(bytes, PAGE).unwrap(),
             payloads: units(0..bytes).map(|_| Payload::new()).collect(),
             committed: units(0..bytes).map(|_| Cell::new(false)).collect(),
             unmapped: units(0..bytes).map(|_| Cell::new(false)).collect(),

@@ -27,7 +27,7 @@ use std::{
 
 use loom::thread::JoinHandle;
 
-use crate::sync::{
+use crate::base::sync::{
     UnsafeCell, atomics, globals, locals,
     membarrier::{self, System},
 };

@@ -8,7 +8,7 @@ use super::{
     race,
 };
 use crate::{
-    pages::{Pages, Run, Source, Zone},
+    pages::{Arena, Pages, Run, Scope, Source, Tenant},
     storage::{Paging, Storage},
 };
 
@@ -28,7 +28,7 @@ impl Heap {
     }
 
     fn own(&self, run: Run) -> Run {
-        self.0.storage.set_owned(run.address().0, run.bytes(), true);
+        self.0.storage().set_owned(run.address().0, run.bytes(), true);
         run
     }
 
@@ -41,11 +41,23 @@ impl Heap {
     }
 
     fn take_from(&self, pages: u64, source: Source, avoid: &[u32]) -> Option<Run> {
-        Some(self.own(self.0.take(pages * PAGE, (Zone::of_thread(0), avoid), source).ok()?.memory))
+        Some(
+            self.own(
+                self.0
+                    .take(
+                        pages * PAGE,
+                        Arena::of_thread(0),
+                        Scope { tenant: Tenant::ROOT, avoid },
+                        source,
+                    )
+                    .ok()?
+                    .memory,
+            ),
+        )
     }
 
     fn free(&self, run: Run) {
-        self.0.storage.set_owned(run.address().0, run.bytes(), false);
+        self.0.storage().set_owned(run.address().0, run.bytes(), false);
         self.0.give_back(run);
     }
 
@@ -55,9 +67,12 @@ impl Heap {
 
     fn assert_balanced(&self) {
         let Self(pages) = self;
-        assert_eq!((pages.taken_bytes(), pages.budget.reserved()), (0, pages.storage.held_bytes()));
+        assert_eq!(
+            (pages.taken_bytes(), pages.budget().reserved()),
+            (0, pages.storage().held_bytes())
+        );
         pages.trim();
-        assert_eq!((pages.budget.reserved(), pages.storage.segments()), (0, 0));
+        assert_eq!((pages.budget().reserved(), pages.storage().segments()), (0, 0));
     }
 }
 
@@ -158,7 +173,12 @@ fn a_record_passes_to_a_larger_segment_under_a_paused_trim() {
     check(3, || {
         let heap = Heap::new(false, 4, 64);
         let dedicated = |heap: &Heap, pages| {
-            heap.own(heap.0.take_segment(pages * PAGE, Source::New).unwrap().memory)
+            heap.own(
+                heap.0
+                    .take_segment(pages * PAGE, pages * PAGE * 5 / 4, Tenant::ROOT, Source::New)
+                    .unwrap()
+                    .memory,
+            )
         };
         heap.free(dedicated(&heap, 2));
         let kept = race(&heap, 2, move |heap, index| match index {
@@ -192,7 +212,7 @@ fn an_extension_races_a_claim_or_a_trim() {
                 0 if trims => _ = heap.0.trim(),
                 0 => heap.cycle(4),
                 _ => {
-                    let more = heap.0.take_at(end, 2 * PAGE, Source::Idle);
+                    let more = heap.0.take_at(end, 2 * PAGE, Scope::of(Tenant::ROOT), Source::Idle);
                     more.into_iter().for_each(|more| heap.free(heap.own(more.memory)));
                 }
             });
@@ -208,7 +228,9 @@ fn a_dedicated_segment_changes_hands() {
     check(3, || {
         let heap = Heap::new(false, 4, 64);
         let cycle = |heap: &Heap| {
-            heap.free(heap.own(heap.0.take_segment(2 * PAGE, Source::New).unwrap().memory))
+            heap.free(heap.own(
+                heap.0.take_segment(2 * PAGE, 2 * PAGE, Tenant::ROOT, Source::New).unwrap().memory,
+            ))
         };
         cycle(&heap);
         race(&heap, 2, move |heap, index| match index {
@@ -259,7 +281,7 @@ fn moving_a_run_to_a_new_segment_races_a_trim() {
                 heap.0.trim();
                 return;
             };
-            let memory = &heap.0.storage;
+            let memory = &heap.0.storage();
             memory.set_owned(old.address().0, old.bytes(), false);
             let mover = |segment: &Handle, range| {
                 // SAFETY: the mock only keeps accounts.

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     api::pool::Pool,
-    sync::{Timer, locals, membarrier::System},
+    base::sync::{Timer, locals, membarrier::System},
 };
 
 #[test]

@@ -15,9 +15,8 @@ use super::{
 };
 use crate::{
     api::{pool::Pool, quota::Quota},
-    error::AllocError,
-    recording::Recording,
-    sync::atomics,
+    base::{error::AllocError, sync::atomics},
+    pool::recording::Recording,
 };
 
 impl User {

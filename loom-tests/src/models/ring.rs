@@ -4,8 +4,8 @@ use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
 
 use super::{Payload, check, race};
 use crate::{
-    api::block_pool::BlockPool,
-    slab::{Claimed, FreeBlocks, Ring},
+    block_pool::BlockPool,
+    block_pool::{Claimed, FreeBlocks, Ring},
 };
 
 struct Blocks {

@@ -8,7 +8,7 @@ use super::{
     race, spawn,
     user::{BLOCK, RUN, User},
 };
-use crate::{api::pool::Pool, sync::atomics};
+use crate::{api::pool::Pool, base::sync::atomics};
 
 fn capped(pages: u64) -> User {
     User::with(Pool::builder().max_idle_bytes(pages * PAGE), 36)

@@ -11,8 +11,8 @@ use super::{
     race,
 };
 use crate::{
+    front_end::{Block, SizeClasses, Slabs},
     pages::{Address, Pages, Place, Run},
-    slab::{Block, SizeClasses, Slabs},
 };
 
 const BLOCK: u64 = PAGE / 2;
@@ -30,7 +30,7 @@ struct Class {
 impl Class {
     fn new() -> Rc<Self> {
         let memory = Memory::new(true, 4, 64);
-        let geometry = Pages::new(memory.clone(), memory.limits()).unwrap().geometry;
+        let geometry = *Pages::new(memory.clone(), memory.limits()).unwrap().geometry();
         Rc::new(Self {
             slabs: Slabs::new(SizeClasses::new(&geometry, false)).unwrap(),
             payloads: std::array::from_fn(|_| Payload::new()),

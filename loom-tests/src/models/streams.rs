@@ -7,12 +7,9 @@ use super::{
     user::RUN,
 };
 use crate::{
-    api::{
-        builder::PoolBuilder,
-        offset_pool::OffsetPool,
-        stream::{Stream, new_stream_id},
-    },
-    engine::Placement,
+    api::{builder::PoolBuilder, offset_pool::OffsetPool},
+    pool::Placement,
+    stream::{Stream, allocate, new_stream_id},
 };
 
 /// With no idle memory allowed, what is freed goes straight to the page map, where all threads look.
@@ -49,7 +46,7 @@ fn beside_a_stream(upsets: usize, other: fn(&Memory, &OffsetPool<Memory>)) {
 #[test]
 fn an_upload_gets_none_of_it() {
     beside_a_stream(1, |memory, pool| {
-        let allocation = pool.allocate_for(None, RUN, Placement::Apart(&[])).unwrap();
+        let allocation = allocate(pool, None, RUN, Placement::Apart(&[])).unwrap();
         touch(memory, allocation.resource().unwrap());
     });
 }
@@ -57,7 +54,7 @@ fn an_upload_gets_none_of_it() {
 #[test]
 fn a_dedicated_segment_is_none_of_it() {
     beside_a_stream(1, |memory, pool| {
-        let allocation = pool.allocate_for(None, RUN, Placement::Dedicated).unwrap();
+        let allocation = allocate(pool, None, RUN, Placement::Dedicated).unwrap();
         touch(memory, allocation.resource().unwrap());
     });
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{check, race};
-use crate::{meta::Table, sync::UnsafeCell};
+use crate::base::{containers::Table, sync::UnsafeCell};
 
 #[test]
 #[allow(unsafe_code)]

@@ -3,7 +3,7 @@
 use super::memory::{Memory, PAGE};
 use crate::{
     api::{buffer::Buffer, builder::PoolBuilder, pool::Pool},
-    sync::{atomics, membarrier::System},
+    base::sync::{atomics, membarrier::System},
 };
 
 pub(super) const BLOCK: u64 = 64;

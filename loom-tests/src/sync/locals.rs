@@ -34,9 +34,9 @@ pub(crate) fn destroy() {
 
 macro_rules! model_local {
     ($($(#[$attribute:meta])* static $name:ident: $type:ty = const $value:block;)*) => {$(
-        static $name: $crate::sync::locals::Key<$type> = {
-            loom::thread_local!(static SLOT: $crate::sync::locals::Slot<$type> = $name.fill($value));
-            $crate::sync::locals::Key(&SLOT)
+        static $name: $crate::base::sync::locals::Key<$type> = {
+            loom::thread_local!(static SLOT: $crate::base::sync::locals::Slot<$type> = $name.fill($value));
+            $crate::base::sync::locals::Key(&SLOT)
         };
     )*};
 }

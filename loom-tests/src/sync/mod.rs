@@ -1,7 +1,7 @@
 //! The twin of the shipped `sync` module.
 
 pub(crate) mod atomics;
-#[path = "../../../src/sync/gauge.rs"]
+#[path = "../../../src/base/sync/gauge.rs"]
 mod gauge;
 pub(crate) mod globals;
 pub(crate) mod locals;
@@ -117,8 +117,8 @@ impl<T> AtomicCell<T> {
 
 macro_rules! global {
     (static $name:ident: $type:ty = $value:expr) => {
-        static $name: $crate::sync::globals::Global<$type> =
-            $crate::sync::globals::Global(|| $value);
+        static $name: $crate::base::sync::globals::Global<$type> =
+            $crate::base::sync::globals::Global(|| $value);
     };
 }
 pub(crate) use global;

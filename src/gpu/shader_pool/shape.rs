@@ -1,6 +1,6 @@
 //! Where the parts of a shader pool lie in its buffer, and the WGSL that agrees. It needs no wgpu.
 
-use crate::{error::AllocError, slab::BlockLayout};
+use crate::{base::error::AllocError, block_pool::BlockLayout};
 
 /// The counters at the start of the buffer.
 pub(super) const HEADER_WORDS: usize = 5;

@@ -15,7 +15,7 @@ use portable_atomic::AtomicU8;
 
 use super::{Mapping, address_limit, page_bytes, replace};
 use crate::{
-    policy::LEAD_BYTES,
+    base::settings::LEAD_BYTES,
     storage::paging::{HugePaging, Released},
 };
 

@@ -15,10 +15,12 @@ use std::{
 use libc::{MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE};
 
 use crate::{
-    error::{StorageError, StorageErrorKind},
-    sanitizer,
+    base::{
+        error::{StorageError, StorageErrorKind},
+        sanitizer,
+        sync::AtomicBool,
+    },
     storage::paging::{HugePaging, Paging, Released},
-    sync::AtomicBool,
 };
 
 const WRITABLE: c_int = PROT_READ | PROT_WRITE;

@@ -19,7 +19,7 @@ use windows_sys::Win32::{
 };
 
 use crate::{
-    error::{StorageError, StorageErrorKind},
+    base::error::{StorageError, StorageErrorKind},
     storage::paging::{HugePaging, Paging, Released},
 };
 

@@ -8,7 +8,7 @@ use naga::{
     Statement, TypeInner,
 };
 
-use crate::sync::{AtomicU32, UnsafeCell};
+use crate::base::sync::{AtomicU32, UnsafeCell};
 
 /// A word of the buffer. loom fails a race on one that is not atomic.
 enum Word {

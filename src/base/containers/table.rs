@@ -1,0 +1,84 @@
+//! A list that only grows. Its entries never move, so a paused thread can keep a reference.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{array::Array, once_box::OnceBox};
+use crate::base::{error::AllocError, sync::AtomicU32};
+
+const FIRST_CHUNK: u32 = if cfg!(loom) { 2 } else { 16 };
+const CHUNKS: usize = if cfg!(loom) { 3 } else { 27 };
+
+pub(crate) struct Table<T> {
+    /// Chunk `n` has `FIRST_CHUNK << n` entries.
+    chunks: [OnceBox<Array<OnceBox<T>>>; CHUNKS],
+    len: AtomicU32,
+}
+
+impl<T> Table<T> {
+    pub(crate) fn new() -> Self {
+        Self { chunks: std::array::from_fn(|_| OnceBox::new()), len: AtomicU32::new(0) }
+    }
+
+    /// Adds the entry that `make` gives for the next id.
+    pub(crate) fn push(
+        &self,
+        make: impl FnOnce(u32) -> Result<T, AllocError>,
+    ) -> Result<&T, AllocError> {
+        let id = self.len.fetch_add(1, Relaxed);
+        self.entry(id)?.get_or_fill(|| make(id))
+    }
+
+    /// Makes sure of the entry at `id`, in a table that is never pushed to.
+    pub(crate) fn fill(
+        &self,
+        id: u32,
+        make: impl FnOnce() -> Result<T, AllocError>,
+    ) -> Result<&T, AllocError> {
+        if self.len() <= id {
+            self.len.fetch_max(id + 1, Relaxed);
+        }
+        self.entry(id)?.get_or_fill(make)
+    }
+
+    /// An upper bound on the number of entries.
+    pub(crate) fn len(&self) -> u32 {
+        self.len.load(Relaxed)
+    }
+
+    /// The entries with their ids, but for those that are still being added.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
+        (0..self.len()).filter_map(|id| Some((id, self.get(id)?)))
+    }
+
+    pub(crate) fn metadata_bytes(&self) -> u64 {
+        u64::from(self.len()) * (size_of::<T>() + size_of::<OnceBox<T>>()) as u64
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, id: u32) -> Option<&T> {
+        let (chunk, index) = Self::locate(id);
+        self.chunks.get(chunk)?.get()?[index].get()
+    }
+
+    fn entry(&self, id: u32) -> Result<&OnceBox<T>, AllocError> {
+        let (chunk, index) = Self::locate(id);
+        let entries = (self.chunks.get(chunk).ok_or(AllocError::NO_METADATA)?)
+            .get_or_fill(|| Array::new((FIRST_CHUNK as usize) << chunk, |_| OnceBox::new()))?;
+        Ok(&entries[index])
+    }
+
+    #[inline]
+    fn locate(id: u32) -> (usize, usize) {
+        let chunk = (id / FIRST_CHUNK + 1).ilog2();
+        (chunk as usize, (id - FIRST_CHUNK * ((1 << chunk) - 1)) as usize)
+    }
+}
+
+impl<T> std::ops::Index<u32> for Table<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, id: u32) -> &T {
+        self.get(id).expect("the entry was added")
+    }
+}
