@@ -1,4 +1,4 @@
-//! Shows AddressSanitizer which parts of an arena are free, under `--cfg tensorpool_asan`.
+//! Shows AddressSanitizer which parts of a pool's memory are free, under `--cfg tensorpool_asan`.
 
 #![allow(unsafe_code)]
 

@@ -1,6 +1,6 @@
-//! The free blocks of a fixed arena.
+//! The free blocks of a pool with a fixed number of them.
 //!
-//! A ring that began with every index would cycle through the whole arena, and make all of it
+//! A ring that began with every index would cycle through all the blocks, and make them all
 //! resident. So blocks that were never used are handed out only when the ring is empty.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -43,10 +43,11 @@ impl FreeBlocks {
 
     /// Takes up to `max` blocks, and returns how many.
     pub(crate) fn claim_batch(&self, max: usize, mut each: impl FnMut(Claimed)) -> usize {
-        match self.ring.claim_batch(max, || true, &mut each) {
-            count if count < max => count + self.claim_rest(max - count, each),
-            count => count,
+        let count = self.ring.claim_batch(max, || true, &mut each);
+        if count == max {
+            return count;
         }
+        count + self.claim_rest(max - count, each)
     }
 
     #[inline]
@@ -60,11 +61,14 @@ impl FreeBlocks {
     fn claim_rest(&self, max: usize, mut each: impl FnMut(Claimed)) -> usize {
         let end = |first: u32| first + max.min((self.capacity - first) as usize) as u32;
         let advance = |first| (first < self.capacity).then(|| end(first));
-        // Acquire: keeps the second look at the ring from being made before this.
+        // Acquire: has no partner. It keeps the second look at the ring from being made before this.
         let (Ok(first) | Err(first)) = self.unused.fetch_update(Acquire, Acquire, advance);
-        // SAFETY: the counter gives each index out once.
-        let count =
-            (first..end(first)).map(|index| each(unsafe { Claimed::from_held(index) })).count();
+        let indices = first..end(first);
+        let count = indices.len();
+        for index in indices {
+            // SAFETY: the counter gives each index out once.
+            each(unsafe { Claimed::from_held(index) });
+        }
         count + self.ring.claim_batch(max - count, || true, each)
     }
 }

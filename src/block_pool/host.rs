@@ -1,4 +1,4 @@
-//! The fixed-block core on an arena of host memory.
+//! The fixed-block core on one range of host memory.
 
 #![allow(unsafe_code)]
 
@@ -39,7 +39,7 @@ use crate::{
 pub struct BlockPool(Arc<Shared>);
 
 struct Shared {
-    arena: ZeroedBytes,
+    memory: ZeroedBytes,
     layout: BlockLayout,
     free: FreeBlocks,
 }
@@ -144,13 +144,13 @@ impl BlockPoolBuilder {
     /// # Errors
     ///
     /// [`AllocError::InvalidConfig`] for empty blocks, no blocks, more than 2³¹ blocks, or an
-    /// alignment that is no power of two; [`AllocError::Overflow`] if the arena would not fit the
-    /// address space; [`AllocError::Storage`] if there is no memory for it.
+    /// alignment that is no power of two; [`AllocError::Overflow`] if the blocks would not fit the
+    /// address space; [`AllocError::Storage`] if there is no memory for them.
     pub fn build(self, blocks: usize) -> Result<BlockPool, AllocError> {
         let layout = self.layout()?;
         let (capacity, bytes) = layout.arena(blocks as u64)?;
-        let arena = ZeroedBytes::new(bytes, layout.alignment)?;
-        Ok(BlockPool(Arc::new(Shared { arena, layout, free: FreeBlocks::new(capacity)? })))
+        let memory = ZeroedBytes::new(bytes, layout.alignment)?;
+        Ok(BlockPool(Arc::new(Shared { memory, layout, free: FreeBlocks::new(capacity)? })))
     }
 
     /// Builds a pool of as many aligned blocks as fit in `capacity_bytes`.
@@ -203,7 +203,7 @@ impl Block<'_> {
         self.claimed.index() as usize
     }
 
-    /// The block's distance in bytes from the start of the arena.
+    /// The block's distance in bytes from the start of the first block.
     #[inline]
     pub fn offset(&self) -> usize {
         self.pool().layout.offset(self.claimed.index()) as usize
@@ -240,7 +240,7 @@ impl Block<'_> {
 
     #[inline]
     fn start(&self) -> *mut u8 {
-        self.pool().arena.start().as_ptr().wrapping_add(self.offset())
+        self.pool().memory.start().as_ptr().wrapping_add(self.offset())
     }
 
     #[inline]
@@ -254,7 +254,7 @@ impl Deref for Block<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the block lies in the arena, which `pool_ref` keeps alive and which was zeroed and
+        // SAFETY: the block lies in `memory`, which `pool_ref` keeps alive and which was zeroed and
         // since written only as bytes. The ring gave its index to this value alone.
         unsafe { slice::from_raw_parts(self.start(), self.bytes()) }
     }

@@ -1,4 +1,4 @@
-//! Where equal blocks lie in an arena.
+//! Where equal blocks lie in one range of memory.
 
 use crate::{base::error::AllocError, storage::checked_alignment};
 
@@ -21,7 +21,7 @@ impl BlockLayout {
         Ok(Self { block_bytes, stride_bytes, alignment })
     }
 
-    /// The capacity of the ring and the bytes of the arena for `blocks` blocks.
+    /// The capacity of the ring for `blocks` blocks, and the bytes that they take together.
     pub(crate) fn arena(&self, blocks: u64) -> Result<(u32, u64), AllocError> {
         let bytes = blocks.checked_mul(self.stride_bytes).ok_or(AllocError::Overflow)?;
         match u32::try_from(blocks) {

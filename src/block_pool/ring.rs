@@ -91,7 +91,8 @@ impl<const PAD: usize> Ring<PAD> {
     #[inline]
     pub(crate) fn claim(&self) -> Option<Claimed> {
         let mut index = [0];
-        (self.claim_into(&mut index, &|| true) == 1).then(|| Claimed(index[0]))
+        let count = self.claim_into(&mut index, &|| true);
+        if count == 1 { Some(Claimed(index[0])) } else { None }
     }
 
     /// Takes up to `max` indices, at most [`MAX_BATCH`] to a CAS, and returns how many.
@@ -108,7 +109,9 @@ impl<const PAD: usize> Ring<PAD> {
         let mut total = 0;
         while total < max {
             let count = self.claim_into(&mut indices[..MAX_BATCH.min(max - total)], &wanted);
-            indices[..count].iter().for_each(|&index| each(Claimed(index)));
+            for &index in &indices[..count] {
+                each(Claimed(index));
+            }
             total += count;
             if count < MAX_BATCH {
                 break;
@@ -178,7 +181,9 @@ impl<const PAD: usize> Ring<PAD> {
             let entry = self.entry(position, claimed.0);
             // Release: publishes the block's contents and the prefix to `read`.
             if self.slot(position).compare_exchange(old, entry, Release, Relaxed).is_ok() {
-                return self.tail.store(position.wrapping_add(1), Release);
+                // Release: pairs with the load above, in the next free.
+                self.tail.store(position.wrapping_add(1), Release);
+                return;
             }
             give_way(&backoff);
         }
@@ -235,6 +240,7 @@ impl<const PAD: usize> Ring<PAD> {
 
     #[inline]
     fn advance(&self, head: u64, count: u64) -> bool {
+        // Release: pairs with `head`, and publishes the frees that this thread made before.
         self.head.compare_exchange(head, head.wrapping_add(count), Release, Relaxed).is_ok()
     }
 
@@ -274,7 +280,9 @@ impl<const PAD: usize> Ring<PAD> {
 /// several operations done on lines that it already has. It never waits for the rival.
 #[cold]
 fn give_way(backoff: &Backoff) {
-    (0..3).for_each(|_| backoff.spin());
+    for _ in 0..3 {
+        backoff.spin();
+    }
 }
 
 #[cfg(all(test, not(loom)))]

@@ -21,12 +21,12 @@ struct System;
 // SAFETY: it passes every call on.
 unsafe impl GlobalAlloc for System {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the global allocator asks for what the caller has promised.
         unsafe { alloc::alloc::alloc(layout) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the global allocator asks for what the caller has promised.
         unsafe { alloc::alloc::dealloc(start, layout) }
     }
 }

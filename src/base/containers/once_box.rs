@@ -44,7 +44,10 @@ impl<T> OnceBox<T> {
         &self,
         make: impl FnOnce() -> Result<T, AllocError>,
     ) -> Result<&T, AllocError> {
-        self.get().map_or_else(|| self.fill(make), Ok)
+        match self.get() {
+            Some(value) => Ok(value),
+            None => self.fill(make),
+        }
     }
 
     #[cold]
@@ -63,11 +66,15 @@ impl<T> OnceBox<T> {
 
     /// Fills the box with what `spare` has, unless it is full. This allocates nothing.
     pub(crate) fn get_or_take(&self, spare: Self) -> Option<&T> {
-        let take = || NonNull::new(spare.value.swap(ptr::null_mut(), Relaxed));
-        self.get().or_else(|| Some(self.put(take()?)))
+        if let Some(value) = self.get() {
+            return Some(value);
+        }
+        let value = NonNull::new(spare.value.swap(ptr::null_mut(), Relaxed))?;
+        Some(self.put(value))
     }
 
     fn put(&self, value: NonNull<T>) -> &T {
+        // Release: pairs with `get`, and publishes the value.
         if self.value.compare_exchange(ptr::null_mut(), value.as_ptr(), Release, Relaxed).is_err() {
             // SAFETY: nobody else has seen it.
             unsafe { unbox(value) };

@@ -62,11 +62,13 @@ impl<T> Table<T> {
 
     fn entry(&self, id: u32) -> Result<&OnceBox<T>, AllocError> {
         let (chunk, index) = Self::locate(id);
-        let entries = (self.chunks.get(chunk).ok_or(AllocError::NO_METADATA)?)
-            .get_or_fill(|| Array::new((FIRST_CHUNK as usize) << chunk, |_| OnceBox::new()))?;
+        let slot = self.chunks.get(chunk).ok_or(AllocError::NO_METADATA)?;
+        let len = (FIRST_CHUNK as usize) << chunk;
+        let entries = slot.get_or_fill(|| Array::new(len, |_| OnceBox::new()))?;
         Ok(&entries[index])
     }
 
+    /// The chunk of `id`, and its index there. Chunk 0 has the ids 0..16, and chunk 1 has 16..48.
     #[inline]
     fn locate(id: u32) -> (usize, usize) {
         let chunk = (id / FIRST_CHUNK + 1).ilog2();

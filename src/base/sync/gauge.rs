@@ -22,7 +22,7 @@ impl Gauge {
     #[inline(always)]
     #[allow(unsafe_code)]
     pub(crate) unsafe fn get_own(&self) -> u64 {
-        // SAFETY: the caller's promise.
+        // SAFETY: no other thread writes, so a plain read does not race.
         unsafe { *self.0.as_ptr() }
     }
 
@@ -38,6 +38,10 @@ impl Gauge {
         } else {
             self.0.fetch_add(amount, Relaxed).wrapping_add(amount)
         }
+    }
+
+    pub(crate) fn subtract(&self, amount: u64) {
+        self.0.fetch_sub(amount, Relaxed);
     }
 
     pub(crate) fn lower_to(&self, value: u64) {

@@ -34,7 +34,11 @@ impl Timer {
         let shared = Arc::clone(&period_nanoseconds);
         let run = move || {
             let mut since = Instant::now();
-            while let period @ 1.. = shared.load(Relaxed) {
+            loop {
+                let period = shared.load(Relaxed);
+                if period == STOPPED {
+                    return;
+                }
                 match Duration::from_nanos(period).checked_sub(since.elapsed()) {
                     Some(left) => thread::park_timeout(left),
                     None => {
