@@ -29,7 +29,7 @@ struct Word {
     used_at: AtomicU32,
 }
 
-/// Selects the pages that were last in use at least so long before `now`, on a clock that wraps.
+/// Selects the pages that were last in use at least `least` ticks before `now`, on a clock that wraps.
 #[derive(Clone, Copy)]
 pub(super) struct Age {
     pub(super) now: u32,
@@ -40,15 +40,20 @@ impl Age {
     pub(super) const ANY: Self = Self { now: 0, least: 0 };
 
     fn selects(self, word: &Word) -> bool {
-        // A use after `now` makes the difference negative.
-        self.least == 0
-            || self.now.wrapping_sub(word.used_at.load(Relaxed)) as i32 as i64 >= self.least.into()
+        if self.least == 0 {
+            return true;
+        }
+        // A use after `now` makes the age negative.
+        let age = self.now.wrapping_sub(word.used_at.load(Relaxed)).cast_signed();
+        i64::from(age) >= i64::from(self.least)
     }
 }
 
 pub(super) struct Bitmap {
     words: Array<Word>,
+    /// They let a search skip the groups that have no run long enough.
     groups: Array<Summary>,
+    /// The same for all groups together.
     whole: Summary,
 }
 
@@ -104,6 +109,7 @@ impl Bitmap {
             return;
         }
         for (index, mask) in masks(pages.clone()) {
+            // Release: pairs with `claim`, and publishes the pages' contents and `committed` bits.
             self.words[index].taken.fetch_and(!mask, Release);
         }
         for group in pages.start / GROUP_PAGES..pages.end.div_ceil(GROUP_PAGES) {
@@ -112,32 +118,42 @@ impl Bitmap {
         self.whole.outdate();
     }
 
-    /// Records whether pages that the caller has taken have memory behind them.
-    pub(super) fn set_committed(&self, pages: Range<u32>, committed: bool) {
+    /// Records that pages which the caller has taken have memory behind them.
+    pub(super) fn mark_committed(&self, pages: Range<u32>) {
         for (index, mask) in masks(pages) {
-            match committed {
-                true => self.words[index].committed.fetch_or(mask, Relaxed),
-                false => self.words[index].committed.fetch_and(!mask, Relaxed),
-            };
+            self.words[index].committed.fetch_or(mask, Relaxed);
         }
     }
 
-    /// The stretches of `pages` that are committed, or that are not.
-    pub(super) fn stretches(
-        &self,
-        pages: Range<u32>,
-        committed: bool,
-    ) -> impl Iterator<Item = Range<u32>> {
-        let flip = if committed { 0 } else { FULL };
-        self.runs(pages, move |word| word.committed.load(Relaxed) ^ flip)
+    /// Records that pages which the caller has taken have no memory behind them.
+    pub(super) fn mark_uncommitted(&self, pages: Range<u32>) {
+        for (index, mask) in masks(pages) {
+            self.words[index].committed.fetch_and(!mask, Relaxed);
+        }
+    }
+
+    /// Records that `pages` were in use at the time `now`. The other pages of their words count as used too.
+    pub(super) fn mark_used(&self, pages: Range<u32>, now: u32) {
+        for (index, _) in masks(pages) {
+            self.words[index].used_at.store(now, Relaxed);
+        }
+    }
+
+    pub(super) fn committed_runs(&self, pages: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+        self.runs(pages, |word| word.committed.load(Relaxed))
+    }
+
+    pub(super) fn uncommitted_runs(&self, pages: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+        self.runs(pages, |word| !word.committed.load(Relaxed))
     }
 
     pub(super) fn committed_pages(&self, pages: Range<u32>) -> u32 {
-        self.stretches(pages, true).map(|run| run.len() as u32).sum()
+        self.committed_runs(pages).map(|run| run.end - run.start).sum()
     }
 
-    pub(super) fn set_used(&self, pages: Range<u32>, now: u32) {
-        masks(pages).for_each(|(index, _)| self.words[index].used_at.store(now, Relaxed));
+    /// Whether there are any `pages`, and all are as wanted.
+    pub(super) fn are_all(&self, want: Want, pages: Range<u32>) -> bool {
+        self.free_runs(pages.clone(), want).next() == Some(pages)
     }
 
     /// Whether every committed page has this age.
@@ -164,13 +180,19 @@ impl Bitmap {
         self.runs(pages, move |word| wanted(word, want))
     }
 
-    /// The first idle run of this age within `pages`, cut to `max` pages.
-    pub(super) fn next_idle(&self, pages: Range<u32>, max: u32, age: Age) -> Option<Range<u32>> {
+    /// The first idle run of this age within `pages`, cut to `max_pages`.
+    pub(super) fn next_idle(
+        &self,
+        pages: Range<u32>,
+        max_pages: u32,
+        age: Age,
+    ) -> Option<Range<u32>> {
         let start = self.find(Want::Idle, 1)?.start.max(pages.start);
         let run = self.idle_runs(start.min(pages.end)..pages.end, age).next()?;
-        Some(run.start..run.end.min(run.start + max))
+        Some(run.start..run.end.min(run.start + max_pages))
     }
 
+    /// The runs of `pages` whose bit is set in what `bits` makes of their word.
     fn runs(
         &self,
         mut pages: Range<u32>,
@@ -186,9 +208,10 @@ impl Bitmap {
         })
     }
 
+    /// The lowest run of `len` wanted pages, as they stand.
     fn find(&self, want: Want, len: u32) -> Option<Range<u32>> {
         let whole = self.whole.read(want);
-        if whole.longest < len {
+        if whole.longest_pages < len {
             return None;
         }
         let found = (0..self.groups.len()).find_map(|group| self.find_from(group, want, len));
@@ -205,10 +228,9 @@ impl Bitmap {
         let limit = (first + GROUP_PAGES).min(self.capacity());
         let known = summary.read(want);
         // If none within the group is long enough, only one that runs on past its end can be.
-        let skipping = known.longest < len;
-        let from = if skipping { limit - known.longest } else { first };
+        let skipping = known.longest_pages < len;
+        let mut next = if skipping { limit - known.longest_pages } else { first };
         let mut longest = 0;
-        let mut next = from;
         loop {
             let start = self.seek(next..limit, |word| wanted(word, want));
             if start == limit {
@@ -244,7 +266,7 @@ impl Bitmap {
     }
 }
 
-/// Only a guess: the claim decides.
+/// The bits of the wanted pages of a word. It is only a hint: a claim decides.
 #[inline]
 fn wanted(word: &Word, want: Want) -> u64 {
     let free = !word.taken.load(Relaxed);
@@ -258,8 +280,8 @@ fn wanted(word: &Word, want: Want) -> u64 {
 fn masks(pages: Range<u32>) -> impl Iterator<Item = (usize, u64)> {
     (pages.start / WORD_PAGES..pages.end.div_ceil(WORD_PAGES)).map(move |index| {
         let first = index * WORD_PAGES;
-        let (before, after) =
-            (pages.start.saturating_sub(first), (first + WORD_PAGES).saturating_sub(pages.end));
+        let before = pages.start.saturating_sub(first);
+        let after = (first + WORD_PAGES).saturating_sub(pages.end);
         (index as usize, (FULL << before) & (FULL >> after))
     })
 }
@@ -299,7 +321,9 @@ mod tests {
                 held.extend(found.clone());
                 found.unwrap_or(0..0)
             };
-            run.for_each(|page| taken[page as usize] ^= true);
+            for page in run {
+                taken[page as usize] ^= true;
+            }
         }
     }
 }

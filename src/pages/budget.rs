@@ -43,6 +43,7 @@ impl Budget {
         self.max_bytes - self.reserved()
     }
 
+    /// Counts `bytes` more, unless that would pass the limit.
     pub(super) fn charge(&self, bytes: u64) -> Option<Charge<'_>> {
         let add = |reserved: u64| reserved.checked_add(bytes).filter(|&sum| sum <= self.max_bytes);
         // Acquire: pairs with `refund`, so that memory is gone before its successor is obtained.
@@ -51,6 +52,7 @@ impl Budget {
     }
 
     pub(super) fn refund(&self, bytes: u64) {
+        // Release: pairs with `charge`, and publishes that the memory is gone.
         self.reserved.fetch_sub(bytes, Release);
     }
 
@@ -61,6 +63,11 @@ impl Budget {
 }
 
 impl Charge<'_> {
+    /// The bytes that are not kept yet.
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// Leaves `bytes` of the charge counted, now that the storage has provided them.
     pub(super) fn keep(&mut self, bytes: u64) {
         self.bytes -= bytes;
@@ -73,5 +80,24 @@ impl Drop for Charge<'_> {
         if self.bytes > 0 {
             self.budget.refund(self.bytes);
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_charge_counts_at_once_and_only_what_is_kept_stays() {
+        let budget = Budget::new(100);
+        let mut charge = budget.charge(70).unwrap();
+        assert!(budget.charge(31).is_none());
+        assert!(budget.charge(u64::MAX).is_none());
+        charge.keep(20);
+        drop(charge);
+        assert_eq!((budget.reserved(), budget.peak(), budget.headroom()), (20, 20, 80));
+
+        drop(budget.reopen(20));
+        assert_eq!((budget.reserved(), budget.peak()), (0, 20));
     }
 }

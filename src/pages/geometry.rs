@@ -1,5 +1,7 @@
 //! The sizes that a pool derives from its storage and its budget.
 
+use std::ops::Range;
+
 use super::run::Place;
 use crate::{
     base::{error::AllocError, settings::PAGE_BYTES},
@@ -23,21 +25,24 @@ impl Geometry {
         if granularity.is_some_and(|bytes| !bytes.is_power_of_two()) {
             return invalid("the storage's commit granularity is not a power of two");
         }
-        let largest = storage.max_segment_bytes();
-        // A small budget or segment gets small pages, so that it still holds several sizes.
-        let fitting = 1 << (max_bytes / 64).min(largest / 4).max(1).ilog2();
-        let page_bytes = (PAGE_BYTES.min(fitting)).max(alignment).max(granularity.unwrap_or(0));
+        let largest_bytes = storage.max_segment_bytes();
+        // Pages shrink until the budget holds 64 and a segment 4, so that a small pool still serves
+        // several sizes. A budget of 64 KiB gets pages of 1 KiB, if the storage allows them.
+        let fitting_bytes = (max_bytes / 64).min(largest_bytes / 4).max(1);
+        let wanted_bytes = PAGE_BYTES.min(1 << fitting_bytes.ilog2());
+        let page_bytes = wanted_bytes.max(alignment).max(granularity.unwrap_or(0));
         if page_bytes > 1 << 30 || page_bytes / alignment > 1 << 20 {
             return invalid("the storage's alignment or commit granularity is too coarse");
         }
-        if largest < page_bytes {
+        if largest_bytes < page_bytes {
             return invalid("the storage's largest segment is smaller than one page");
         }
         if max_bytes < page_bytes {
             return invalid("max_bytes is smaller than one page");
         }
-        let addressable = Place::MAX_SEGMENT_BYTES.min(page_bytes << 30);
-        let max_segment_bytes = largest.min(addressable) & !(page_bytes - 1);
+        // Offsets must fit a `Place`, and sums of page numbers a `u32`.
+        let addressable_bytes = Place::MAX_SEGMENT_BYTES.min(page_bytes << 30);
+        let max_segment_bytes = largest_bytes.min(addressable_bytes) & !(page_bytes - 1);
         Ok(Self {
             alignment,
             page_bytes,
@@ -61,5 +66,15 @@ impl Geometry {
     #[inline]
     pub(super) fn bytes(&self, pages: u32) -> u64 {
         u64::from(pages) * self.page_bytes
+    }
+
+    #[inline]
+    pub(super) fn byte_range(&self, pages: Range<u32>) -> Range<u64> {
+        self.bytes(pages.start)..self.bytes(pages.end)
+    }
+
+    /// The pages between two offsets that are multiples of a page.
+    pub(super) fn page_range(&self, offsets: Range<u64>) -> Range<u32> {
+        self.pages(offsets.start)..self.pages(offsets.end)
     }
 }

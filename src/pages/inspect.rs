@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use super::{map::Pages, summary::Want};
-use crate::storage::Storage;
+use super::{geometry::Geometry, segment::Segment, summary::Want};
 
 /// What a stretch of free pages is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,28 +19,20 @@ pub(crate) struct SegmentView {
     pub(crate) free: Vec<(Range<u64>, PageState)>,
 }
 
-impl<S: Storage> Pages<S> {
-    pub(crate) fn views(&self) -> impl Iterator<Item = SegmentView> {
-        self.segments.iter().filter_map(|(id, segment)| {
-            let (bitmap, pages) = (&segment.bitmap, segment.pages());
-            let idle = bitmap.free_runs(0..pages, Want::Idle).map(|run| (run, PageState::Idle));
-            let uncommitted =
-                bitmap.stretches(0..pages, false).map(|run| (run, PageState::Uncommitted));
-            let free = idle
-                .chain(uncommitted)
-                .map(|(run, state)| (self.byte_range(&run), state))
-                .collect();
-            (pages > 0).then(|| SegmentView { id, bytes: self.geometry.bytes(pages), free })
-        })
-    }
-
-    pub(crate) fn metadata_bytes(&self) -> u64 {
-        let bitmaps = self.segments.iter().map(|(_, segment)| {
-            segment.bitmap.metadata_bytes() + segment.last_tenants.metadata_bytes()
-        });
-        self.segments.metadata_bytes()
-            + self.shared.metadata_bytes()
-            + self.vacant.metadata_bytes()
-            + bitmaps.sum::<u64>()
+impl SegmentView {
+    /// `None` for a vacant record.
+    pub(super) fn of<T>(segment: &Segment<T>, geometry: &Geometry) -> Option<Self> {
+        let pages = segment.pages();
+        if pages == 0 {
+            return None;
+        }
+        let mut free = Vec::new();
+        for run in segment.bitmap().free_runs(0..pages, Want::Idle) {
+            free.push((geometry.byte_range(run), PageState::Idle));
+        }
+        for run in segment.bitmap().uncommitted_runs(0..pages) {
+            free.push((geometry.byte_range(run), PageState::Uncommitted));
+        }
+        Some(Self { id: segment.id(), bytes: geometry.bytes(pages), free })
     }
 }

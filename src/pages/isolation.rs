@@ -1,20 +1,19 @@
-//! Keeping one user's memory from another: tenants, and segments that a user has reserved.
+//! Keeping one tenant's bytes from another.
+//!
+//! In host memory, tenants share segments, and a page is cleared when it passes from one to another. A
+//! tenant that reuses its own pages therefore pays for no clearing. The pool cannot clear other memory,
+//! such as a device's, so there each segment serves one tenant only.
 
-use std::{num::NonZeroU64, ops::Range, sync::atomic::Ordering::Relaxed};
+use std::ops::Range;
 
-use super::{
-    map::Pages,
-    run::Place,
-    segment::{Arena, Claim, Segment},
-    tenants::Tenant,
-};
+use super::{geometry::Geometry, segment::Segment, segment_table::SegmentTable, tenants::Tenant};
 use crate::{
     base::{
         error::{AllocError, StorageError},
         sanitizer,
-        settings::BLOCK_BYTES,
+        sync::Gauge,
     },
-    storage::{Storage, sparse},
+    storage::sparse,
 };
 
 /// Which segments may serve a request.
@@ -33,135 +32,116 @@ impl Scope<'_> {
     }
 }
 
-/// Tenants.
-impl<S: Storage> Pages<S> {
-    pub(crate) fn new_tenant(&self) -> Result<Tenant, AllocError> {
-        let tenant = Tenant(self.tenants.add(1));
-        if tenant.0 >= Tenant::NOBODY.0 {
-            return Err(AllocError::InvalidConfig("the pool has had 2^48 children"));
-        }
-        Ok(tenant)
+pub(super) struct Isolation {
+    /// How many tenants there have been beside the root.
+    tenants: Gauge,
+    is_on_host: bool,
+    commits_zeroed: bool,
+}
+
+impl Isolation {
+    pub(super) fn new(is_on_host: bool, commits_zeroed: bool) -> Self {
+        Self { tenants: Gauge::default(), is_on_host, commits_zeroed }
     }
 
-    /// Whether the pool has ever had a tenant beside the root. A thread that holds a page which such a
-    /// tenant once had is sure to be told `true`.
+    pub(super) fn new_tenant(&self) -> Result<Tenant, AllocError> {
+        let number = self.tenants.add(1);
+        if number >= Tenant::NOBODY.0 {
+            return Err(AllocError::InvalidConfig("the pool has had 2^48 children"));
+        }
+        Ok(Tenant(number))
+    }
+
     #[inline(always)]
-    pub(crate) fn has_tenants(&self) -> bool {
+    pub(super) fn has_tenants(&self) -> bool {
         self.tenants.get() != 0
     }
 
-    /// Notes that `tenant` will make no more requests.
-    pub(crate) fn end_tenant(&self, tenant: Tenant) {
-        if !self.is_on_host() {
-            for segment in self.shared_segments() {
+    pub(super) fn end_tenant<T>(&self, segments: &SegmentTable<T>, tenant: Tenant) {
+        if !self.is_on_host {
+            for segment in segments.shared() {
                 segment.abandon(tenant);
             }
         }
     }
 
-    /// Whether a segment was kept for a tenant that has ended, and so can serve nobody.
-    pub(crate) fn is_abandoned(&self, segment: u32) -> bool {
-        self.segments[segment].tenant() == Tenant::NOBODY
-    }
-
-    /// Whether a segment is within `scope`. The answer is exact for a caller that holds one of its pages.
+    /// Whether the segment with this `id` is within `scope`.
     #[inline]
-    pub(crate) fn suits(&self, segment: u32, scope: Scope<'_>) -> bool {
-        !scope.avoid.contains(&segment)
-            && (self.is_on_host() || self.segments[segment].tenant() == scope.tenant)
+    pub(super) fn suits<T>(&self, segments: &SegmentTable<T>, id: u32, scope: Scope<'_>) -> bool {
+        !scope.avoid.contains(&id) && (self.is_on_host || segments[id].tenant() == scope.tenant)
     }
 
-    /// Makes the `bytes` of pages at `place` fit for `tenant` to read, by clearing those that another
-    /// tenant had last. Only the first `dirty_bytes` may hold anything that needs clearing.
-    ///
-    /// # Errors
-    ///
-    /// The system lost some of the pages, which must never be used or given back.
-    ///
-    /// # Safety
-    ///
-    /// The caller holds these pages, and nothing refers to their first `dirty_bytes`.
-    #[allow(unsafe_code)]
-    pub(crate) unsafe fn hand_over(
-        &self,
-        place: Place,
-        bytes: u64,
-        dirty_bytes: u64,
-        tenant: Tenant,
-    ) -> Result<(), StorageError> {
-        if !self.has_tenants() || !self.is_on_host() {
-            return Ok(());
-        }
-        let segment = &self.segments[place.segment()];
-        let first = self.geometry.pages(place.offset());
-        let dirty_end = place.offset() + dirty_bytes.min(bytes);
-        let mut result = Ok(());
-        segment.last_tenants.assign(first..first + self.geometry.pages(bytes), tenant, |pages| {
-            let Range { start, end } = self.byte_range(&pages);
-            if start < dirty_end && result.is_ok() {
-                // SAFETY: the caller's promise.
-                result = unsafe { self.clear(segment, start..end.min(dirty_end)) };
-            }
-        });
-        result
+    /// Whether every segment is within `scope`.
+    pub(super) fn all_suit(&self, scope: Scope<'_>) -> bool {
+        scope.avoid.is_empty() && (self.is_on_host || !self.has_tenants())
     }
 
-    /// # Safety
-    ///
-    /// The caller holds these bytes of host memory, and nothing refers to them.
-    #[allow(unsafe_code)]
-    unsafe fn clear(
+    /// Makes room to remember the tenants of `pages`, so that handing them over never needs memory.
+    pub(super) fn before_commit<T>(
         &self,
-        segment: &Segment<S::Segment>,
-        offsets: Range<u64>,
-    ) -> Result<(), StorageError> {
-        let (start, bytes) = (segment.base().plus(offsets.start).0, offsets.end - offsets.start);
-        sanitizer::unpoison(start, bytes as usize);
-        // SAFETY: the caller's promise.
-        unsafe {
-            if bytes > BLOCK_BYTES && (self.paging_of)(segment.resource()).is_some() {
-                sparse::clear(start, bytes as usize)?;
-            } else {
-                start.write_bytes(0, bytes as usize);
-            }
+        segment: &Segment<T>,
+        pages: Range<u32>,
+    ) -> Result<(), AllocError> {
+        if self.is_on_host {
+            segment.last_tenants().reserve(pages)?;
         }
-        sanitizer::poison(start, bytes as usize);
         Ok(())
     }
 
-    /// Notes that the storage has just put memory behind `pages` of a claim. Unless that is zero, it may
-    /// be memory that the storage got back from any tenant.
-    pub(super) fn forget_tenants(&self, claim: &Claim<'_, S::Segment>, pages: Range<u32>) {
-        if self.is_on_host() && !self.commits_zeroed && self.has_tenants() {
-            claim.segment.last_tenants.assign(pages, Tenant::NOBODY, |_| ());
+    /// Notes that the storage has put memory behind `pages`, which the caller holds. Unless that memory
+    /// is zero, the storage may have got it back from any tenant.
+    pub(super) fn after_commit<T>(&self, segment: &Segment<T>, pages: Range<u32>) {
+        if self.is_on_host && !self.commits_zeroed && self.has_tenants() {
+            segment.last_tenants().assign(pages, Tenant::NOBODY, |_| ());
         }
+    }
+
+    /// Whether pages must go through a [`Handover`] before a tenant reads them.
+    #[inline]
+    pub(super) fn needs_clearing(&self) -> bool {
+        self.has_tenants() && self.is_on_host
     }
 }
 
-/// Reserving a segment. A reserved segment is neither released nor given out whole. Its free pages are
-/// still given out, so users of a pool with reservations must ask who has the segment of what they get.
-#[cfg_attr(not(any(feature = "wgpu-30", feature = "wgpu-31", loom)), allow(dead_code))]
-impl<S: Storage> Pages<S> {
-    /// Reserves a segment in which `user` holds a page, unless another user has it. Every thread takes
-    /// blocks from the segments for slabs, so those cannot be reserved.
-    pub(crate) fn reserve_segment(&self, segment: u32, user: NonZeroU64) -> bool {
-        let segment = &self.segments[segment];
-        // A later load of this mark still pairs with the last `unreserve`, through its release sequence.
-        segment.arena() != Arena::SLABS
-            && segment.reserved_by.compare_exchange(0, user.get(), Relaxed, Relaxed).is_ok()
-    }
+/// Pages of host memory that are passing to a tenant.
+pub(super) struct Handover<'a> {
+    pub(super) pages: Range<u32>,
+    /// The offset in the segment from which nothing needs clearing.
+    pub(super) dirty_end: u64,
+    /// Whether the memory is the operating system's. Most handovers clear nothing, and never ask.
+    pub(super) is_paged: &'a dyn Fn() -> bool,
+    pub(super) tenant: Tenant,
+}
 
-    pub(crate) fn unreserve_segment(&self, segment: u32) {
-        self.segments[segment].unreserve();
-    }
-
+impl Handover<'_> {
+    /// Records the new tenant, and clears the pages that another had last.
+    ///
+    /// # Safety
+    ///
+    /// The pages are committed host memory. The caller holds them, and nothing refers to their dirty part.
+    #[allow(unsafe_code)]
     #[inline]
-    pub(crate) fn reserved_by(&self, segment: u32) -> Option<NonZeroU64> {
-        self.segments[segment].reserved_by()
-    }
-
-    /// The number and the bytes of each segment that requests can share.
-    pub(crate) fn segment_sizes(&self) -> impl Iterator<Item = (u32, u64)> {
-        self.shared_segments().map(|segment| (segment.id, self.geometry.bytes(segment.pages())))
+    pub(super) unsafe fn carry_out<T>(
+        self,
+        segment: &Segment<T>,
+        geometry: &Geometry,
+    ) -> Result<(), StorageError> {
+        let Self { pages, dirty_end, is_paged, tenant } = self;
+        let mut result = Ok(());
+        segment.last_tenants().assign(pages, tenant, |foreign_pages| {
+            let foreign = geometry.byte_range(foreign_pages);
+            if foreign.start >= dirty_end || result.is_err() {
+                return;
+            }
+            let start = segment.base().plus(foreign.start).0;
+            let bytes = (foreign.end.min(dirty_end) - foreign.start) as usize;
+            sanitizer::unpoison(start, bytes);
+            // SAFETY: these bytes are within the dirty part of the caller's pages.
+            result = unsafe { sparse::clear_any(start, bytes, is_paged()) };
+            if result.is_ok() {
+                sanitizer::poison(start, bytes);
+            }
+        });
+        result
     }
 }

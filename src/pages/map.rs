@@ -1,222 +1,118 @@
-//! Claiming pages and giving them back. None of this calls the storage.
+//! The page map's interface. It owns the components, and turns their claims into runs.
 
-use std::{
-    mem::ManuallyDrop,
-    ops::Range,
-    sync::atomic::Ordering::{AcqRel, Relaxed},
-};
+#![allow(unsafe_code)]
+
+use std::{num::NonZeroU64, ops::Range};
 
 use crossbeam_utils::CachePadded;
 
 use super::{
+    arena::Arena,
+    backend::{Backend, Limits},
+    bitmap::Age,
     budget::Budget,
     geometry::Geometry,
-    huge::HugePages,
-    isolation::Scope,
-    run::{Address, Place, Run},
-    segment::{Arena, Claim, Segment},
-    summary::{Summary, Want},
-    trust::Trust,
+    grow::Grower,
+    holders::Holders,
+    inspect::SegmentView,
+    isolation::{Handover, Isolation, Scope},
+    release::Releaser,
+    relocate::{Move, Moved, Mover},
+    request::{Grant, Refusal, Source},
+    run::{Place, Run},
+    search::Search,
+    segment::Claim,
+    segment_table::SegmentTable,
+    summary::Want,
+    tenants::Tenant,
 };
 use crate::{
     base::{
-        containers::{IdSet, Table},
-        error::AllocError,
-        sync::{AtomicU32, AtomicU64, Gauge},
+        error::{AllocError, StorageError},
+        settings::HOLE_BYTES,
+        sync::AtomicU64,
     },
-    storage::{AsPaging, HostStorage, Paging, Storage, os},
+    storage::{AsPaging, HostStorage, Storage},
 };
 
-/// One pin, above any number of pages: their bitmaps would take 256 GiB. There is room for 2²⁴, so only
-/// a thread in an operation may have one to itself.
-const PIN: u64 = 1 << 40;
-
-/// What a pool's builder can set.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Limits {
-    pub(crate) max_bytes: Option<u64>,
-    pub(crate) max_idle_bytes: Option<u64>,
-    pub(crate) huge_pages: HugePages,
-}
-
 pub(crate) struct Pages<S: Storage> {
-    pub(super) geometry: Geometry,
-    pub(super) limits: Limits,
-    pub(super) storage: S,
-    /// `None` if the CPU cannot reach the memory.
-    pub(super) base_of: Option<fn(&S, &S::Segment) -> Address>,
-    /// Gives `None` unless the memory is the operating system's.
-    pub(super) paging_of: fn(&S::Segment) -> Option<&dyn Paging>,
-    pub(super) commits_zeroed: bool,
-    pub(super) segments: Table<Segment<S::Segment>>,
-    /// The segments worth searching: all but the dedicated ones in use. Only a thread that holds
-    /// every page of a segment adds or removes it.
-    pub(super) shared: IdSet,
-    pub(super) segment_count: Gauge,
-    /// The records with no segment.
-    pub(super) vacant: IdSet,
-    /// Spares a growing pool a search of every segment. It does not hear of pages that come back from
-    /// a failed claim, so a request at a limit ignores it.
-    pub(super) summary: Summary,
-    /// The summary's count of frees at the last decay.
-    pub(super) last_decay: AtomicU32,
-    pub(super) trust: [Trust; Arena::COUNT],
-    pub(super) budget: Budget,
-    /// How often the storage has refused to decommit.
-    pub(super) failed_decommits: Gauge,
-    /// How many tenants there have been beside the root.
-    pub(super) tenants: Gauge,
-    /// The pages of all runs that are held, and the pins.
-    held: CachePadded<AtomicU64>,
+    backend: Backend<S>,
+    segments: SegmentTable<S::Segment>,
+    /// Hits read it, so it shares no cache line with what misses write.
+    isolation: CachePadded<Isolation>,
+    holders: Holders,
 }
 
-impl<S: HostStorage<Segment: AsPaging>> Pages<S> {
-    /// Pages whose runs have real addresses.
-    pub(crate) fn on_host(storage: S, limits: Limits) -> Result<Self, AllocError> {
-        let mut pages = Self::new(storage, limits)?;
-        pages.base_of = Some(|storage, segment| Address(storage.base(segment).as_ptr()));
-        pages.paging_of = AsPaging::paging;
-        pages.commits_zeroed = pages.geometry.commits_on_demand && pages.storage.commits_zeroed();
-        Ok(pages)
-    }
-}
-
+/// Making a map, and reading it.
 impl<S: Storage> Pages<S> {
     /// A map with no segment and one pin.
     pub(crate) fn new(storage: S, limits: Limits) -> Result<Self, AllocError> {
-        let max_bytes = limits.max_bytes.unwrap_or(u64::MAX);
-        Ok(Self {
-            geometry: Geometry::new(&storage, max_bytes)?,
-            limits,
-            storage,
-            base_of: None,
-            paging_of: |_| None,
-            commits_zeroed: false,
-            segments: Table::new(),
-            shared: IdSet::new(),
-            segment_count: Gauge::default(),
-            vacant: IdSet::new(),
-            summary: Summary::new(),
-            last_decay: AtomicU32::new(0),
-            trust: std::array::from_fn(|_| Trust::new()),
-            budget: Budget::new(max_bytes),
-            failed_decommits: Gauge::default(),
-            tenants: Gauge::default(),
-            held: CachePadded::new(AtomicU64::new(PIN)),
-        })
+        Backend::new(storage, limits).map(Self::on_backend)
+    }
+
+    fn on_backend(backend: Backend<S>) -> Self {
+        let isolation = Isolation::new(backend.is_on_host(), backend.commits_zeroed());
+        Self {
+            backend,
+            segments: SegmentTable::new(),
+            isolation: CachePadded::new(isolation),
+            holders: Holders::new(),
+        }
     }
 
     #[inline(always)]
     pub(crate) fn geometry(&self) -> &Geometry {
-        &self.geometry
+        self.backend.geometry()
     }
 
     #[inline(always)]
     pub(crate) fn limits(&self) -> &Limits {
-        &self.limits
+        self.backend.limits()
     }
 
     #[inline(always)]
     pub(crate) fn storage(&self) -> &S {
-        &self.storage
+        self.backend.storage()
     }
 
     #[inline(always)]
     pub(crate) fn budget(&self) -> &Budget {
-        &self.budget
-    }
-
-    pub(crate) fn segment_count(&self) -> u64 {
-        self.segment_count.get()
-    }
-
-    /// How often the storage has refused to decommit.
-    pub(crate) fn failed_decommits(&self) -> u64 {
-        self.failed_decommits.get()
+        self.backend.budget()
     }
 
     #[inline(always)]
     pub(crate) fn is_on_host(&self) -> bool {
-        self.base_of.is_some()
+        self.backend.is_on_host()
     }
 
-    /// Whether the memory at `place` is the operating system's.
-    ///
-    /// # Safety
-    ///
-    /// The caller holds the page there.
-    #[allow(unsafe_code)]
-    pub(crate) unsafe fn is_paged(&self, place: Place) -> bool {
-        // SAFETY: the caller's promise.
-        (self.paging_of)(unsafe { self.segment(place) }).is_some()
-    }
-
-    pub(super) fn paging<'a>(&self, claim: &'a Claim<'_, S::Segment>) -> Option<&'a dyn Paging> {
-        (self.paging_of)(claim.resource())
-    }
-
-    /// The limit on the address space that lazy segments take up, if there is one.
+    /// The process's limit on address space, if it has one and this storage's segments are address space.
     pub(crate) fn address_limit(&self) -> Option<u64> {
-        (self.is_on_host() && self.geometry.commits_on_demand).then(os::address_limit)?
+        self.backend.address_limit()
     }
 
-    /// Makes a run idle.
-    pub(crate) fn give_back(&self, run: Run) {
-        let claim = self.redeem(run);
-        claim.segment.bitmap.set_used(claim.pages.clone(), self.summary.frees().wrapping_add(1));
-        self.make_idle(claim);
-    }
-
-    /// Like [`give_back`](Self::give_back), for a run that has been out of use since the last decay.
-    pub(crate) fn give_back_unused(&self, run: Run) {
-        self.make_idle(self.redeem(run));
-    }
-
-    fn make_idle(&self, claim: Claim<'_, S::Segment>) {
-        if claim.pages.len() as u32 == claim.segment.pages() {
-            self.shared.insert(claim.segment.id);
-        }
-        drop(claim);
-        self.summary.outdate();
-    }
-
-    /// Undoes [`issue`](Self::issue).
-    pub(super) fn redeem(&self, run: Run) -> Claim<'_, S::Segment> {
-        let (first, len) =
-            (self.geometry.pages(run.place().offset()), self.geometry.pages(run.bytes()));
-        // Before the pages are free, so that the count stays within the reserved bytes.
-        self.held.fetch_sub(len.into(), Relaxed);
-        Claim { segment: &self.segments[run.place().segment()], pages: first..first + len }
+    /// How often the storage has refused to decommit.
+    pub(crate) fn failed_decommits(&self) -> u64 {
+        self.backend.failed_decommits()
     }
 
     pub(crate) fn taken_bytes(&self) -> u64 {
-        self.held.load(Relaxed) % PIN * self.geometry.page_bytes
+        self.holders.pages() * self.geometry().page_bytes
     }
 
     pub(crate) fn idle_bytes(&self) -> u64 {
-        self.budget.reserved().saturating_sub(self.taken_bytes())
+        self.budget().reserved().saturating_sub(self.taken_bytes())
     }
 
-    /// Counts as holding a page, for a caller that holds one or has a pin already.
-    pub(crate) fn pin(&self) {
-        self.held.fetch_add(PIN, Relaxed);
+    pub(crate) fn segment_count(&self) -> u64 {
+        self.segments.open_count()
     }
 
-    /// Whether any page is taken, or any pin held beside the caller's.
-    pub(crate) fn is_held_by_others(&self) -> bool {
-        self.held.load(Relaxed) != PIN
+    pub(crate) fn metadata_bytes(&self) -> u64 {
+        self.segments.metadata_bytes()
     }
 
-    /// The count from which [`Pages::unpin`] takes a pin.
-    pub(crate) fn pins(&self) -> &AtomicU64 {
-        &self.held
-    }
-
-    /// Ends a pin, and says whether no pin and no taken page is left. It is given the count alone,
-    /// since another thread may free the map before this call returns.
-    pub(crate) fn unpin(pins: &AtomicU64) -> bool {
-        // Every use of the map comes before its end. No fence, which ThreadSanitizer cannot see.
-        pins.fetch_sub(PIN, AcqRel) == PIN
+    pub(crate) fn views(&self) -> impl Iterator<Item = SegmentView> {
+        self.segments.records().filter_map(|segment| SegmentView::of(segment, self.geometry()))
     }
 
     /// The storage's segment that `place` lies in.
@@ -224,49 +120,369 @@ impl<S: Storage> Pages<S> {
     /// # Safety
     ///
     /// The page at `place` stays taken for as long as the reference is used.
-    #[allow(unsafe_code)]
     pub(crate) unsafe fn segment(&self, place: Place) -> &S::Segment {
-        // SAFETY: the caller's promise.
+        // SAFETY: a page of the segment stays taken.
         unsafe { self.segments[place.segment()].resource() }
     }
 
-    pub(super) fn shared_segments(&self) -> impl Iterator<Item = &Segment<S::Segment>> {
-        self.shared.iter().map(|id| &self.segments[id])
+    /// Whether the memory at `place` is the operating system's.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the page there.
+    pub(crate) unsafe fn is_paged(&self, place: Place) -> bool {
+        // SAFETY: the caller holds the page throughout this call.
+        self.backend.paging(unsafe { self.segment(place) }).is_some()
     }
+}
 
-    /// Claims the lowest wanted pages in one of `arenas`, within `scope`.
-    pub(super) fn claim(
+/// Taking pages and giving them back. All sizes are whole pages.
+impl<S: Storage> Pages<S> {
+    /// Takes `bytes` for `arena`, within `scope`: idle pages, or else uncommitted ones, or else the start
+    /// of a new segment.
+    pub(crate) fn take(
         &self,
-        want: Want,
-        pages: u32,
-        arenas: &dyn Fn(Arena) -> bool,
+        bytes: u64,
+        arena: Arena,
         scope: Scope<'_>,
-    ) -> Option<Claim<'_, S::Segment>> {
-        for segment in self.shared_segments() {
-            while arenas(segment.arena()) && self.suits(segment.id, scope) {
-                let Some(pages) = segment.bitmap.claim_first(want, pages) else { break };
-                let claim = Claim { segment, pages };
-                // Since the search, the pages may have been released, or the whole segment replaced.
-                if (want == Want::Free || claim.is_committed()) && self.suits(segment.id, scope) {
-                    return Some(claim);
-                }
-            }
+        source: Source,
+    ) -> Result<Grant, Refusal> {
+        let pages = self.geometry().pages(bytes);
+        let search = self.search(scope, source);
+        // A fully committed segment goes back only when it is empty, which a slab among its runs would prevent.
+        let slabs_may_mix = self.geometry().commits_on_demand;
+        if let Some(claim) = search.idle(pages, arena, slabs_may_mix) {
+            return Ok(Grant::reused(self.run_of(claim)));
         }
-        None
+        self.check_growth(bytes, source)?;
+        let grant = match search.free(pages, arena) {
+            Some(claim) if arena == Arena::SLABS && source == Source::New => {
+                self.grower().commit_ahead(claim)?
+            }
+            Some(claim) => self.grower().commit(claim)?,
+            None => self.grower().add_segment(bytes, arena, scope.tenant)?,
+        };
+        Ok(self.issue(grant))
     }
 
-    /// Turns a claim on committed pages into a run.
-    #[allow(unsafe_code)]
-    pub(super) fn issue(&self, claim: Claim<'_, S::Segment>) -> Run {
-        let claim = ManuallyDrop::new(claim);
-        let Range { start, end } = self.byte_range(&claim.pages);
-        self.held.fetch_add(claim.pages.len() as u64, Relaxed);
-        let address = claim.segment.base().plus(start);
-        // SAFETY: the claim held these pages, and ends here.
-        unsafe { Run::from_held(Place::new(claim.segment.id, start), address, end - start) }
+    /// Takes the `bytes` that start at `place`. The caller need not hold the page before it.
+    pub(crate) fn take_at(
+        &self,
+        place: Place,
+        bytes: u64,
+        scope: Scope<'_>,
+        source: Source,
+    ) -> Result<Grant, Refusal> {
+        let pages = self.page_range(place, bytes);
+        let claim =
+            self.search(scope, source).at(place.segment(), pages).ok_or(Refusal::NotFound)?;
+        if !claim.is_committed() {
+            self.check_growth(bytes, source)?;
+        }
+        Ok(self.issue(self.grower().commit(claim)?))
     }
 
-    pub(super) fn byte_range(&self, pages: &Range<u32>) -> Range<u64> {
-        self.geometry.bytes(pages.start)..self.geometry.bytes(pages.end)
+    /// Takes a whole segment: an empty one of `bytes` to `most_bytes`, or else a new one of `bytes`.
+    pub(crate) fn take_segment(
+        &self,
+        bytes: u64,
+        most_bytes: u64,
+        tenant: Tenant,
+        source: Source,
+    ) -> Result<Grant, Refusal> {
+        let page_counts = self.geometry().pages(bytes)..self.geometry().pages(most_bytes) + 1;
+        let reused = match self.search(Scope::of(tenant), source).empty_segment(page_counts) {
+            Some(whole) if source != Source::Idle || whole.is_committed() => {
+                self.grower().commit(whole)
+            }
+            _ => Err(Refusal::NotFound),
+        };
+        let grant = match reused {
+            Err(refusal) if refusal.is_shortage() => {
+                self.check_growth(bytes, source)?;
+                self.grower().add_segment(bytes, Arena::DEDICATED, tenant)?
+            }
+            result => result?,
+        };
+        self.segments.unshare(&grant.memory);
+        Ok(self.issue(grant))
+    }
+
+    /// Makes a run idle.
+    pub(crate) fn give_back(&self, run: Run) {
+        let claim = self.claim_of(run);
+        self.segments.mark_used(&claim);
+        self.segments.free(claim);
+    }
+
+    /// Like [`give_back`](Self::give_back), for a run that has been out of use since the last decay.
+    pub(crate) fn give_back_unused(&self, run: Run) {
+        self.segments.free(self.claim_of(run));
+    }
+
+    /// Whether the `bytes` that start at `place` seem to be free.
+    pub(crate) fn is_free(&self, place: Place, bytes: u64) -> bool {
+        self.segments[place.segment()].seems(Want::Free, self.page_range(place, bytes))
+    }
+
+    /// The size of the segment that `arena` would get next, unless a request needs more.
+    pub(crate) fn segment_bytes(&self, arena: Arena) -> u64 {
+        self.grower().usual_segment_bytes(arena)
+    }
+
+    /// Whether the storage could serve `bytes` if the pool gave back all but its `live_bytes`.
+    pub(crate) fn could_serve_after_a_trim(&self, bytes: u64, live_bytes: u64) -> bool {
+        self.grower().could_serve_after_a_trim(bytes, live_bytes)
+    }
+
+    /// Asks for huge pages behind any number of `bytes` at `place`, which are about to be written.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the pages that they lie in.
+    pub(crate) unsafe fn expect_writes(&self, place: Place, bytes: u64) {
+        // SAFETY: the caller holds the page throughout this call.
+        self.backend.expect_writes(unsafe { self.segment(place) }, place.offset(), bytes);
+    }
+
+    /// Refuses what no release could make room for, before anything is released for it.
+    fn check_growth(&self, bytes: u64, source: Source) -> Result<(), Refusal> {
+        if source == Source::Idle {
+            return Err(Refusal::NotFound);
+        }
+        if self.taken_bytes() + bytes > self.budget().max_bytes() {
+            return Err(Refusal::Budget);
+        }
+        Ok(())
+    }
+
+    fn issue(&self, grant: Grant<Claim<'_, S::Segment>>) -> Grant {
+        let Grant { memory, dirty_bytes, missed } = grant;
+        Grant { memory: self.run_of(memory), dirty_bytes, missed }
+    }
+
+    /// Turns a claim on committed pages into a run, which counts as taken.
+    fn run_of(&self, claim: Claim<'_, S::Segment>) -> Run {
+        let segment = claim.segment();
+        self.holders.add_pages(claim.page_count());
+        let Range { start, end } = self.geometry().byte_range(claim.leave_taken());
+        // SAFETY: the claim held these pages, and has ended.
+        unsafe {
+            Run::from_held(Place::new(segment.id(), start), segment.base().plus(start), end - start)
+        }
+    }
+
+    /// Undoes [`run_of`](Self::run_of).
+    fn claim_of(&self, run: Run) -> Claim<'_, S::Segment> {
+        let pages = self.page_range(run.place(), run.bytes());
+        // Before the pages are free, so that the taken bytes stay within the reserved bytes.
+        self.holders.remove_pages(pages.end - pages.start);
+        // SAFETY: the run held these pages, and ends here.
+        unsafe { Claim::from_held(&self.segments[run.place().segment()], pages) }
+    }
+
+    fn page_range(&self, place: Place, bytes: u64) -> Range<u32> {
+        let first = self.geometry().pages(place.offset());
+        first..first + self.geometry().pages(bytes)
+    }
+
+    fn search<'s>(&self, scope: Scope<'s>, source: Source) -> Search<'_, 's, S::Segment> {
+        Search { segments: &self.segments, isolation: &self.isolation, scope, source }
+    }
+
+    fn grower(&self) -> Grower<'_, S> {
+        Grower::new(&self.backend, &self.segments, &self.isolation)
+    }
+}
+
+/// Releasing idle memory to the storage. Each method that returns a number returns the bytes that went.
+impl<S: Storage> Pages<S> {
+    /// Releases every idle page that it can.
+    pub(crate) fn trim(&self) -> u64 {
+        self.release_aged(0)
+    }
+
+    /// Releases the pages that have been idle since the last call.
+    pub(crate) fn release_unused(&self) -> u64 {
+        self.release_aged(self.segments.restart_decay())
+    }
+
+    /// Releases `bytes` of idle memory if it can, the oldest first.
+    pub(crate) fn release_oldest(&self, bytes: u64) -> u64 {
+        self.releaser().release_oldest(bytes)
+    }
+
+    /// Releases `bytes` of idle memory if it can, the lowest first.
+    pub(crate) fn release(&self, bytes: u64) -> u64 {
+        self.releaser().release_up_to(bytes, Age::ANY)
+    }
+
+    /// Unmaps the free runs of at least `least_bytes`, and says whether there was any.
+    pub(crate) fn unmap_free(&self, least_bytes: u64) -> bool {
+        self.releaser().unmap_free(self.geometry().pages(least_bytes))
+    }
+
+    fn release_aged(&self, least_age: u32) -> u64 {
+        let released_bytes = self.releaser().release_aged(least_age);
+        // Under a limit on address space, the rest of the process may need the addresses too.
+        if self.idle_bytes() == 0 && self.address_limit().is_some() {
+            self.unmap_free(HOLE_BYTES);
+        }
+        released_bytes
+    }
+
+    fn releaser(&self) -> Releaser<'_, S> {
+        Releaser::new(&self.backend, &self.segments)
+    }
+}
+
+/// Pins, which keep a pool alive as a taken page does.
+impl<S: Storage> Pages<S> {
+    /// Adds a pin, for a caller that holds a page or has a pin already.
+    pub(crate) fn pin(&self) {
+        self.holders.pin();
+    }
+
+    /// Whether any page is taken, or any pin held beside the caller's.
+    pub(crate) fn is_held_by_others(&self) -> bool {
+        !self.holders.is_one_pin()
+    }
+
+    /// The count from which [`Pages::unpin`] takes a pin.
+    pub(crate) fn pins(&self) -> &AtomicU64 {
+        self.holders.word()
+    }
+
+    /// Ends a pin, and says whether no pin and no taken page is left. It is given the count alone,
+    /// since another thread may free the map before this call returns.
+    pub(crate) fn unpin(pins: &AtomicU64) -> bool {
+        Holders::unpin(pins)
+    }
+}
+
+/// Tenants.
+impl<S: Storage> Pages<S> {
+    pub(crate) fn new_tenant(&self) -> Result<Tenant, AllocError> {
+        self.isolation.new_tenant()
+    }
+
+    /// Whether the pool has ever had a tenant beside the root. A thread that holds a page which such a
+    /// tenant once had is sure to be told `true`.
+    #[inline(always)]
+    pub(crate) fn has_tenants(&self) -> bool {
+        self.isolation.has_tenants()
+    }
+
+    /// Notes that `tenant` will make no more requests.
+    pub(crate) fn end_tenant(&self, tenant: Tenant) {
+        self.isolation.end_tenant(&self.segments, tenant);
+    }
+
+    /// Whether a segment was kept for a tenant that has ended, and so can serve nobody.
+    pub(crate) fn is_abandoned(&self, segment: u32) -> bool {
+        self.segments[segment].tenant() == Tenant::NOBODY
+    }
+
+    /// Whether a segment is within `scope`. The answer is exact for a caller that holds one of its pages.
+    #[inline]
+    pub(crate) fn suits(&self, segment: u32, scope: Scope<'_>) -> bool {
+        self.isolation.suits(&self.segments, segment, scope)
+    }
+
+    /// Makes the `bytes` of pages at `place` fit for `tenant` to read, by clearing those that another
+    /// tenant had last. Only the first `dirty_bytes` may hold anything that needs clearing.
+    ///
+    /// # Errors
+    ///
+    /// The system lost some of the pages, which must never be used or given back.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds these pages, and nothing refers to their first `dirty_bytes`.
+    pub(crate) unsafe fn hand_over(
+        &self,
+        place: Place,
+        bytes: u64,
+        dirty_bytes: u64,
+        tenant: Tenant,
+    ) -> Result<(), StorageError> {
+        if !self.isolation.needs_clearing() {
+            return Ok(());
+        }
+        let pages = self.page_range(place, bytes);
+        let dirty_end = place.offset() + dirty_bytes.min(bytes);
+        // SAFETY: the caller holds the page at `place` throughout this call.
+        let is_paged = || unsafe { self.is_paged(place) };
+        let handover = Handover { pages, dirty_end, is_paged: &is_paged, tenant };
+        // SAFETY: only host memory needs clearing, and the caller vouches for the pages.
+        unsafe { handover.carry_out(&self.segments[place.segment()], self.geometry()) }
+    }
+}
+
+/// Reserving a segment. A reserved segment is neither released nor given out whole. Its free pages are
+/// still given out, so users of a pool with reservations must ask who has the segment of what they get.
+#[cfg_attr(not(any(feature = "wgpu-30", feature = "wgpu-31", loom)), allow(dead_code))]
+impl<S: Storage> Pages<S> {
+    /// Reserves a segment in which `user` holds a page, unless another user has it. Every thread takes
+    /// blocks from the segments for slabs, so those cannot be reserved.
+    pub(crate) fn reserve_segment(&self, segment: u32, user: NonZeroU64) -> bool {
+        let segment = &self.segments[segment];
+        segment.arena() != Arena::SLABS && segment.reserve(user)
+    }
+
+    pub(crate) fn unreserve_segment(&self, segment: u32) {
+        self.segments[segment].unreserve();
+    }
+
+    #[inline]
+    pub(crate) fn reserved_by(&self, segment: u32) -> Option<NonZeroU64> {
+        self.segments[segment].reserved_by()
+    }
+
+    /// The id and the bytes of each segment that requests can share.
+    pub(crate) fn segment_sizes(&self) -> impl Iterator<Item = (u32, u64)> {
+        self.segments.shared().map(|segment| (segment.id(), self.geometry().bytes(segment.pages())))
+    }
+}
+
+/// What needs real addresses.
+impl<S: HostStorage<Segment: AsPaging>> Pages<S> {
+    /// Like [`new`](Self::new), for runs that have addresses.
+    pub(crate) fn on_host(storage: S, limits: Limits) -> Result<Self, AllocError> {
+        Backend::on_host(storage, limits).map(Self::on_backend)
+    }
+
+    /// Moves a run's contents to the start of a new segment, and returns the new run. The budget is
+    /// charged only for the difference. After an error nothing has changed.
+    ///
+    /// The new run has no tenant on record. In a pool with tenants, the caller passes it to
+    /// [`hand_over`](Self::hand_over) with no dirty bytes.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the run, which is the operating system's memory, and nothing refers to it. On success
+    /// the caller passes it to [`end_move`](Self::end_move), and never reads it again.
+    pub(crate) unsafe fn move_run(&self, run: Move) -> Result<(Run, Moved), Refusal> {
+        // SAFETY: the caller holds the run throughout this call, and `end_move` retires or decommits it.
+        let mover =
+            unsafe { Mover::new(&self.backend, self.grower(), self.segment(run.place), run) };
+        let (claim, moved) = mover.finish()?;
+        Ok((self.run_of(claim), moved))
+    }
+
+    /// Gives up the run that [`move_run`](Self::move_run) has moved.
+    pub(crate) fn end_move(&self, old: Run, moved: Moved) {
+        let claim = self.claim_of(old);
+        match moved {
+            Moved::Remapped => self.releaser().end_remapped(claim),
+            Moved::Copied => self.releaser().end_copied(claim),
+        }
+    }
+}
+
+impl<S: Storage> Drop for Pages<S> {
+    fn drop(&mut self) {
+        // SAFETY: the map ends here, and a pool outlives every run that is in use.
+        unsafe { self.releaser().close_all() };
     }
 }

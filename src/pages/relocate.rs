@@ -2,13 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use std::{cell::Cell, ops::Range};
-
 use super::{
-    grow::Refusal,
-    huge::HugePages,
-    map::Pages,
-    run::{Address, Place, Run},
+    arena::Arena,
+    backend::Backend,
+    grow::Grower,
+    request::Refusal,
+    run::{Address, Place},
+    segment::{Claim, Contents},
+    tenants::Tenant,
 };
 use crate::{
     base::{
@@ -17,6 +18,10 @@ use crate::{
     },
     storage::{AsPaging, HostStorage, Paging, sparse},
 };
+
+/// Remapping a smaller run is not worth the hole that it leaves in a shared segment. The models' runs
+/// are all tiny.
+const LEAST_REMAP_BYTES: u64 = if cfg!(loom) { 1 } else { REMAP_BYTES };
 
 /// A run that is to move, and the size that it is to have.
 #[derive(Clone, Copy)]
@@ -41,85 +46,102 @@ pub(crate) enum Moved {
     Copied,
 }
 
-impl<S: HostStorage<Segment: AsPaging>> Pages<S> {
-    /// Moves a run's contents to the start of a new segment, and returns the new run. The budget is
-    /// charged only for the difference. After an error nothing has changed.
-    ///
+/// One move in progress.
+pub(super) struct Mover<'a, S: HostStorage> {
+    backend: &'a Backend<S>,
+    grower: Grower<'a, S>,
+    /// The segment that the run is in.
+    old: &'a S::Segment,
+    run: Move,
+    wants_huge_pages: bool,
+}
+
+impl<'a, S: HostStorage<Segment: AsPaging>> Mover<'a, S> {
     /// # Safety
     ///
-    /// The caller holds the run, which is the operating system's memory, and nothing refers to it. On success
-    /// the caller passes it to [`end_move`](Self::end_move), and never reads it again.
-    pub(crate) unsafe fn move_run(&self, run: Move) -> Result<(Run, Moved), Refusal> {
-        let Move { place, address, old_bytes, new_bytes, used_bytes, may_copy } = run;
-        let huge = match self.limits.huge_pages {
-            HugePages::Earned => sparse::is_full(address.0, used_bytes),
-            when => when == HugePages::Always,
-        };
-        let moved = Cell::new(Moved::Remapped);
-        let to_segment_of = |segment_bytes: u64| {
-            let mover = |old: &S::Segment, pages: Range<u64>| {
-                let rest = new_bytes..segment_bytes;
-                // Moving few pages is not worth the hole that it leaves in a shared segment.
-                if old_bytes >= REMAP_BYTES
-                    // SAFETY: the caller's promise.
-                    && let Some(new) = unsafe { old.move_out(pages, rest.clone(), huge) }
-                {
-                    moved.set(Moved::Remapped);
-                    return Some(new);
-                }
-                if !may_copy {
-                    return None;
-                }
-                moved.set(Moved::Copied);
-                // SAFETY: the caller's promise.
-                unsafe { self.copy_out(address.0, used_bytes, rest, huge) }
-            };
-            // SAFETY: the caller's promise.
-            unsafe {
-                self.move_to_new_segment((place, old_bytes), (new_bytes, segment_bytes), mover)
-            }
-        };
-        let spare_bytes = spare_bytes_to_grow(new_bytes, self.address_limit().is_some());
+    /// The caller holds the run, which is the operating system's memory in `old`, and nothing refers to
+    /// it. If the move succeeds, the caller never reads the run again, and retires or decommits it.
+    pub(super) unsafe fn new(
+        backend: &'a Backend<S>,
+        grower: Grower<'a, S>,
+        old: &'a S::Segment,
+        run: Move,
+    ) -> Self {
+        let wants_huge_pages =
+            backend.limits().huge_pages.suits_moved_vector(run.address.0, run.used_bytes);
+        Self { backend, grower, old, run, wants_huge_pages }
+    }
+
+    /// Moves the contents to a segment with room to grow or, failing that, to one that just fits.
+    pub(super) fn finish(self) -> Result<(Claim<'a, S::Segment>, Moved), Refusal> {
+        let geometry = self.backend.geometry();
+        let new_bytes = self.run.new_bytes;
+        let spare_bytes = spare_bytes_to_grow(new_bytes, self.backend.address_limit().is_some());
         let roomy_bytes =
-            self.geometry.whole_pages(new_bytes + spare_bytes).min(self.geometry.max_segment_bytes);
-        let run = to_segment_of(roomy_bytes).or_else(|_| to_segment_of(new_bytes))?;
-        Ok((run, moved.get()))
+            geometry.whole_pages(new_bytes + spare_bytes).min(geometry.max_segment_bytes);
+        self.move_to_segment_of(roomy_bytes).or_else(|_| self.move_to_segment_of(new_bytes))
     }
 
-    /// Gives up the run that [`move_run`](Self::move_run) has moved.
-    pub(crate) fn end_move(&self, old: Run, moved: Moved) {
-        match moved {
-            Moved::Remapped => self.moved_out(old),
-            Moved::Copied => self.copied_out(old),
-        }
-    }
-
-    /// A new segment that is committed up to `rest` and ends with it, and starts with the `bytes` at `from`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`sparse::move_bytes`] at `from`, whose memory the caller goes on to decommit.
-    unsafe fn copy_out(
+    fn move_to_segment_of(
         &self,
-        from: *mut u8,
-        bytes: u64,
-        rest: Range<u64>,
-        huge: bool,
-    ) -> Option<S::Segment> {
-        let segment = self.storage.allocate(rest.end).ok()?;
-        if self.storage.commit(&segment, 0..rest.start).is_err() {
-            self.storage.release(segment);
+        segment_bytes: u64,
+    ) -> Result<(Claim<'a, S::Segment>, Moved), Refusal> {
+        let geometry = self.backend.geometry();
+        let Move { old_bytes, new_bytes, .. } = self.run;
+        // All that can fail comes before the move, which cannot be undone.
+        let mut charge = self.grower.charge(new_bytes - old_bytes)?;
+        let vacancy = self.grower.vacancy(segment_bytes, new_bytes)?;
+        let (resource, moved) = match self.remap(segment_bytes) {
+            Some(resource) => (resource, Moved::Remapped),
+            None => (self.copy(segment_bytes).ok_or(Refusal::NotFound)?, Moved::Copied),
+        };
+        charge.keep(new_bytes - old_bytes);
+        let mut claim = vacancy.open(Contents {
+            base: self.backend.base(&resource),
+            resource,
+            pages: geometry.pages(segment_bytes),
+            arena: Arena::DEDICATED,
+            tenant: Tenant::ROOT,
+        });
+        claim.keep_first(geometry.pages(new_bytes));
+        claim.segment().bitmap().mark_committed(claim.pages());
+        Ok((claim, moved))
+    }
+
+    /// Has the system move the run's pages to a new segment of `segment_bytes`.
+    fn remap(&self, segment_bytes: u64) -> Option<S::Segment> {
+        let Move { place, old_bytes, new_bytes, .. } = self.run;
+        if old_bytes < LEAST_REMAP_BYTES {
             return None;
         }
-        if huge && let Some(paging) = segment.paging().and_then(Paging::huge_pages) {
-            paging.advise(0..rest.start);
+        let range = place.offset()..place.offset() + old_bytes;
+        // SAFETY: the caller of `new` holds these pages, and retires them if they move.
+        unsafe { self.old.move_out(range, new_bytes..segment_bytes, self.wants_huge_pages) }
+    }
+
+    /// Copies the run's contents to a new segment of `segment_bytes`, and gives back the source as it goes.
+    fn copy(&self, segment_bytes: u64) -> Option<S::Segment> {
+        let Move { address, new_bytes, used_bytes, may_copy, .. } = self.run;
+        if !may_copy {
+            return None;
         }
-        let to = self.storage.base(&segment).as_ptr();
-        sanitizer::unpoison(from, bytes as usize);
-        sanitizer::unpoison(to, bytes as usize);
-        // SAFETY: the caller's promise, and the segment is new. If the copy loses some of the source's pages,
-        // the decommit that follows either renews them or retires them.
-        _ = unsafe { sparse::move_bytes(from, to, bytes as usize) };
-        Some(segment)
+        let storage = self.backend.storage();
+        let resource = storage.allocate(segment_bytes).ok()?;
+        if storage.commit(&resource, 0..new_bytes).is_err() {
+            storage.release(resource);
+            return None;
+        }
+        if self.wants_huge_pages
+            && let Some(system) = resource.paging().and_then(Paging::huge_pages)
+        {
+            system.advise(0..new_bytes);
+        }
+        let (from, to) = (address.0, storage.base(&resource).as_ptr());
+        sanitizer::unpoison(from, used_bytes as usize);
+        sanitizer::unpoison(to, used_bytes as usize);
+        // SAFETY: the caller of `new` holds the source, and the target is new. If the copy loses some
+        // of the source's pages, the decommit that follows either renews them or retires them.
+        _ = unsafe { sparse::move_bytes(from, to, used_bytes as usize) };
+        Some(resource)
     }
 }

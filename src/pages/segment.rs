@@ -1,9 +1,13 @@
-//! The record of one segment.
+//! The record of one segment, and claims on its pages.
 //!
-//! A record outlives its segment, because a paused search may still be reading the bitmap, and is
-//! used again for a later one. The bitmap guards everything else in it: a thread that holds any
-//! page may read the resource, and one that holds them all may replace it. A vacant record has
-//! every page taken, and so have the pages past a segment's end.
+//! A record outlives its segment, because a paused search may still be reading the bitmap, and is used
+//! again for a later segment. The bitmap guards the rest of the record:
+//!
+//! - A thread that holds any page may use the resource, and reads exact values from the record.
+//! - A thread that holds every page may replace the resource and those values.
+//! - Any other thread may read the values as a hint, and checks them again once it holds a page.
+//!
+//! A vacant record has every page taken. So have the pages past a segment's end.
 
 #![allow(unsafe_code)]
 
@@ -15,144 +19,128 @@ use std::{
 };
 
 use super::{
+    arena::Arena,
     bitmap::Bitmap,
     run::Address,
     summary::Want,
     tenants::{LastTenants, Tenant},
-    trust::Trust,
 };
-use crate::base::{
-    error::AllocError,
-    settings::ARENAS,
-    sync::{AtomicPtr, AtomicU32, AtomicU64, UnsafeCell},
+use crate::{
+    base::{
+        error::AllocError,
+        sync::{AtomicPtr, AtomicU32, AtomicU64, UnsafeCell},
+    },
+    storage::huge::{Allowance, FrameAhead},
 };
 
-/// Whom a segment was made for. Each arena grows in segments of its own, so that its free pages lie
-/// side by side. Among large runs, every long-lived slab would split the free space in two.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Arena(u32);
-
-impl Arena {
-    pub(crate) const SLABS: Self = Self(ARENAS);
-    pub(super) const DEDICATED: Self = Self(ARENAS + 1);
-
-    /// Without the dedicated.
-    pub(super) const COUNT: usize = ARENAS as usize + 1;
-
-    pub(super) fn index(self) -> usize {
-        self.0 as usize
-    }
-
-    /// The arena for the runs of the thread with this number.
-    pub(crate) fn of_thread(number: u32) -> Self {
-        Self(number % ARENAS)
-    }
+/// A segment that is about to get a record.
+pub(super) struct Contents<T> {
+    /// What the storage calls the segment.
+    pub(super) resource: T,
+    pub(super) base: Address,
+    pub(super) pages: u32,
+    pub(super) arena: Arena,
+    pub(super) tenant: Tenant,
 }
 
 pub(super) struct Segment<T> {
-    pub(super) bitmap: Bitmap,
-    pub(super) id: u32,
-    arena: AtomicU32,
-    /// Zero while there is no resource.
+    id: u32,
+    bitmap: Bitmap,
+    resource: UnsafeCell<Option<T>>,
+    base: AtomicPtr<u8>,
+    /// Zero while the record is vacant.
     pages: AtomicU32,
     retired_pages: AtomicU32,
-    /// The first page of the chunk that has run ahead. It only steers.
-    ahead: AtomicU32,
-    /// In a dedicated segment, which holds a buffer that grows. Buffers side by side would take turns at
-    /// one probe for their arena, and none would get a verdict.
-    pub(super) trust: Trust,
+    arena: AtomicU32,
     /// The user that has reserved the segment, or zero.
-    pub(super) reserved_by: AtomicU64,
+    reserved_by: AtomicU64,
     /// Outside host memory, the only tenant that the segment serves.
     tenant: AtomicU64,
     /// In host memory, who had each page last.
-    pub(super) last_tenants: LastTenants,
-    base: AtomicPtr<u8>,
-    resource: UnsafeCell<Option<T>>,
-}
-
-const NO_PAGE: u32 = u32::MAX;
-
-/// Pages that this thread has set in a bitmap. They are freed on drop, even in a panic.
-pub(super) struct Claim<'a, T> {
-    pub(super) segment: &'a Segment<T>,
-    pub(super) pages: Range<u32>,
-}
-
-impl<T> Claim<'_, T> {
-    pub(super) fn resource(&self) -> &T {
-        // SAFETY: a claim holds at least one page, and the reference borrows it.
-        unsafe { self.segment.resource() }
-    }
-
-    pub(super) fn is_committed(&self) -> bool {
-        self.segment.bitmap.stretches(self.pages.clone(), false).next().is_none()
-    }
-
-    /// Takes over a claim on the pages just before or after.
-    pub(super) fn join(&mut self, neighbour: Self) {
-        let Range { start, end } = ManuallyDrop::new(neighbour).pages;
-        self.pages = self.pages.start.min(start)..self.pages.end.max(end);
-    }
-
-    /// Frees all but the first `len` pages.
-    pub(super) fn keep_first(&mut self, len: u32) {
-        let end = self.pages.start + len;
-        self.segment.bitmap.free(end..std::mem::replace(&mut self.pages.end, end));
-    }
-}
-
-impl<T> Drop for Claim<'_, T> {
-    fn drop(&mut self) {
-        self.segment.bitmap.free(self.pages.clone());
-    }
+    last_tenants: LastTenants,
+    frame_ahead: FrameAhead,
+    /// Used only by a dedicated segment, which holds a buffer that grows. If such buffers shared one
+    /// allowance, each would replace the others' sample, and none would get a verdict.
+    own_allowance: Allowance,
 }
 
 // SAFETY: threads share the resource and hand it over as the module describes.
 unsafe impl<T: Send + Sync> Sync for Segment<T> {}
 
 impl<T> Segment<T> {
-    /// A record that the caller occupies, with room for `pages` or somewhat more.
+    /// A vacant record with room for `pages` or somewhat more. The caller holds all of them.
     pub(super) fn new(id: u32, pages: u32) -> Result<Self, AllocError> {
+        // With few distinct sizes, few records are ever needed.
+        let bitmap = Bitmap::new(pages.next_power_of_two())?;
         Ok(Self {
-            // Few distinct sizes, so that few records are ever needed.
-            bitmap: Bitmap::new(pages.next_power_of_two())?,
             id,
-            arena: AtomicU32::new(Arena::DEDICATED.0),
+            last_tenants: LastTenants::new(bitmap.capacity())?,
+            bitmap,
+            resource: UnsafeCell::new(None),
+            base: AtomicPtr::new(Address::NONE.0),
             pages: AtomicU32::new(0),
             retired_pages: AtomicU32::new(0),
-            ahead: AtomicU32::new(NO_PAGE),
-            trust: Trust::new(),
+            arena: AtomicU32::new(Arena::DEDICATED.0),
             reserved_by: AtomicU64::new(0),
             tenant: AtomicU64::new(Tenant::NOBODY.0),
-            last_tenants: LastTenants::new(pages.next_power_of_two().max(64))?,
-            base: AtomicPtr::new(Address::NONE.0),
-            resource: UnsafeCell::new(None),
+            frame_ahead: FrameAhead::new(),
+            own_allowance: Allowance::new(),
         })
     }
 
-    /// Exact for a thread that holds a page.
+    pub(super) fn id(&self) -> u32 {
+        self.id
+    }
+
+    pub(super) fn bitmap(&self) -> &Bitmap {
+        &self.bitmap
+    }
+
+    pub(super) fn base(&self) -> Address {
+        Address(self.base.load(Relaxed))
+    }
+
     pub(super) fn pages(&self) -> u32 {
         self.pages.load(Relaxed)
     }
 
-    /// Exact for a thread that holds a page.
-    pub(super) fn base(&self) -> Address {
-        Address(self.base.load(Relaxed))
+    pub(super) fn retired_pages(&self) -> u32 {
+        self.retired_pages.load(Relaxed)
     }
 
     pub(super) fn arena(&self) -> Arena {
         Arena(self.arena.load(Relaxed))
     }
 
-    /// Exact for a thread that holds a page.
     pub(super) fn tenant(&self) -> Tenant {
         Tenant(self.tenant.load(Relaxed))
+    }
+
+    pub(super) fn last_tenants(&self) -> &LastTenants {
+        &self.last_tenants
+    }
+
+    pub(super) fn frame_ahead(&self) -> &FrameAhead {
+        &self.frame_ahead
+    }
+
+    pub(super) fn own_allowance(&self) -> &Allowance {
+        &self.own_allowance
+    }
+
+    pub(super) fn metadata_bytes(&self) -> u64 {
+        self.bitmap.metadata_bytes() + self.last_tenants.metadata_bytes()
     }
 
     /// Leaves the segment to nobody, if it serves `tenant`.
     pub(super) fn abandon(&self, tenant: Tenant) {
         _ = self.tenant.compare_exchange(tenant.0, Tenant::NOBODY.0, Relaxed, Relaxed);
+    }
+
+    /// Reserves the segment for `user`, and says whether it was free to reserve.
+    pub(super) fn reserve(&self, user: NonZeroU64) -> bool {
+        // A later load of this mark still pairs with the last `unreserve`, through its release sequence.
+        self.reserved_by.compare_exchange(0, user.get(), Relaxed, Relaxed).is_ok()
     }
 
     pub(super) fn reserved_by(&self) -> Option<NonZeroU64> {
@@ -161,103 +149,173 @@ impl<T> Segment<T> {
     }
 
     pub(super) fn unreserve(&self) {
+        // Release: pairs with `reserved_by`, and publishes this user's work.
         self.reserved_by.store(0, Release);
     }
 
-    pub(super) fn retired_pages(&self) -> u32 {
-        self.retired_pages.load(Relaxed)
+    /// Whether `pages` are within the segment, and all as wanted. It is a hint: only a claim decides.
+    pub(super) fn seems(&self, want: Want, pages: Range<u32>) -> bool {
+        pages.end <= self.pages() && self.bitmap.are_all(want, pages)
     }
 
-    /// Gives up `len` held pages for good, and says whether they were the last.
-    pub(super) fn retire(&self, len: u32) -> bool {
-        let pages = self.pages();
-        // Every use of the resource comes before its end.
-        self.retired_pages.fetch_add(len, AcqRel) + len == pages
-    }
-
-    pub(super) fn ahead(&self) -> Option<u32> {
-        Some(self.ahead.load(Relaxed)).filter(|&page| page != NO_PAGE)
-    }
-
-    pub(super) fn replace_ahead(&self, page: Option<u32>) -> Option<u32> {
-        Some(self.ahead.swap(page.unwrap_or(NO_PAGE), Relaxed)).filter(|&page| page != NO_PAGE)
-    }
-
-    /// Takes exactly `pages`, if there are any and all are free.
+    /// Claims exactly `pages`, if there are any and all are free.
     pub(super) fn claim(&self, pages: Range<u32>) -> Option<Claim<'_, T>> {
-        (!pages.is_empty() && self.bitmap.claim(pages.clone()))
-            .then(|| Claim { segment: self, pages })
+        if pages.is_empty() || !self.bitmap.claim(pages.clone()) {
+            return None;
+        }
+        Some(Claim { segment: self, pages })
     }
 
-    /// The same, if none of them is committed.
+    /// Like [`claim`](Self::claim), if none of the pages is committed.
     pub(super) fn claim_uncommitted(&self, pages: Range<u32>) -> Option<Claim<'_, T>> {
         let is_uncommitted = || self.bitmap.committed_pages(pages.clone()) == 0;
-        is_uncommitted().then(|| self.claim(pages.clone()))?.filter(|_| is_uncommitted())
+        if !is_uncommitted() {
+            return None;
+        }
+        let claim = self.claim(pages.clone())?;
+        // Another thread may have committed and freed them since the first look.
+        is_uncommitted().then_some(claim)
     }
 
-    /// Installs a resource. The caller keeps every page.
+    /// Claims the lowest run of wanted pages that is `pages` long.
+    pub(super) fn claim_first(&self, want: Want, pages: u32) -> Option<Claim<'_, T>> {
+        let pages = self.bitmap.claim_first(want, pages)?;
+        Some(Claim { segment: self, pages })
+    }
+
+    /// Claims every page, if all are free, their number is within `page_counts`, and nobody has
+    /// reserved the segment.
+    pub(super) fn claim_all(&self, page_counts: Range<u32>) -> Option<Claim<'_, T>> {
+        let pages = self.pages();
+        // Looking first spares segments in use a claim that would be rolled back.
+        if !page_counts.contains(&pages)
+            || !self.bitmap.are_all(Want::Free, 0..pages)
+            || self.reserved_by().is_some()
+        {
+            return None;
+        }
+        let claim = self.claim(0..pages)?;
+        // Since the look, the record may have passed to a larger segment, or been reserved.
+        (self.pages() == pages && self.reserved_by().is_none()).then_some(claim)
+    }
+
+    /// Installs a segment, and claims all of it.
     ///
     /// # Safety
     ///
-    /// The caller made this record or took it as vacant, and has not opened it since.
-    pub(super) unsafe fn open(
-        &self,
-        resource: T,
-        base: Address,
-        pages: u32,
-        arena: Arena,
-        tenant: Tenant,
-    ) {
-        // SAFETY: the caller holds every page.
+    /// The record is vacant, and the caller holds every page of it.
+    pub(super) unsafe fn open(&self, contents: Contents<T>) -> Claim<'_, T> {
+        let Contents { resource, base, pages, arena, tenant } = contents;
+        // SAFETY: the caller holds every page, so no other thread uses the resource.
         self.resource.with_mut(|slot| unsafe { *slot = Some(resource) });
-        self.trust.reset();
+        self.own_allowance.reset();
         self.tenant.store(tenant.0, Relaxed);
         self.base.store(base.0, Relaxed);
         self.arena.store(arena.0, Relaxed);
         self.pages.store(pages, Relaxed);
+        Claim { segment: self, pages: 0..pages }
     }
 
-    /// Takes every page, if all are free, their number is within `sizes`, and nobody has reserved the segment.
-    pub(super) fn claim_all(&self, sizes: Range<u32>) -> Option<u32> {
-        let pages = self.pages();
-        // Looking first spares live segments a claim that would be rolled back.
-        let all_free = || self.bitmap.free_runs(0..pages, Want::Free).next() == Some(0..pages);
-        let is_unused = || all_free() && self.reserved_by().is_none();
-        if !(sizes.contains(&pages) && is_unused() && self.bitmap.claim(0..pages)) {
-            return None;
-        }
-        // The record may have passed to a larger segment since `pages` was read, or been reserved.
-        if self.pages() != pages || self.reserved_by().is_some() {
-            self.bitmap.free(0..pages);
-            return None;
-        }
-        Some(pages)
-    }
-
-    /// Takes the resource out, with the number of its committed pages.
+    /// Makes the record vacant. Returns the resource, if it had one, and the number of committed pages.
     ///
     /// # Safety
     ///
     /// The caller holds every page.
     pub(super) unsafe fn close(&self) -> Option<(T, u32)> {
         let pages = 0..self.pages();
-        let committed = self.bitmap.committed_pages(pages.clone());
-        self.bitmap.set_committed(pages, false);
+        let committed_pages = self.bitmap.committed_pages(pages.clone());
+        self.bitmap.mark_uncommitted(pages);
         self.pages.store(0, Relaxed);
         self.retired_pages.store(0, Relaxed);
-        self.ahead.store(NO_PAGE, Relaxed);
-        // SAFETY: the caller holds every page.
-        let resource = self.resource.with_mut(|slot| unsafe { (*slot).take() });
-        Some((resource?, committed))
+        self.frame_ahead.reset();
+        // SAFETY: the caller holds every page, so no other thread uses the resource.
+        let resource = self.resource.with_mut(|slot| unsafe { (*slot).take() })?;
+        Some((resource, committed_pages))
     }
 
     /// # Safety
     ///
     /// The caller holds a page for as long as it uses the reference.
     pub(super) unsafe fn resource(&self) -> &T {
-        // SAFETY: nobody can hold every page meanwhile.
-        self.resource
-            .with(|slot| unsafe { (*slot).as_ref() })
-            .expect("a segment with pages is open")
+        // SAFETY: only a thread that holds every page writes the resource, and the caller holds one.
+        let resource = self.resource.with(|slot| unsafe { (*slot).as_ref() });
+        resource.expect("a segment with pages is open")
+    }
+}
+
+/// One or more consecutive pages that this thread has taken in a bitmap. They are freed on drop, even
+/// in a panic.
+pub(super) struct Claim<'a, T> {
+    segment: &'a Segment<T>,
+    pages: Range<u32>,
+}
+
+impl<'a, T> Claim<'a, T> {
+    /// Undoes [`leave_taken`](Self::leave_taken).
+    ///
+    /// # Safety
+    ///
+    /// The caller holds these pages in another form, and gives that up.
+    pub(super) unsafe fn from_held(segment: &'a Segment<T>, pages: Range<u32>) -> Self {
+        Self { segment, pages }
+    }
+
+    pub(super) fn segment(&self) -> &'a Segment<T> {
+        self.segment
+    }
+
+    pub(super) fn pages(&self) -> Range<u32> {
+        self.pages.clone()
+    }
+
+    pub(super) fn page_count(&self) -> u32 {
+        self.pages.end - self.pages.start
+    }
+
+    pub(super) fn resource(&self) -> &T {
+        // SAFETY: a claim holds at least one page, and the reference borrows the claim.
+        unsafe { self.segment.resource() }
+    }
+
+    pub(super) fn is_committed(&self) -> bool {
+        self.segment.bitmap.uncommitted_runs(self.pages()).next().is_none()
+    }
+
+    /// Adds the pages just before or after the claim, if all of them are free and uncommitted.
+    pub(super) fn extend_over_uncommitted(&mut self, neighbours: Range<u32>) {
+        if let Some(claim) = self.segment.claim_uncommitted(neighbours) {
+            let added = claim.leave_taken();
+            self.pages = self.pages.start.min(added.start)..self.pages.end.max(added.end);
+        }
+    }
+
+    /// Frees all but the first `pages`.
+    pub(super) fn keep_first(&mut self, pages: u32) {
+        let rest = self.pages.start + pages..self.pages.end;
+        self.pages.end = rest.start;
+        self.segment.bitmap.free(rest);
+    }
+
+    /// Ends the claim without freeing its pages, and returns them.
+    pub(super) fn leave_taken(self) -> Range<u32> {
+        ManuallyDrop::new(self).pages()
+    }
+
+    /// Leaves the pages taken for good, and says whether all of the segment is now retired. One thread is
+    /// told so, and it counts as holding every page.
+    pub(super) fn retire(self) -> bool {
+        let (segment, count) = (self.segment, self.page_count());
+        segment.bitmap.mark_uncommitted(self.leave_taken());
+        // Read first, since another thread may close the segment as soon as these pages are counted.
+        let segment_pages = segment.pages();
+        // Release: publishes this thread's use of the resource to the last `retire`, whose Acquire puts
+        // every use before the closing.
+        segment.retired_pages.fetch_add(count, AcqRel) + count == segment_pages
+    }
+}
+
+impl<T> Drop for Claim<'_, T> {
+    fn drop(&mut self) {
+        self.segment.bitmap.free(self.pages());
     }
 }

@@ -20,11 +20,13 @@ pub(super) enum Want {
 #[derive(Clone, Copy)]
 pub(super) struct Reading {
     frees: u32,
-    pub(super) longest: u32,
+    /// No run of wanted pages is longer.
+    pub(super) longest_pages: u32,
 }
 
 pub(super) struct Summary {
     frees: AtomicU32,
+    /// One for each [`Want`]: the number of frees in the high half, and the bound in the low half.
     notes: [AtomicU64; 2],
 }
 
@@ -39,15 +41,13 @@ impl Summary {
         // Acquire: pairs with `outdate`, so that the search sees the bits of every free it counts.
         let frees = self.frees.load(Acquire);
         let note = self.notes[want as usize].load(Relaxed);
-        Reading {
-            frees,
-            longest: if (note >> 32) as u32 == frees { note as u32 } else { u32::MAX },
-        }
+        let is_current = (note >> 32) as u32 == frees;
+        Reading { frees, longest_pages: if is_current { note as u32 } else { u32::MAX } }
     }
 
     /// Notes the result of a search that began with `reading`.
-    pub(super) fn record(&self, want: Want, reading: Reading, longest: u32) {
-        let note = (u64::from(reading.frees) << 32) | u64::from(longest);
+    pub(super) fn record(&self, want: Want, reading: Reading, longest_pages: u32) {
+        let note = (u64::from(reading.frees) << 32) | u64::from(longest_pages);
         self.notes[want as usize].store(note, Relaxed);
     }
 
@@ -58,6 +58,26 @@ impl Summary {
 
     /// Voids the notes, after bits were cleared.
     pub(super) fn outdate(&self) {
+        // Release: pairs with `read`, and publishes the cleared bits.
         self.frees.fetch_add(1, Release);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_note_holds_until_the_next_free_even_one_during_its_search() {
+        let summary = Summary::new();
+        summary.outdate();
+        let reading = summary.read(Want::Idle);
+        summary.record(Want::Idle, reading, 7);
+        assert_eq!(summary.read(Want::Idle).longest_pages, 7);
+        assert_eq!(summary.read(Want::Free).longest_pages, u32::MAX);
+
+        summary.outdate();
+        summary.record(Want::Idle, reading, 7);
+        assert_eq!(summary.read(Want::Idle).longest_pages, u32::MAX);
     }
 }

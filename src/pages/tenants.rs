@@ -1,8 +1,4 @@
 //! Which tenant had each page last, so that no tenant sees another's bytes.
-//!
-//! In host memory, a page is cleared when it passes from one tenant to another. A tenant that reuses
-//! its own pages therefore pays for no clearing. The pool cannot clear other memory, such as a
-//! device's, so there each segment serves one tenant only.
 
 use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 

@@ -10,7 +10,7 @@ use super::{
     sparse,
     traits::{HostStorage, Storage},
 };
-use crate::base::{error::StorageError, sanitizer, settings::BLOCK_BYTES};
+use crate::base::{error::StorageError, sanitizer};
 
 type AnySegment = Box<dyn Any + Send + Sync>;
 type SystemSegment = <SystemStorage as Storage>::Segment;
@@ -64,9 +64,11 @@ impl AsPaging for HostSegment {
     }
 
     unsafe fn move_out(&self, range: Range<u64>, rest: Range<u64>, huge: bool) -> Option<Self> {
-        let (old, bytes) = (self.inner.downcast_ref::<SystemSegment>()?, rest.end);
-        // SAFETY: the caller's promise.
-        Some(Self { inner: Box::new(unsafe { old.move_out(range, rest, huge) }?), bytes })
+        let old = self.inner.downcast_ref::<SystemSegment>()?;
+        let bytes = rest.end;
+        // SAFETY: the caller's promise about this segment is one about the segment that it wraps.
+        let new = unsafe { old.move_out(range, rest, huge) }?;
+        Some(Self { inner: Box::new(new), bytes })
     }
 }
 
@@ -90,9 +92,10 @@ impl AnyHost {
             is_paged: (&storage as &dyn Any).is::<SystemStorage>()
                 && storage.commit_granularity().is_some(),
             // A bad alignment stays bad, for the pool to reject.
-            alignment: match alignment.is_power_of_two() {
-                true => alignment.max(Self::ALIGNMENT as u64),
-                false => alignment,
+            alignment: if alignment.is_power_of_two() {
+                alignment.max(Self::ALIGNMENT as u64)
+            } else {
+                alignment
             },
             max_segment_bytes: storage.max_segment_bytes().min(isize::MAX as u64),
             commit_granularity: storage.commit_granularity(),
@@ -103,27 +106,24 @@ impl AnyHost {
 
     /// What the address of every page is a multiple of.
     pub(crate) fn page_alignment(&self) -> u64 {
-        self.commit_granularity.filter(|_| self.is_paged).unwrap_or(Self::ALIGNMENT as u64)
+        match self.commit_granularity {
+            Some(page_bytes) if self.is_paged => page_bytes,
+            _ => Self::ALIGNMENT as u64,
+        }
     }
 
-    /// Sets `bytes` to zero, lazily if they are many. If that fails they must never be used or freed.
+    /// Sets `bytes` to zero, and says whether it could. If not, they must never be used or freed.
     ///
     /// # Safety
     ///
     /// They are committed memory of this storage, and the caller's alone.
     #[inline(always)]
     pub(crate) unsafe fn clear(&self, start: *mut u8, bytes: usize) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if bytes as u64 > BLOCK_BYTES && self.is_paged {
-                return sparse::clear(start, bytes).is_ok();
-            }
-            start.write_bytes(0, bytes);
-        }
-        true
+        // SAFETY: the bytes are the caller's alone, and `is_paged` says whose memory they are.
+        unsafe { sparse::clear_any(start, bytes, self.is_paged) }.is_ok()
     }
 
-    /// Idle memory is poisoned while the pool has it, and only then.
+    /// Poisons or unpoisons `range` for AddressSanitizer. Memory is poisoned only while the pool has it.
     fn mark(&self, segment: &HostSegment, range: Range<u64>, mark: fn(*const u8, usize)) {
         if cfg!(tensorpool_asan) {
             let start =

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::base::error::{StorageError, StorageErrorKind};
 
-/// An eager storage whose segments are heap allocations.
+/// A storage whose segments are heap allocations, and so are fully committed.
 pub(crate) struct HeapStorage;
 
 impl AsPaging for ZeroedBytes {}
@@ -35,7 +35,7 @@ impl Storage for HeapStorage {
     fn resource(&self, _: &ZeroedBytes, _: Range<u64>) {}
 }
 
-// SAFETY: an arena is zeroed, aligned as asked, and lives until it is released.
+// SAFETY: a segment is zeroed, aligned as asked, and lives until it is released.
 unsafe impl HostStorage for HeapStorage {
     fn base(&self, segment: &ZeroedBytes) -> NonNull<u8> {
         segment.start()

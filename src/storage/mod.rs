@@ -1,9 +1,18 @@
 //! Where a pool's memory comes from.
+//!
+//! `traits` says what any storage must do. `virtual_memory` is the default one, on the system calls in
+//! `os`, and `heap` stands in for it on targets without them. `paging` names what only the system's
+//! memory can do. The policies that use it are `huge`, for huge pages, and `sparse`, for clearing and
+//! copying.
 
+#[cfg(feature = "std")]
+mod density;
 #[cfg(feature = "std")]
 mod erased;
 #[cfg(all(feature = "std", any(loom, not(any(unix, windows)))))]
 mod heap;
+#[cfg(feature = "std")]
+pub(crate) mod huge;
 #[cfg(feature = "std")]
 pub(crate) mod os;
 #[cfg(feature = "std")]
@@ -20,6 +29,8 @@ mod zeroed_bytes;
 pub(crate) use erased::AnyHost;
 #[cfg(all(feature = "std", any(loom, not(any(unix, windows)))))]
 pub(crate) use heap::HeapStorage as SystemStorage;
+#[cfg(feature = "std")]
+pub use huge::HugePages;
 #[cfg(feature = "std")]
 pub(crate) use paging::{AsPaging, HugePaging, Paging, Released};
 #[cfg(feature = "std")]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// What became of pages that the system was asked to take back.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(any(unix, windows)), allow(dead_code))]
 pub(crate) enum Released {
     Yes,
@@ -29,19 +29,23 @@ pub(crate) trait Paging {
     /// Leaves all unmapping to the caller from now on, since some of the addresses are gone.
     fn disown(&self);
 
+    /// `None` on a system without transparent huge pages.
     fn huge_pages(&self) -> Option<&dyn HugePaging>;
 }
 
-/// A mapping on a system with transparent huge pages. A *chunk* is an aligned range of their size.
+/// A mapping on a system with transparent huge pages. A *frame* is an aligned range of their size.
 #[allow(unsafe_code)]
 pub(crate) trait HugePaging {
-    fn chunk_bytes(&self) -> u64;
+    fn frame_bytes(&self) -> u64;
 
-    /// Asks for huge pages. The system uses them for the chunks that lie whole in advised ranges.
+    /// Asks for huge pages. The system uses them for the frames that lie whole in advised ranges.
     fn advise(&self, range: Range<u64>);
 
-    /// Keeps a chunk in small pages, so that the part of it at `page` can be released.
-    fn split(&self, chunk: Range<u64>, page: u64);
+    /// Keeps a frame in small pages, so that the part of it at `page_offset` can be released.
+    fn split(&self, frame: Range<u64>, page_offset: u64);
+
+    /// How many bytes at the start of `range` are mostly resident. Zero if the system does not tell.
+    fn dense_bytes(&self, range: Range<u64>) -> u64;
 
     /// Whether the pages just before `end`, which are resident, have been written and not only read.
     fn is_written(&self, end: u64) -> bool;
@@ -58,12 +62,13 @@ pub(crate) trait HugePaging {
 /// A host storage's segment.
 #[allow(unsafe_code)]
 pub(crate) trait AsPaging: Sized {
+    /// `None` unless the segment is the operating system's memory.
     fn paging(&self) -> Option<&dyn Paging> {
         None
     }
 
-    /// Moves the pages of `range` to the start of a new segment, which is committed up to `rest` and
-    /// ends with it. If the system cannot, nothing has moved.
+    /// Moves the pages of `range` to the start of a new segment, in huge pages if `huge`. That segment
+    /// is committed up to `rest.start`, and ends at `rest.end`. If the system cannot, nothing has moved.
     ///
     /// # Safety
     ///

@@ -11,10 +11,10 @@ use std::{
     ops::Range,
 };
 
-use super::{os, paging::Released};
+use super::{density::dense_pages, os, paging::Released};
 use crate::base::{
     error::{StorageError, StorageErrorKind},
-    settings::{DENSE_STEP_PAGES, HUGE_VECTOR_BYTES, MOVE_STEP_BYTES},
+    settings::{BLOCK_BYTES, HUGE_VECTOR_BYTES, MOVE_STEP_BYTES},
 };
 
 pub(crate) const LOST: StorageError =
@@ -30,29 +30,23 @@ fn whole_pages(start: *mut u8, bytes: usize) -> Range<usize> {
 /// How many of the `bytes` at `start` come before the first stretch that is not mostly resident, if
 /// the system tells. It does not access them.
 pub(crate) fn dense_bytes(start: *mut u8, bytes: usize) -> Option<usize> {
-    let (page_bytes, pages) = (os::page_bytes(), whole_pages(start, bytes));
-    let mut flags = [0; 32 * DENSE_STEP_PAGES];
-    let mut offset = pages.start;
-    while offset < pages.end {
-        let count = flags.len().min((pages.end - offset) / page_bytes);
-        os::find_resident(start.wrapping_add(offset), &mut flags[..count]).then_some(())?;
-        for step in flags[..count].chunks(DENSE_STEP_PAGES) {
-            let is_resident = |flag: &&u8| *flag & 1 == 1;
-            if 4 * step.iter().filter(is_resident).count() < 3 * step.len() {
-                return Some(offset + step.iter().take_while(is_resident).count() * page_bytes);
-            }
-            offset += step.len() * page_bytes;
-        }
-    }
-    Some(bytes)
+    let page_bytes = os::page_bytes();
+    let whole = whole_pages(start, bytes);
+    let offset_of = |page: usize| whole.start + page * page_bytes;
+    let pages = whole.len() / page_bytes;
+    let dense = dense_pages(pages, |page, flags| {
+        os::find_resident(start.wrapping_add(offset_of(page)), flags)
+    })?;
+    Some(if dense == pages { bytes } else { offset_of(dense) })
 }
 
 /// Whether a vector of `bytes` at `start` is large and written to its end, and so should grow in huge pages.
 pub(crate) fn is_full(start: *mut u8, bytes: u64) -> bool {
-    bytes >= HUGE_VECTOR_BYTES && {
-        let last_step = start.wrapping_add(bytes as usize - MOVE_STEP_BYTES);
-        dense_bytes(last_step, MOVE_STEP_BYTES) == Some(MOVE_STEP_BYTES)
+    if bytes < HUGE_VECTOR_BYTES {
+        return false;
     }
+    let last_step = start.wrapping_add(bytes as usize - MOVE_STEP_BYTES);
+    dense_bytes(last_step, MOVE_STEP_BYTES) == Some(MOVE_STEP_BYTES)
 }
 
 /// Gives back the whole pages after the dense ones, and returns their offsets.
@@ -66,7 +60,7 @@ pub(crate) fn is_full(start: *mut u8, bytes: u64) -> bool {
 /// The bytes are committed memory of a system's mapping, and the caller's alone.
 pub(crate) unsafe fn thin(start: *mut u8, bytes: usize) -> Result<Range<usize>, StorageError> {
     let dense = dense_bytes(start, bytes).unwrap_or(bytes);
-    // SAFETY: the caller's promise.
+    // SAFETY: the rest is within the bytes, which are the caller's alone.
     let rest = unsafe { discard(start.add(dense), bytes - dense) }?;
     Ok(dense + rest.start..dense + rest.end)
 }
@@ -78,15 +72,43 @@ pub(crate) unsafe fn thin(start: *mut u8, bytes: usize) -> Result<Range<usize>, 
 /// As for [`thin`].
 unsafe fn discard(start: *mut u8, bytes: usize) -> Result<Range<usize>, StorageError> {
     let pages = whole_pages(start, bytes);
-    // SAFETY: the caller's promise.
-    match (!pages.is_empty()).then(|| unsafe { os::discard(start.add(pages.start), pages.len()) }) {
-        Some(Released::Yes) => Ok(pages),
-        Some(Released::No) | None => Ok(bytes..bytes),
-        Some(Released::Lost) => Err(LOST),
+    if pages.is_empty() {
+        return Ok(bytes..bytes);
+    }
+    // SAFETY: these are whole pages within the bytes, which are the caller's alone.
+    match unsafe { os::discard(start.add(pages.start), pages.len()) } {
+        Released::Yes => Ok(pages),
+        Released::No => Ok(bytes..bytes),
+        Released::Lost => Err(LOST),
     }
 }
 
-/// Sets the bytes to zero.
+/// Sets any host memory to zero: with [`clear`] if it is larger than a block and `is_paged`, which means
+/// that it is the system's, or else with plain writes.
+///
+/// # Errors
+///
+/// As [`thin`].
+///
+/// # Safety
+///
+/// The bytes are writable, and the caller's alone. If `is_paged`, they are in a system's mapping.
+#[inline(always)]
+pub(crate) unsafe fn clear_any(
+    start: *mut u8,
+    bytes: usize,
+    is_paged: bool,
+) -> Result<(), StorageError> {
+    if bytes as u64 > BLOCK_BYTES && is_paged {
+        // SAFETY: the bytes are in a system's mapping, and the caller's alone.
+        return unsafe { clear(start, bytes) };
+    }
+    // SAFETY: the bytes are writable, and the caller's alone.
+    unsafe { start.write_bytes(0, bytes) };
+    Ok(())
+}
+
+/// Sets the bytes to zero. It overwrites the pages that were in use, and gives back a sparse rest.
 ///
 /// # Errors
 ///
@@ -96,15 +118,20 @@ unsafe fn discard(start: *mut u8, bytes: usize) -> Result<Range<usize>, StorageE
 ///
 /// As for [`thin`].
 pub(crate) unsafe fn clear(start: *mut u8, bytes: usize) -> Result<(), StorageError> {
-    // SAFETY: the caller's promise, and every range is within the bytes.
+    const GLANCE_BYTES: usize = 64;
+    // SAFETY: every range is within the bytes, which are the caller's alone. `pages` cuts what goes to
+    // `is_zero` at the ends of pages.
     unsafe {
-        // Memory that was written all over needs no system call. A short look at each page tells.
-        let looks_unwritten =
-            |page: &Range<usize>| is_zero(start, page.start..page.end.min(page.start + 64));
+        // Memory that was written all over needs no system call. A glance at each page tells.
+        let looks_unwritten = |page: &Range<usize>| {
+            is_zero(start, page.start..page.end.min(page.start + GLANCE_BYTES))
+        };
         let written = pages(start, 0..bytes).find(looks_unwritten).map_or(bytes, |page| page.start);
         start.write_bytes(0, written);
+
         let gone = thin(start.add(written), bytes - written)?;
         for kept in [written..written + gone.start, written + gone.end..bytes] {
+            // A write would bring in a page that was only read.
             for page in pages(start, kept).filter(|page| !is_zero(start, page.clone())) {
                 start.add(page.start).write_bytes(0, page.len());
             }
@@ -128,9 +155,10 @@ pub(crate) unsafe fn move_bytes(
     to: *mut u8,
     bytes: usize,
 ) -> Result<(), StorageError> {
-    let (mut offset, mut result) = (0, Ok(()));
+    let mut offset = 0;
+    let mut result = Ok(());
     while offset < bytes {
-        // SAFETY: the caller's promise, and each step is within the bytes.
+        // SAFETY: each step is within both ranges, which are the caller's alone and do not overlap.
         unsafe {
             let (from, to) = (from.add(offset), to.add(offset));
             // Aligned steps give back whole huge pages.
@@ -138,8 +166,8 @@ pub(crate) unsafe fn move_bytes(
             let is_fresh =
                 bytes >= MOVE_STEP_BYTES && dense_bytes(to, step).is_none_or(|dense| dense < step);
             from.copy_to_nonoverlapping(to, step);
-            if is_fresh {
-                result = result.and(discard(from, step).map(drop));
+            if is_fresh && let Err(error) = discard(from, step) {
+                result = Err(error);
             }
             offset += step;
         }
@@ -154,8 +182,13 @@ const PAGE_BYTES: usize = 4096;
 fn pages(start: *mut u8, offsets: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     let mut next = offsets.start;
     std::iter::from_fn(move || {
-        let end = (next + PAGE_BYTES - (start.addr() + next) % PAGE_BYTES).min(offsets.end);
-        Some(std::mem::replace(&mut next, end)..end).filter(|page| !page.is_empty())
+        if next >= offsets.end {
+            return None;
+        }
+        let left_in_page = PAGE_BYTES - (start.addr() + next) % PAGE_BYTES;
+        let page = next..offsets.end.min(next + left_in_page);
+        next = page.end;
+        Some(page)
     })
 }
 
@@ -173,7 +206,7 @@ unsafe fn is_zero(start: *mut u8, offsets: Range<usize>) -> bool {
         fn memcmp(left: *const c_void, right: *const c_void, bytes: usize) -> c_int;
     }
     static ZEROS: [u8; PAGE_BYTES] = [0; PAGE_BYTES];
-    // SAFETY: the caller's promise, and `ZEROS` is a page.
+    // SAFETY: the offsets are readable and at most a page long, which is the length of `ZEROS`.
     unsafe {
         black_box::<Compare>(memcmp)(
             start.add(offsets.start).cast(),

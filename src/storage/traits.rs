@@ -8,17 +8,19 @@ use crate::base::error::{StorageError, StorageErrorKind};
 ///
 /// The pool keeps its bookkeeping elsewhere and never touches the memory, so a segment can be
 /// anything: a device buffer, a file, a number. Any thread may call any method at any time, but
-/// never two at once on overlapping ranges. The pool holds no lock meanwhile, and stays whole if
-/// a method panics. It reads the three limits once, when it is built. A thread's exit can call
-/// the storage too, and a panic there goes no further than the panic hook. One while a collection
-/// grows or shrinks aborts the process, as the collection could not tell where its contents are.
+/// never two at once on overlapping ranges. The pool holds no lock meanwhile. It reads the
+/// alignment, the largest segment and the commit granularity once, when it is built.
+///
+/// The pool stays whole if a method panics. A thread's exit can call the storage too, and a panic
+/// there goes no further than the panic hook. A panic while a collection grows or shrinks aborts the
+/// process, as the collection could not tell where its contents are.
 ///
 /// A method may use the pool that called it. The pages in its range are taken meanwhile, so even a
 /// quota's request can then be refused.
 ///
-/// A storage is *eager* by default: a whole segment counts as reserved from [`allocate`] to
-/// [`release`]. One that has a [`commit_granularity`] is *lazy*: its segments are address space,
-/// and only committed ranges count.
+/// By default, segments are *fully committed*: all of one counts as reserved from [`allocate`] to
+/// [`release`]. A storage that has a [`commit_granularity`] *commits on demand*: its segments are
+/// address space, and only committed ranges count.
 ///
 /// [`allocate`]: Self::allocate
 /// [`release`]: Self::release
@@ -69,7 +71,8 @@ pub trait Storage: Send + Sync + 'static {
         u64::MAX
     }
 
-    /// For a lazy storage, the unit of [`commit`](Self::commit) in bytes: a power of two.
+    /// For a storage that commits on demand, the unit of [`commit`](Self::commit) in bytes: a power
+    /// of two.
     fn commit_granularity(&self) -> Option<u64> {
         None
     }
@@ -85,7 +88,7 @@ pub trait Storage: Send + Sync + 'static {
     /// Takes back a segment in which nothing is live, with whatever of it is committed.
     fn release(&self, segment: Self::Segment);
 
-    /// Backs an uncommitted `range` with memory. Only called on a lazy storage.
+    /// Puts memory behind an uncommitted `range`. Only called on a storage that commits on demand.
     ///
     /// # Errors
     ///
@@ -95,7 +98,7 @@ pub trait Storage: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Gives up the memory behind a committed `range`. Only called on a lazy storage.
+    /// Gives up the memory behind a committed `range`. Only called on a storage that commits on demand.
     ///
     /// # Errors
     ///
@@ -122,8 +125,8 @@ pub trait Storage: Send + Sync + 'static {
 ///
 /// - [`base`](Self::base) points to the segment's first byte, is a multiple of 64, and stays
 ///   valid when the `Segment` value moves.
-/// - All of an eager segment, and each committed range of a lazy one, is initialised memory that
-///   any thread may read and write, and that nothing but the pool's buffers accesses.
+/// - All of a fully committed segment, and each committed range of any other, is initialised memory
+///   that any thread may read and write, and that nothing but the pool's buffers accesses.
 /// - No method changes memory outside the range that it is given, and a `decommit` that fails or
 ///   panics leaves its range committed.
 /// - If [`commits_zeroed`](Self::commits_zeroed) is true, a range holds only zeros after each

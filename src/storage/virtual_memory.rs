@@ -11,7 +11,7 @@ use super::{
 };
 use crate::base::error::{StorageError, StorageErrorKind};
 
-/// A lazy storage whose segments are reservations of address space.
+/// A storage that commits on demand. Its segments are reservations of address space.
 pub(crate) struct VirtualMemory;
 
 impl AsPaging for os::Mapping {
@@ -21,7 +21,7 @@ impl AsPaging for os::Mapping {
 
     #[cfg(any(target_os = "linux", target_os = "android"))]
     unsafe fn move_out(&self, range: Range<u64>, rest: Range<u64>, huge: bool) -> Option<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `remap` asks for what the caller has promised.
         unsafe { self.remap(range, rest, huge) }
     }
 }
@@ -55,10 +55,10 @@ impl Storage for VirtualMemory {
     fn decommit(&self, segment: &os::Mapping, range: Range<u64>) -> Result<(), StorageError> {
         // SAFETY: this type is private to the crate, and the pool decommits only whole pages of the
         // segment that it has claimed, so nothing refers to them.
-        unsafe { segment.decommit(range) }.then_some(()).ok_or(StorageError::fixed(
-            StorageErrorKind::Other,
-            "the system refused to release pages",
-        ))
+        if unsafe { segment.decommit(range) } {
+            return Ok(());
+        }
+        Err(StorageError::fixed(StorageErrorKind::Other, "the system refused to release pages"))
     }
 
     fn resource(&self, _: &os::Mapping, _: Range<u64>) {}

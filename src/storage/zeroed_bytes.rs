@@ -17,7 +17,7 @@ pub(crate) struct ZeroedBytes {
     start: NonNull<u8>,
 }
 
-// SAFETY: an arena is plain bytes, owned by this value and never accessed by it.
+// SAFETY: these are plain bytes, owned by this value and never accessed by it.
 unsafe impl Send for ZeroedBytes {}
 // SAFETY: as above.
 unsafe impl Sync for ZeroedBytes {}
@@ -26,9 +26,9 @@ impl ZeroedBytes {
     /// `alignment` is a power of two.
     pub(crate) fn new(bytes: u64, alignment: u64) -> Result<Self, AllocError> {
         // Aligning by hand keeps this a plain `calloc`, which leaves fresh pages untouched.
-        let layout = (bytes.checked_add(alignment))
-            .and_then(|padded| Layout::array::<u8>(padded.try_into().ok()?).ok())
-            .ok_or(AllocError::Overflow)?;
+        let padded_bytes = bytes.checked_add(alignment).ok_or(AllocError::Overflow)?;
+        let padded_bytes = usize::try_from(padded_bytes).map_err(|_| AllocError::Overflow)?;
+        let layout = Layout::array::<u8>(padded_bytes).map_err(|_| AllocError::Overflow)?;
         // SAFETY: the layout has at least `alignment` bytes, so it is not empty.
         let allocation = NonNull::new(unsafe { alloc_zeroed(layout) })
             .ok_or(StorageError::fixed(StorageErrorKind::OutOfMemory, "the heap is exhausted"))?;

@@ -25,7 +25,7 @@ const UNIT: u64 = 64;
 pub(super) struct Memory(Rc<State>);
 
 struct State {
-    lazy: bool,
+    commits_on_demand: bool,
     segment_pages: u64,
     max_bytes: u64,
     held_bytes: Cell<u64>,
@@ -35,7 +35,7 @@ struct State {
 }
 
 pub(super) struct Segment {
-    arena: ZeroedBytes,
+    bytes: ZeroedBytes,
     payloads: Vec<Payload>,
     committed: Vec<Cell<bool>>,
     unmapped: Vec<Cell<bool>>,
@@ -58,9 +58,9 @@ fn units(range: Range<u64>) -> Range<usize> {
 
 impl Memory {
     /// A storage that fails the model if it ever holds more than `max_pages`.
-    pub(super) fn new(lazy: bool, segment_pages: u64, max_pages: u64) -> Self {
+    pub(super) fn new(commits_on_demand: bool, segment_pages: u64, max_pages: u64) -> Self {
         Self(Rc::new(State {
-            lazy,
+            commits_on_demand,
             segment_pages,
             max_bytes: max_pages * PAGE,
             held_bytes: Cell::new(0),
@@ -89,7 +89,7 @@ impl Memory {
     pub(super) fn set_owned(&self, start: *const u8, bytes: u64, owned: bool) {
         let segments = self.0.segments.borrow().clone();
         let found = segments.iter().find_map(|segment| {
-            let offset = start.addr().wrapping_sub(segment.arena.start().addr().get()) as u64;
+            let offset = start.addr().wrapping_sub(segment.bytes.start().addr().get()) as u64;
             (offset < segment.payloads.len() as u64 * UNIT).then_some((segment, offset))
         });
         let (segment, offset) = found.expect("the segment was released");
@@ -109,7 +109,9 @@ impl Memory {
             assert!(!segment.unmapped[unit].get(), "the address is somebody else's");
             assert_ne!(segment.committed[unit].replace(committed), committed);
             segment.payloads[unit].touch();
-            self.0.frame.iter().for_each(Payload::touch);
+            if let Some(frame) = &self.0.frame {
+                frame.touch();
+            }
             self.0.held_bytes.update(|bytes| if committed { bytes + UNIT } else { bytes - UNIT });
             assert!(self.held_bytes() <= self.max_bytes(), "over the budget");
         }
@@ -121,8 +123,8 @@ impl Storage for Memory {
     type Resource<'a> = *const u8;
 
     fn alignment(&self) -> u64 {
-        // An eager storage has no other way to ask for a page size.
-        if self.0.lazy { UNIT } else { PAGE }
+        // A storage of fully committed segments has no other way to ask for a page size.
+        if self.0.commits_on_demand { UNIT } else { PAGE }
     }
 
     fn max_segment_bytes(&self) -> u64 {
@@ -130,17 +132,17 @@ impl Storage for Memory {
     }
 
     fn commit_granularity(&self) -> Option<u64> {
-        self.0.lazy.then_some(PAGE)
+        self.0.commits_on_demand.then_some(PAGE)
     }
 
     fn allocate(&self, bytes: u64) -> Result<Handle, StorageError> {
         let segment = Rc::new(Segment {
-            arena: ZeroedBytes::new(bytes, PAGE).unwrap(),
+            bytes: ZeroedBytes::new(bytes, PAGE).unwrap(),
             payloads: units(0..bytes).map(|_| Payload::new()).collect(),
             committed: units(0..bytes).map(|_| Cell::new(false)).collect(),
             unmapped: units(0..bytes).map(|_| Cell::new(false)).collect(),
         });
-        if !self.0.lazy {
+        if !self.0.commits_on_demand {
             self.set_committed(&segment, units(0..bytes), true);
         }
         self.0.segments.borrow_mut().push(Rc::clone(&segment));
@@ -160,7 +162,7 @@ impl Storage for Memory {
 
     fn decommit(&self, segment: &Handle, range: Range<u64>) -> Result<(), StorageError> {
         self.set_committed(&segment.0, units(range.clone()), false);
-        // SAFETY: within the arena, in a range that the pool has handed to the storage.
+        // SAFETY: within the segment, in a range that the pool has handed to the storage.
         unsafe {
             self.base(segment)
                 .add(range.start as usize)
@@ -178,6 +180,16 @@ impl AsPaging for Handle {
     fn paging(&self) -> Option<&dyn Paging> {
         Some(self)
     }
+
+    /// It moves no contents, and only keeps the accounts of a move.
+    unsafe fn move_out(&self, range: Range<u64>, rest: Range<u64>, _huge: bool) -> Option<Self> {
+        // SAFETY: the caller gives up these addresses.
+        unsafe { self.unmap(range) };
+        let Self(_, memory) = self;
+        let new = memory.allocate(rest.end).unwrap();
+        memory.commit(&new, 0..rest.start).unwrap();
+        Some(new)
+    }
 }
 
 impl Paging for Handle {
@@ -189,8 +201,9 @@ impl Paging for Handle {
         let Self(segment, memory) = self;
         let committed = units(range.clone()).filter(|&unit| segment.committed[unit].get());
         memory.set_committed(segment, committed, false);
-        units(range)
-            .for_each(|unit| assert!(!segment.unmapped[unit].replace(true), "unmapped twice"));
+        for unit in units(range) {
+            assert!(!segment.unmapped[unit].replace(true), "unmapped twice");
+        }
         true
     }
 
@@ -201,10 +214,10 @@ impl Paging for Handle {
     }
 }
 
-// SAFETY: an arena is private, aligned and zeroed, and a decommit zeroes its range again.
+// SAFETY: a segment is private, aligned and zeroed, and a decommit zeroes its range again.
 unsafe impl HostStorage for Memory {
     fn base(&self, segment: &Handle) -> NonNull<u8> {
-        segment.0.arena.start()
+        segment.0.bytes.start()
     }
 
     fn commits_zeroed(&self) -> bool {

@@ -1,30 +1,27 @@
-//! The page bitmap, the segments and the budget. A word has four pages here, and a group eight.
+//! The page bitmap, the segments, the budget and the last tenants. A word has four pages here, and a group eight.
 
 use std::{cell::Cell, rc::Rc};
 
 use super::{
     check,
-    memory::{Handle, Memory, PAGE},
+    memory::{Memory, PAGE},
     race,
 };
-use crate::{
-    pages::{Arena, Pages, Run, Scope, Source, Tenant},
-    storage::{Paging, Storage},
-};
+use crate::pages::{Arena, Move, Pages, Run, Scope, Source, Tenant};
 
-struct Heap(Pages<Memory>);
+struct Map(Pages<Memory>);
 
-impl Heap {
-    fn new(lazy: bool, segment_pages: u64, max_pages: u64) -> Rc<Self> {
-        let memory = Memory::new(lazy, segment_pages, max_pages);
+impl Map {
+    fn new(commits_on_demand: bool, segment_pages: u64, max_pages: u64) -> Rc<Self> {
+        let memory = Memory::new(commits_on_demand, segment_pages, max_pages);
         Rc::new(Self(Pages::on_host(memory.clone(), memory.limits()).unwrap()))
     }
 
-    /// One lazy segment, all of it idle.
+    /// One segment that commits on demand, all of it idle.
     fn idle(pages: u64) -> Rc<Self> {
-        let heap = Self::new(true, pages, 2 * pages);
-        heap.free(heap.take(pages).unwrap());
-        heap
+        let map = Self::new(true, pages, 2 * pages);
+        map.free(map.take(pages).unwrap());
+        map
     }
 
     fn own(&self, run: Run) -> Run {
@@ -41,19 +38,9 @@ impl Heap {
     }
 
     fn take_from(&self, pages: u64, source: Source, avoid: &[u32]) -> Option<Run> {
-        Some(
-            self.own(
-                self.0
-                    .take(
-                        pages * PAGE,
-                        Arena::of_thread(0),
-                        Scope { tenant: Tenant::ROOT, avoid },
-                        source,
-                    )
-                    .ok()?
-                    .memory,
-            ),
-        )
+        let scope = Scope { tenant: Tenant::ROOT, avoid };
+        let grant = self.0.take(pages * PAGE, Arena::of_thread(0), scope, source).ok()?;
+        Some(self.own(grant.memory))
     }
 
     fn free(&self, run: Run) {
@@ -62,7 +49,24 @@ impl Heap {
     }
 
     fn cycle(&self, pages: u64) {
-        self.take(pages).into_iter().for_each(|run| self.free(run));
+        self.free_if_any(self.take(pages));
+    }
+
+    fn free_if_any(&self, run: Option<Run>) {
+        if let Some(run) = run {
+            self.free(run);
+        }
+    }
+
+    /// Hands a page over to `tenant`, who must find it zero or with its own `mark`, and leaves that mark.
+    #[allow(unsafe_code)]
+    fn use_as(&self, run: &Run, tenant: Tenant, mark: u8) {
+        // SAFETY: the run is held and committed, and only this thread uses it now.
+        let found = unsafe {
+            self.0.hand_over(run.place(), PAGE, PAGE, tenant).unwrap();
+            run.address().0.replace(mark)
+        };
+        assert!(found == 0 || found == mark, "another tenant's page was not cleared");
     }
 
     fn assert_balanced(&self) {
@@ -80,12 +84,12 @@ impl Heap {
 fn runs_that_span_words_never_overlap_and_coalesce_again() {
     for (lens, upsets) in [(&[6, 7][..], 3), (&[5, 2, 9], 2)] {
         check(upsets, move || {
-            let heap = Heap::idle(12);
-            race(&heap, lens.len(), |heap, index| {
-                heap.reuse(lens[index]).into_iter().for_each(|run| heap.free(run));
+            let map = Map::idle(12);
+            race(&map, lens.len(), |map, index| {
+                map.free_if_any(map.reuse(lens[index]));
             });
-            heap.free(heap.reuse(12).expect("all is idle again"));
-            heap.assert_balanced();
+            map.free(map.reuse(12).expect("all is idle again"));
+            map.assert_balanced();
         });
     }
 }
@@ -93,34 +97,42 @@ fn runs_that_span_words_never_overlap_and_coalesce_again() {
 #[test]
 fn of_two_rivals_for_the_same_pages_one_wins() {
     check(4, || {
-        let heap = Heap::idle(12);
-        let won = race(&heap, 2, |heap, _| heap.reuse(9));
-        assert_eq!(won.into_iter().flatten().map(|run| heap.free(run)).count(), 1);
+        let map = Map::idle(12);
+        let won = race(&map, 2, |map, _| map.reuse(9));
+        assert_eq!(won.iter().flatten().count(), 1);
+        for run in won {
+            map.free_if_any(run);
+        }
     });
 }
 
 #[test]
 fn a_failed_search_never_hides_a_free_that_raced_it() {
     check(4, || {
-        let heap = Heap::idle(12);
-        let (front, back) = (heap.reuse(6), Cell::new(heap.reuse(6)));
-        let shared = Rc::new((heap, back));
-        let mut found = race(&shared, 2, |(heap, back), index| match index {
-            0 => heap.reuse(6),
-            _ => back.take().and_then(|run| (heap.free(run), None).1),
+        let map = Map::idle(12);
+        let (front, back) = (map.reuse(6), Cell::new(map.reuse(6)));
+        let shared = Rc::new((map, back));
+        let mut found = race(&shared, 2, |(map, back), index| match index {
+            0 => map.reuse(6),
+            _ => {
+                map.free_if_any(back.take());
+                None
+            }
         });
         let back = found.remove(0).or_else(|| shared.0.reuse(6));
-        [front, back].into_iter().for_each(|run| shared.0.free(run.expect("it is idle")));
+        for run in [front, back] {
+            shared.0.free(run.expect("it is idle"));
+        }
     });
 }
 
 #[test]
 fn racing_threads_never_exceed_the_budget() {
-    for lazy in [true, false] {
+    for commits_on_demand in [true, false] {
         check(3, move || {
-            let heap = Heap::new(lazy, 4, 5);
-            race(&heap, 2, |heap, index| heap.cycle(2 + 2 * index as u64));
-            heap.assert_balanced();
+            let map = Map::new(commits_on_demand, 4, 5);
+            race(&map, 2, |map, index| map.cycle(2 + 2 * index as u64));
+            map.assert_balanced();
         });
     }
 }
@@ -128,27 +140,27 @@ fn racing_threads_never_exceed_the_budget() {
 #[test]
 fn memory_is_gone_before_its_successor_is_obtained() {
     check(3, || {
-        let heap = Heap::new(false, 4, 1);
-        heap.cycle(1);
-        race(&heap, 2, |heap, index| match index {
-            0 => _ = heap.0.trim(),
-            _ => heap.take_from(1, Source::New, &[0]).into_iter().for_each(|run| heap.free(run)),
+        let map = Map::new(false, 4, 1);
+        map.cycle(1);
+        race(&map, 2, |map, index| match index {
+            0 => _ = map.0.trim(),
+            _ => map.free_if_any(map.take_from(1, Source::New, &[0])),
         });
-        heap.assert_balanced();
+        map.assert_balanced();
     });
 }
 
 #[test]
 fn growth_races_a_trim() {
-    for lazy in [true, false] {
+    for commits_on_demand in [true, false] {
         check(3, move || {
-            let heap = Heap::new(lazy, 8, 32);
-            heap.cycle(3);
-            race(&heap, 2, |heap, index| match index {
-                0 => _ = heap.0.trim(),
-                _ => heap.free(heap.take(5).expect("the budget has room")),
+            let map = Map::new(commits_on_demand, 8, 32);
+            map.cycle(3);
+            race(&map, 2, |map, index| match index {
+                0 => _ = map.0.trim(),
+                _ => map.free(map.take(5).expect("the budget has room")),
             });
-            heap.assert_balanced();
+            map.assert_balanced();
         });
     }
 }
@@ -156,14 +168,14 @@ fn growth_races_a_trim() {
 #[test]
 fn a_trim_races_a_decommit_and_a_reuse_beside_live_pages() {
     check(2, || {
-        let heap = Heap::idle(8);
-        let live = heap.reuse(1).unwrap();
-        race(&heap, 2, |heap, index| match index {
-            0 => _ = heap.0.trim(),
-            _ => heap.free(heap.take(5).expect("the budget has room")),
+        let map = Map::idle(8);
+        let live = map.reuse(1).unwrap();
+        race(&map, 2, |map, index| match index {
+            0 => _ = map.0.trim(),
+            _ => map.free(map.take(5).expect("the budget has room")),
         });
-        heap.free(live);
-        heap.assert_balanced();
+        map.free(live);
+        map.assert_balanced();
     });
 }
 
@@ -171,33 +183,38 @@ fn a_trim_races_a_decommit_and_a_reuse_beside_live_pages() {
 #[allow(unsafe_code)]
 fn a_record_passes_to_a_larger_segment_under_a_paused_trim() {
     check(3, || {
-        let heap = Heap::new(false, 4, 64);
-        let dedicated = |heap: &Heap, pages| {
-            heap.own(
-                heap.0
+        let map = Map::new(false, 4, 64);
+        let dedicated = |map: &Map, pages| {
+            map.own(
+                map.0
                     .take_segment(pages * PAGE, pages * PAGE * 5 / 4, Tenant::ROOT, Source::New)
                     .unwrap()
                     .memory,
             )
         };
-        heap.free(dedicated(&heap, 2));
-        let kept = race(&heap, 2, move |heap, index| match index {
-            0 => (heap.0.trim(), None).1,
+        map.free(dedicated(&map, 2));
+        let kept = race(&map, 2, move |map, index| match index {
+            0 => {
+                map.0.trim();
+                None
+            }
             _ => {
-                heap.0.trim();
-                let run = dedicated(heap, 4);
+                map.0.trim();
+                let run = dedicated(map, 4);
                 let [front, back] = [0, 2 * PAGE].map(|skip| {
                     // SAFETY: the two halves take the run's place.
                     unsafe {
                         Run::from_held(run.place().plus(skip), run.address().plus(skip), 2 * PAGE)
                     }
                 });
-                heap.free(front);
+                map.free(front);
                 Some(back)
             }
         });
-        kept.into_iter().flatten().for_each(|run| heap.free(run));
-        assert_eq!(heap.0.taken_bytes(), 0);
+        for run in kept {
+            map.free_if_any(run);
+        }
+        assert_eq!(map.0.taken_bytes(), 0);
     });
 }
 
@@ -205,19 +222,21 @@ fn a_record_passes_to_a_larger_segment_under_a_paused_trim() {
 fn an_extension_races_a_claim_or_a_trim() {
     for trims in [false, true] {
         check(3, move || {
-            let heap = Heap::idle(8);
-            let run = heap.reuse(3).unwrap();
+            let map = Map::idle(8);
+            let run = map.reuse(3).unwrap();
             let end = run.end();
-            race(&heap, 2, move |heap, index| match index {
-                0 if trims => _ = heap.0.trim(),
-                0 => heap.cycle(4),
+            race(&map, 2, move |map, index| match index {
+                0 if trims => _ = map.0.trim(),
+                0 => map.cycle(4),
                 _ => {
-                    let more = heap.0.take_at(end, 2 * PAGE, Scope::of(Tenant::ROOT), Source::Idle);
-                    more.into_iter().for_each(|more| heap.free(heap.own(more.memory)));
+                    let more = map.0.take_at(end, 2 * PAGE, Scope::of(Tenant::ROOT), Source::Idle);
+                    if let Ok(more) = more {
+                        map.free(map.own(more.memory));
+                    }
                 }
             });
-            heap.free(run);
-            heap.assert_balanced();
+            map.free(run);
+            map.assert_balanced();
         });
     }
 }
@@ -226,18 +245,18 @@ fn an_extension_races_a_claim_or_a_trim() {
 #[test]
 fn a_dedicated_segment_changes_hands() {
     check(3, || {
-        let heap = Heap::new(false, 4, 64);
-        let cycle = |heap: &Heap| {
-            heap.free(heap.own(
-                heap.0.take_segment(2 * PAGE, 2 * PAGE, Tenant::ROOT, Source::New).unwrap().memory,
+        let map = Map::new(false, 4, 64);
+        let cycle = |map: &Map| {
+            map.free(map.own(
+                map.0.take_segment(2 * PAGE, 2 * PAGE, Tenant::ROOT, Source::New).unwrap().memory,
             ))
         };
-        cycle(&heap);
-        race(&heap, 2, move |heap, index| match index {
-            0 => heap.cycle(1),
-            _ => cycle(heap),
+        cycle(&map);
+        race(&map, 2, move |map, index| match index {
+            0 => map.cycle(1),
+            _ => cycle(map),
         });
-        heap.assert_balanced();
+        map.assert_balanced();
     });
 }
 
@@ -245,27 +264,27 @@ fn a_dedicated_segment_changes_hands() {
 #[test]
 fn a_segment_is_unmapped_piece_by_piece() {
     check(3, || {
-        let heap = Heap::idle(8);
-        let runs = [heap.reuse(3), heap.reuse(3)].map(Cell::new);
-        race(&Rc::new((Rc::clone(&heap), runs)), 2, |(heap, runs), index| {
-            heap.free(runs[index].take().unwrap());
-            heap.0.unmap_free(0);
+        let map = Map::idle(8);
+        let runs = [map.reuse(3), map.reuse(3)].map(Cell::new);
+        race(&Rc::new((Rc::clone(&map), runs)), 2, |(map, runs), index| {
+            map.free(runs[index].take().unwrap());
+            map.0.unmap_free(0);
         });
-        heap.assert_balanced();
+        map.assert_balanced();
     });
 }
 
 #[test]
 fn unmapping_races_a_reuse_and_growth() {
     check(3, || {
-        let heap = Heap::idle(8);
-        let live = heap.reuse(1).unwrap();
-        race(&heap, 2, |heap, index| match index {
-            0 => _ = heap.0.unmap_free(0),
-            _ => heap.free(heap.take(5).expect("the budget has room")),
+        let map = Map::idle(8);
+        let live = map.reuse(1).unwrap();
+        race(&map, 2, |map, index| match index {
+            0 => _ = map.0.unmap_free(0),
+            _ => map.free(map.take(5).expect("the budget has room")),
         });
-        heap.free(live);
-        heap.assert_balanced();
+        map.free(live);
+        map.assert_balanced();
     });
 }
 
@@ -274,26 +293,53 @@ fn unmapping_races_a_reuse_and_growth() {
 #[allow(unsafe_code)]
 fn moving_a_run_to_a_new_segment_races_a_trim() {
     check(3, || {
-        let heap = Heap::idle(4);
-        let run = Cell::new(heap.reuse(2));
-        race(&Rc::new((Rc::clone(&heap), run)), 2, |(heap, run), index| {
-            let Some(old) = (index == 1).then(|| run.take()).flatten() else {
-                heap.0.trim();
+        let map = Map::idle(4);
+        let run = Cell::new(map.reuse(2));
+        race(&Rc::new((Rc::clone(&map), run)), 2, |(map, run), index| {
+            if index == 0 {
+                map.0.trim();
                 return;
+            }
+            let old = run.take().unwrap();
+            map.0.storage().set_owned(old.address().0, old.bytes(), false);
+            let request = Move {
+                place: old.place(),
+                address: old.address(),
+                old_bytes: old.bytes(),
+                new_bytes: 3 * PAGE,
+                used_bytes: old.bytes(),
+                may_copy: false,
             };
-            let memory = &heap.0.storage();
-            memory.set_owned(old.address().0, old.bytes(), false);
-            let mover = |segment: &Handle, range| {
-                // SAFETY: the mock only keeps accounts.
-                unsafe { segment.unmap(range) };
-                memory.allocate(4 * PAGE).ok().filter(|new| memory.commit(new, 0..3 * PAGE).is_ok())
-            };
-            let (from, to) = ((old.place(), old.bytes()), (3 * PAGE, 4 * PAGE));
-            // SAFETY: the run is held, and passed on next.
-            let new = unsafe { heap.0.move_to_new_segment(from, to, mover) }.unwrap();
-            heap.0.moved_out(old);
-            heap.free(heap.own(new));
+            // SAFETY: the run is held, and goes to `end_move` next.
+            let (new, moved) = unsafe { map.0.move_run(request) }.unwrap();
+            map.0.end_move(old, moved);
+            map.free(map.own(new));
         });
-        heap.assert_balanced();
+        map.assert_balanced();
     });
+}
+
+/// Neighbouring pages share one word of last tenants. Whichever tenant the word ends up naming, it must
+/// not take the other's page for that tenant's.
+#[test]
+fn tenants_that_share_a_word_never_see_each_others_bytes() {
+    for first_had_both in [false, true] {
+        check(3, move || {
+            let map = Map::idle(4);
+            let tenants = [map.0.new_tenant().unwrap(), map.0.new_tenant().unwrap()];
+            let runs = [map.reuse(1).unwrap(), map.reuse(1).unwrap()];
+            if first_had_both {
+                for run in &runs {
+                    map.use_as(run, tenants[0], 1);
+                }
+            }
+            let shared = Rc::new((map, runs));
+            // Each takes a page, and then the other's.
+            for swap in [0, 1] {
+                race(&shared, 2, move |(map, runs), index| {
+                    map.use_as(&runs[index ^ swap], tenants[index], 1 + index as u8);
+                });
+            }
+        });
+    }
 }

@@ -13,10 +13,13 @@ use std::{
 use libc::{MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE, PROT_NONE};
 use portable_atomic::AtomicU8;
 
-use super::{Mapping, address_limit, page_bytes, replace};
+use super::{Mapping, address_limit, find_resident, page_bytes, replace};
 use crate::{
     base::settings::LEAD_BYTES,
-    storage::paging::{HugePaging, Released},
+    storage::{
+        density::dense_pages,
+        paging::{HugePaging, Released},
+    },
 };
 
 // The `libc` crate has these for some Linux targets only.
@@ -29,16 +32,24 @@ unsafe extern "C" {
 }
 
 /// What one page of 8-byte page-table entries covers: 2 MiB with 4 KiB pages, 512 MiB with 64 KiB.
-fn chunk_bytes() -> usize {
+fn frame_bytes() -> usize {
     page_bytes() / 8 * page_bytes()
 }
 
-/// A new mapping of `bytes` should start at an address that is `.1` modulo `.0`.
-pub(super) fn alignment(bytes: usize) -> (usize, usize) {
-    match bytes > chunk_bytes() && address_limit().is_none() {
-        true => (chunk_bytes(), (LEAD_BYTES as usize).wrapping_neg()),
-        false => (page_bytes(), 0),
+/// How much more than `bytes` to map, so that the mapping can start where [`skip_bytes`] wants it.
+/// A mapping that is too small for a huge page gets none, and nor does any while address space is limited.
+pub(super) fn slack_bytes(bytes: usize) -> usize {
+    if bytes > frame_bytes() && address_limit().is_none() {
+        frame_bytes() - page_bytes()
+    } else {
+        0
     }
+}
+
+/// How far past `address` a mapping should start, so that [`LEAD_BYTES`] of small pages come before its
+/// first whole frame.
+pub(super) fn skip_bytes(address: usize) -> usize {
+    address.wrapping_add(LEAD_BYTES as usize).wrapping_neg() % frame_bytes()
 }
 
 /// For advice that changes no contents, and that a kernel may not know.
@@ -75,8 +86,11 @@ fn is_growth_charged(start: *mut c_void) -> bool {
     // SAFETY: it changes nothing in anonymous memory, and fails if that is locked.
     let is_locked = unsafe { libc::msync(start, 1, libc::MS_INVALIDATE) } != 0;
     let mut mode = [0];
-    _ = File::open("/proc/sys/vm/overcommit_memory").and_then(|mut file| file.read(&mut mode));
-    is_locked || mode == *b"2"
+    if let Ok(mut file) = File::open("/proc/sys/vm/overcommit_memory") {
+        _ = file.read(&mut mode);
+    }
+    let is_overcommit_strict = mode == *b"2";
+    is_locked || is_overcommit_strict
 }
 
 /// The calling thread's page faults so far.
@@ -90,8 +104,8 @@ fn faults() -> usize {
 }
 
 impl HugePaging for Mapping {
-    fn chunk_bytes(&self) -> u64 {
-        chunk_bytes() as u64
+    fn frame_bytes(&self) -> u64 {
+        frame_bytes() as u64
     }
 
     fn advise(&self, range: Range<u64>) {
@@ -100,29 +114,39 @@ impl HugePaging for Mapping {
         advise(start, bytes, MADV_HUGEPAGE);
     }
 
-    fn split(&self, chunk: Range<u64>, page: u64) {
+    fn split(&self, frame: Range<u64>, page_offset: u64) {
         if self.is_advised.load(Relaxed) {
             // The kernel would fill the hole again to make a huge page.
-            let (start, bytes) = self.span(chunk);
+            let (start, bytes) = self.span(frame);
             advise(start, bytes, MADV_NOHUGEPAGE);
             // It frees no part of a huge page until it has split it, which this makes it do.
-            advise(self.span(page..page).0, page_bytes(), MADV_COLD);
+            let (page, _) = self.span(page_offset..page_offset);
+            advise(page, page_bytes(), MADV_COLD);
         }
+    }
+
+    fn dense_bytes(&self, range: Range<u64>) -> u64 {
+        let (start, bytes) = self.span(range);
+        let page_bytes = page_bytes();
+        let dense = dense_pages(bytes / page_bytes, |page, flags| {
+            find_resident(start.cast::<u8>().wrapping_add(page * page_bytes), flags)
+        });
+        (dense.unwrap_or(0) * page_bytes) as u64
     }
 
     fn is_written(&self, end: u64) -> bool {
         // A page that was only read is the shared page of zeros, and takes a fault to become writable.
-        const SAMPLE_PAGES: usize = 8;
+        const TESTED_PAGES: usize = 8;
         let (start, bytes) =
-            self.span(end.saturating_sub((SAMPLE_PAGES * page_bytes()) as u64)..end);
+            self.span(end.saturating_sub((TESTED_PAGES * page_bytes()) as u64)..end);
         let before = faults();
         advise(start, bytes, MADV_POPULATE_WRITE);
-        faults().wrapping_sub(before) <= SAMPLE_PAGES / 2
+        faults().wrapping_sub(before) <= TESTED_PAGES / 2
     }
 
     unsafe fn reset(&self, range: Range<u64>) -> Released {
         let (start, bytes) = self.span(range);
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is whole pages of this mapping, and nothing refers to them.
         let released = unsafe { replace(start, bytes, PROT_NONE) };
         if released == Released::Yes {
             advise(start, bytes, MADV_NOHUGEPAGE);
@@ -132,6 +156,8 @@ impl HugePaging for Mapping {
 }
 
 impl Mapping {
+    /// `AsPaging::move_out`, by `mremap`.
+    ///
     /// # Safety
     ///
     /// As for `AsPaging::move_out`.
@@ -141,17 +167,20 @@ impl Mapping {
         rest: Range<u64>,
         huge: bool,
     ) -> Option<Self> {
-        let ((start, bytes), new_bytes) = (self.span(range), usize::try_from(rest.end).ok()?);
+        let (start, bytes) = self.span(range);
+        let new_bytes = usize::try_from(rest.end).ok()?;
         if !rest.is_empty() && is_growth_charged(start) {
             return None;
         }
         // Only a range with the same advice throughout can grow.
         self.is_advised.fetch_or(huge, Relaxed);
         advise(start, bytes, if huge { MADV_HUGEPAGE } else { MADV_NOHUGEPAGE });
-        // SAFETY: the caller's promise, and the kernel chooses the address, so nothing is replaced.
+        // SAFETY: nothing refers to the old pages, and the kernel chooses the address, so nothing is replaced.
         let moved = unsafe { mremap(start, bytes, new_bytes, MREMAP_MAYMOVE) };
-        let moved = NonNull::new(moved.cast()).filter(|_| moved != libc::MAP_FAILED)?;
-        let mapping = Self::new(moved, new_bytes, [0; 2]);
+        if moved == libc::MAP_FAILED {
+            return None;
+        }
+        let mapping = Self::new(NonNull::new(moved.cast())?, new_bytes);
         mapping.is_advised.store(true, Relaxed);
         let (start, bytes) = mapping.span(rest);
         // SAFETY: within the new mapping, where nothing is in use. A failure only leaves it charged.

@@ -77,13 +77,14 @@ fn advice_clears() -> bool {
 ///
 /// They are whole committed pages of a [`Mapping`], and nothing else refers to them.
 pub(crate) unsafe fn discard(start: *mut u8, bytes: usize) -> Released {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match advice_clears() {
-            true if libc::madvise(start.cast(), bytes, libc::MADV_DONTNEED) == 0 => Released::Yes,
-            true => Released::No,
-            false => replace(start.cast(), bytes, WRITABLE),
-        }
+    if !advice_clears() {
+        // SAFETY: they are whole pages of a mapping, and nothing else refers to them.
+        return unsafe { replace(start.cast(), bytes, WRITABLE) };
+    }
+    // SAFETY: nothing else refers to the pages, so their contents may go.
+    match unsafe { libc::madvise(start.cast(), bytes, libc::MADV_DONTNEED) } {
+        0 => Released::Yes,
+        _ => Released::No,
     }
 }
 
@@ -93,7 +94,7 @@ pub(crate) unsafe fn discard(start: *mut u8, bytes: usize) -> Released {
 ///
 /// They are whole pages of a [`Mapping`], and nothing else refers to them.
 unsafe fn replace(start: *mut c_void, bytes: usize, access: c_int) -> Released {
-    // SAFETY: the caller's promise.
+    // SAFETY: `MAP_FIXED` replaces only these pages, which nothing else refers to.
     match unsafe { libc::mmap(start, bytes, access, MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0) } {
         MAP_FAILED => Released::Lost,
         _ => Released::Yes,
@@ -111,8 +112,10 @@ pub(crate) fn keeping_last_error<R>(work: impl FnOnce() -> R) -> R {
 pub(crate) struct Mapping {
     start: NonNull<u8>,
     bytes: usize,
-    /// What was mapped before and after, in order to align it.
-    slack_bytes: [usize; 2],
+    /// What was mapped before `start`, in order to align it.
+    slack_before_bytes: usize,
+    /// The rest of the slack, after the end.
+    slack_after_bytes: usize,
     /// Set by a thread that holds some of the pages, and so before the thread that drops it has all.
     is_disowned: AtomicBool,
     /// Whether any of it was ever advised to be huge. It only steers.
@@ -132,30 +135,46 @@ fn out_of_memory(message: &'static str) -> StorageError {
 impl Mapping {
     pub(crate) fn reserve(bytes: usize) -> Result<Self, StorageError> {
         #[cfg(any(target_os = "linux", target_os = "android"))]
-        let (period, phase) = linux::alignment(bytes);
+        let slack_bytes = linux::slack_bytes(bytes);
         #[cfg(not(any(target_os = "linux", target_os = "android")))]
-        let (period, phase) = (page_bytes(), 0_usize);
-        let slack = period - page_bytes();
+        let slack_bytes = 0;
+        let mapped_bytes = bytes + slack_bytes;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let mapped = unsafe {
-            libc::mmap(ptr::null_mut(), bytes + slack, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0)
+            libc::mmap(ptr::null_mut(), mapped_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0)
         };
-        if mapped == MAP_FAILED && io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN) {
-            IS_LOCKED.store(true, Relaxed);
+        let no_space = || out_of_memory("mmap found no address space");
+        if mapped == MAP_FAILED {
+            if io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN) {
+                IS_LOCKED.store(true, Relaxed);
+            }
+            return Err(no_space());
         }
-        let mapped = (NonNull::new(mapped.cast::<u8>()).filter(|_| mapped != MAP_FAILED))
-            .ok_or(out_of_memory("mmap found no address space"))?;
-        let before = phase.wrapping_sub(mapped.addr().get()) & (period - 1);
-        // SAFETY: between two page-aligned addresses, `before` is within the slack.
-        let mapping = Self::new(unsafe { mapped.add(before) }, bytes, [before, slack - before]);
+        let first = NonNull::new(mapped.cast::<u8>()).ok_or_else(no_space)?;
+
         #[cfg(any(target_os = "linux", target_os = "android"))]
-        linux::advise(mapped.as_ptr().cast(), bytes + slack, libc::MADV_NOHUGEPAGE);
+        linux::advise(mapped, mapped_bytes, libc::MADV_NOHUGEPAGE);
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        let skip_bytes = if slack_bytes > 0 { linux::skip_bytes(mapped.addr()) } else { 0 };
+        #[cfg(not(any(target_os = "linux", target_os = "android")))]
+        let skip_bytes = 0;
+        // SAFETY: the skip is whole pages and less than a frame, so it is within the slack.
+        let mut mapping = Self::new(unsafe { first.add(skip_bytes) }, bytes);
+        mapping.slack_before_bytes = skip_bytes;
+        mapping.slack_after_bytes = slack_bytes - skip_bytes;
         Ok(mapping)
     }
 
-    fn new(start: NonNull<u8>, bytes: usize, slack_bytes: [usize; 2]) -> Self {
-        let [is_disowned, is_advised] = [false; 2].map(AtomicBool::new);
-        Self { start, bytes, slack_bytes, is_disowned, is_advised }
+    /// Takes over `bytes` that are mapped at `start`, with no slack.
+    fn new(start: NonNull<u8>, bytes: usize) -> Self {
+        Self {
+            start,
+            bytes,
+            slack_before_bytes: 0,
+            slack_after_bytes: 0,
+            is_disowned: AtomicBool::new(false),
+            is_advised: AtomicBool::new(false),
+        }
     }
 
     pub(crate) fn start(&self) -> NonNull<u8> {
@@ -176,7 +195,7 @@ impl Mapping {
     /// `range` is whole pages of this mapping, and nothing refers to them.
     pub(crate) unsafe fn decommit(&self, range: Range<u64>) -> bool {
         let (start, bytes) = self.span(range);
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is whole pages of this mapping, and nothing refers to them.
         let released = unsafe {
             if advice_clears() {
                 discard(start.cast(), bytes)
@@ -202,7 +221,7 @@ impl Paging for Mapping {
     unsafe fn unmap(&self, range: Range<u64>) -> bool {
         let (start, bytes) = self.span(range);
         sanitizer::unpoison(start.cast(), bytes);
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is whole pages of this mapping, and nothing refers to them.
         unsafe { libc::munmap(start, bytes) == 0 }
     }
 
@@ -220,20 +239,22 @@ impl Paging for Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        let ([before, after], start) = (self.slack_bytes, self.start.as_ptr());
-        let first = start.wrapping_sub(before);
-        let owned = match self.is_disowned.load(Relaxed) {
-            true => [(first, before), (start.wrapping_add(self.bytes), after)],
-            false => [(first, before + self.bytes + after), (start, 0)],
-        };
-        for (start, bytes) in owned.into_iter().filter(|&(_, bytes)| bytes > 0) {
+        let unmap = |start: *mut u8, bytes: usize| {
             // SAFETY: these addresses are this value's own, and nothing in them is live.
             unsafe {
                 // At the limit on mappings `munmap` can fail. Then only addresses are lost.
-                if libc::munmap(start.cast(), bytes) != 0 {
+                if bytes > 0 && libc::munmap(start.cast(), bytes) != 0 {
                     libc::madvise(start.cast(), bytes, libc::MADV_DONTNEED);
                 }
             }
+        };
+        let start = self.start.as_ptr();
+        let first = start.wrapping_sub(self.slack_before_bytes);
+        if self.is_disowned.load(Relaxed) {
+            unmap(first, self.slack_before_bytes);
+            unmap(start.wrapping_add(self.bytes), self.slack_after_bytes);
+        } else {
+            unmap(first, self.slack_before_bytes + self.bytes + self.slack_after_bytes);
         }
     }
 }

@@ -35,7 +35,7 @@ pub(crate) fn address_limit() -> Option<u64> {
 /// Sets the lowest bit of a flag for each resident page from `start` on, and says whether it could.
 pub(crate) fn find_resident(start: *mut u8, flags: &mut [u8]) -> bool {
     const BATCH: usize = 64;
-    flags.chunks_mut(BATCH).enumerate().all(|(batch, flags)| {
+    for (batch, flags) in flags.chunks_mut(BATCH).enumerate() {
         // Each is a `PSAPI_WORKING_SET_EX_INFORMATION`: an address, and its attributes.
         let mut pages: [[usize; 2]; BATCH] =
             std::array::from_fn(|page| [start.addr() + (batch * BATCH + page) * page_bytes(), 0]);
@@ -43,9 +43,14 @@ pub(crate) fn find_resident(start: *mut u8, flags: &mut [u8]) -> bool {
         // SAFETY: it writes within `bytes`, and does not access the pages.
         let done =
             unsafe { K32QueryWorkingSetEx(GetCurrentProcess(), pages.as_mut_ptr().cast(), bytes) };
-        flags.iter_mut().zip(pages).for_each(|(flag, [_, attributes])| *flag = attributes as u8);
-        done != 0
-    })
+        if done == 0 {
+            return false;
+        }
+        for (flag, [_, attributes]) in flags.iter_mut().zip(pages) {
+            *flag = attributes as u8;
+        }
+    }
+    true
 }
 
 /// Gives pages back. They stay committed, and read as zero.
@@ -54,7 +59,7 @@ pub(crate) fn find_resident(start: *mut u8, flags: &mut [u8]) -> bool {
 ///
 /// They are whole committed pages of a [`Mapping`], and nothing else refers to them.
 pub(crate) unsafe fn discard(start: *mut u8, bytes: usize) -> Released {
-    // SAFETY: the caller's promise.
+    // SAFETY: these are whole pages of a mapping, and nothing refers to them.
     unsafe {
         if VirtualFree(start.cast(), bytes, MEM_DECOMMIT) == 0 {
             Released::No
@@ -104,7 +109,8 @@ impl Mapping {
     pub(crate) fn commit(&self, range: Range<u64>) -> Result<(), StorageError> {
         let (start, bytes) = self.span(range);
         // SAFETY: within the reservation, and committing changes no page that is in use.
-        allocated(unsafe { VirtualAlloc(start, bytes, MEM_COMMIT, PAGE_READWRITE) }).map(drop)
+        allocated(unsafe { VirtualAlloc(start, bytes, MEM_COMMIT, PAGE_READWRITE) })?;
+        Ok(())
     }
 
     /// # Safety
@@ -112,7 +118,7 @@ impl Mapping {
     /// `range` is whole pages of this mapping, and nothing refers to them.
     pub(crate) unsafe fn decommit(&self, range: Range<u64>) -> bool {
         let (start, bytes) = self.span(range);
-        // SAFETY: the caller's promise.
+        // SAFETY: these are whole pages of a mapping, and nothing refers to them.
         unsafe { VirtualFree(start, bytes, MEM_DECOMMIT) != 0 }
     }
 

@@ -1,0 +1,244 @@
+//! The policy against a fake system and page map. Ranges are in MiB, and a frame has two.
+
+#![allow(unsafe_code)]
+
+use std::{
+    cell::{Cell, RefCell},
+    ops::Range,
+};
+
+use super::*;
+use crate::storage::{HugePaging, Released};
+
+const MIB: u64 = 1 << 20;
+
+#[derive(Debug, PartialEq)]
+enum Call {
+    Advise(Range<u64>),
+    Split(Range<u64>),
+    Reset(Range<u64>),
+    Commit(Range<u64>),
+    Decommit(Range<u64>),
+}
+use Call::*;
+
+fn to_bytes(mib: Range<u64>) -> Range<u64> {
+    mib.start * MIB..mib.end * MIB
+}
+
+fn to_mib(bytes: Range<u64>) -> Range<u64> {
+    bytes.start / MIB..bytes.end / MIB
+}
+
+/// A segment that is committed, and written, from its start up to some offset.
+struct Fake {
+    setting: HugePages,
+    allowance: Allowance,
+    ahead: FrameAhead,
+    committed_end: Cell<u64>,
+    resident_end: Cell<u64>,
+    is_only_read: Cell<bool>,
+    calls: RefCell<Vec<Call>>,
+}
+
+impl Fake {
+    fn new(setting: HugePages) -> Self {
+        Self {
+            setting,
+            allowance: Allowance::new(),
+            ahead: FrameAhead::new(),
+            committed_end: Cell::new(0),
+            resident_end: Cell::new(0),
+            is_only_read: Cell::new(false),
+            calls: RefCell::default(),
+        }
+    }
+
+    /// One whose first 2 MiB are a dense sample that has had its verdict, with 56 MiB to spend.
+    fn with_allowance() -> Self {
+        let fake = Self::new(HugePages::Earned);
+        fake.grow_to(2);
+        fake.touch_all();
+        fake.policy().end_sample_in(&to_bytes(0..2));
+        assert_eq!(fake.calls.take(), [Advise(0..2)]);
+        fake
+    }
+
+    fn policy(&self) -> HugePagePolicy<'_, &Self> {
+        HugePagePolicy {
+            setting: self.setting,
+            allowance: &self.allowance,
+            ahead: &self.ahead,
+            frames: Frames::new(2 * MIB, 0, 1024 * MIB),
+            system: self,
+            pages: self,
+        }
+    }
+
+    fn grow_to(&self, end_mib: u64) -> Vec<Call> {
+        let start = self.committed_end.replace(end_mib * MIB);
+        self.policy().after_commit(start..end_mib * MIB);
+        self.calls.take()
+    }
+
+    fn shrink_to(&self, end_mib: u64) -> Vec<Call> {
+        let range = end_mib * MIB..self.committed_end.replace(end_mib * MIB);
+        self.policy().before_decommit(&range);
+        // SAFETY: the fake has no memory.
+        unsafe { self.policy().after_decommit(&range, Released::Yes) };
+        self.calls.take()
+    }
+
+    fn touch_all(&self) {
+        self.resident_end.set(self.committed_end.get());
+    }
+
+    fn log(&self, call: fn(Range<u64>) -> Call, bytes: Range<u64>) {
+        self.calls.borrow_mut().push(call(to_mib(bytes)));
+    }
+}
+
+impl HugePaging for Fake {
+    fn frame_bytes(&self) -> u64 {
+        2 * MIB
+    }
+
+    fn advise(&self, range: Range<u64>) {
+        self.log(Advise, range);
+    }
+
+    fn split(&self, frame: Range<u64>, _page_offset: u64) {
+        self.log(Split, frame);
+    }
+
+    fn dense_bytes(&self, range: Range<u64>) -> u64 {
+        self.resident_end.get().clamp(range.start, range.end) - range.start
+    }
+
+    fn is_written(&self, _end: u64) -> bool {
+        !self.is_only_read.get()
+    }
+
+    unsafe fn reset(&self, range: Range<u64>) -> Released {
+        self.log(Reset, range);
+        Released::Yes
+    }
+}
+
+impl SegmentPages for &Fake {
+    type Claim = ();
+
+    fn position(&self) -> u64 {
+        1 << 40
+    }
+
+    fn page_bytes(&self) -> u64 {
+        4096
+    }
+
+    fn reserved_bytes(&self) -> u64 {
+        self.committed_end.get()
+    }
+
+    fn uncommitted(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let stretch = range.start.max(self.committed_end.get())..range.end;
+        std::iter::once(stretch).filter(|stretch| !stretch.is_empty())
+    }
+
+    fn claim_uncommitted(&self, range: Range<u64>) -> Option<()> {
+        (!range.is_empty() && range.start >= self.committed_end.get()).then_some(())
+    }
+
+    fn commit_uncounted(&self, range: Range<u64>) -> bool {
+        self.log(Commit, range);
+        true
+    }
+
+    fn decommit_uncounted(&self, range: Range<u64>) {
+        self.log(Decommit, range);
+    }
+}
+
+#[test]
+fn frames_follow_addresses_and_stop_at_the_ends_of_the_segment() {
+    let frames = Frames::new(2 * MIB, MIB, 4 * MIB);
+    assert_eq!(to_mib(frames.at(0)), 0..1);
+    assert_eq!(to_mib(frames.at(2 * MIB)), 1..3);
+    assert_eq!(to_mib(frames.at(3 * MIB)), 3..4);
+    assert_eq!(to_mib(frames.within(&to_bytes(0..4))), 1..3);
+}
+
+#[test]
+fn huge_pages_come_only_after_a_sample_was_written() {
+    let fake = Fake::new(HugePages::Earned);
+    assert_eq!(fake.grow_to(4), []);
+    fake.touch_all();
+    assert_eq!(fake.grow_to(10), [Advise(0..4), Advise(4..10)]);
+}
+
+#[test]
+fn memory_that_is_untouched_or_only_read_earns_nothing() {
+    for is_read in [false, true] {
+        let fake = Fake::new(HugePages::Earned);
+        fake.is_only_read.set(true);
+        for end_mib in [4, 8, 100] {
+            assert_eq!(fake.grow_to(end_mib), []);
+            if is_read {
+                fake.touch_all();
+            }
+        }
+    }
+}
+
+#[test]
+fn a_sparse_table_wastes_no_more_than_the_allowance() {
+    let fake = Fake::with_allowance();
+    assert_eq!(fake.grow_to(200), [Advise(2..58)]);
+    assert_eq!(fake.grow_to(400), []);
+}
+
+#[test]
+fn a_dense_sample_renews_the_allowance() {
+    let fake = Fake::with_allowance();
+    assert_eq!(fake.grow_to(60), [Advise(2..58)]);
+    fake.touch_all();
+    assert_eq!(fake.grow_to(200), [Advise(58..60), Advise(60..116)]);
+}
+
+#[test]
+fn always_and_never_ignore_the_sample() {
+    assert_eq!(Fake::new(HugePages::Always).grow_to(200), [Advise(0..200)]);
+    let never = Fake::new(HugePages::Never);
+    never.grow_to(4);
+    never.touch_all();
+    assert_eq!(never.grow_to(10), []);
+}
+
+#[test]
+fn small_steps_get_huge_pages_through_the_frame_ahead() {
+    let fake = Fake::with_allowance();
+    assert_eq!(fake.grow_to(3), [Commit(3..4), Advise(2..4)]);
+    assert_eq!(fake.grow_to(4), []);
+    assert_eq!(fake.grow_to(5), [Commit(5..6), Advise(4..6)]);
+}
+
+#[test]
+fn no_frame_is_committed_ahead_when_the_allowance_is_low() {
+    let fake = Fake::with_allowance();
+    assert_eq!(fake.grow_to(45), [Advise(2..44)]);
+}
+
+#[test]
+fn a_decommit_splits_the_frames_that_it_cuts_and_resets_the_others() {
+    let fake = Fake::with_allowance();
+    fake.grow_to(8);
+    assert_eq!(fake.shrink_to(3), [Split(2..4), Reset(4..8)]);
+}
+
+#[test]
+fn a_decommit_in_the_frame_ahead_takes_all_of_it_back() {
+    let fake = Fake::with_allowance();
+    fake.grow_to(3);
+    assert_eq!(fake.shrink_to(2), [Split(2..4), Decommit(2..3), Decommit(2..4)]);
+    assert_eq!(fake.grow_to(3), [Commit(3..4), Advise(2..4)]);
+}
