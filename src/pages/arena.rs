@@ -14,7 +14,7 @@ impl Arena {
     /// Stands for no arena, in a segment that was made for a single buffer.
     pub(super) const DEDICATED: Self = Self(ARENAS + 1);
 
-    /// The number of arenas, which is one more than the highest index but for [`Self::DEDICATED`].
+    /// The number of arenas: those of the threads, and the one for slabs.
     pub(super) const COUNT: usize = ARENAS as usize + 1;
 
     /// The arena for the runs of the thread with this number.

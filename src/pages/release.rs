@@ -5,7 +5,8 @@
 //! addresses may soon be anybody's. A segment with retired pages is unmapped piece by piece, and whoever
 //! retires its last page closes it.
 //!
-//! A page's *age* is the number of frees into the map since the last free among its 64 neighbours.
+//! A page's *age* is the number of frees into the map since the last free of a page in the same
+//! word of the bitmap.
 
 #![allow(unsafe_code)]
 

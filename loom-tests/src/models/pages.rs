@@ -323,22 +323,23 @@ fn moving_a_run_to_a_new_segment_races_a_trim() {
 /// not take the other's page for that tenant's.
 #[test]
 fn tenants_that_share_a_word_never_see_each_others_bytes() {
-    for first_had_both in [false, true] {
+    for first_tenants_pages in [&[][..], &[1], &[0, 1]] {
         check(3, move || {
             let map = Map::idle(4);
             let tenants = [map.0.new_tenant().unwrap(), map.0.new_tenant().unwrap()];
-            let runs = [map.reuse(1).unwrap(), map.reuse(1).unwrap()];
-            if first_had_both {
-                for run in &runs {
-                    map.use_as(run, tenants[0], 1);
-                }
+            let runs = Rc::new([map.reuse(1).unwrap(), map.reuse(1).unwrap()]);
+            for &page in first_tenants_pages {
+                map.use_as(&runs[page], tenants[0], 1);
             }
-            let shared = Rc::new((map, runs));
-            // Each takes a page, and then the other's.
+            // Each tenant takes a page, and then the other's.
             for swap in [0, 1] {
+                let shared = Rc::new((Rc::clone(&map), Rc::clone(&runs)));
                 race(&shared, 2, move |(map, runs), index| {
                     map.use_as(&runs[index ^ swap], tenants[index], 1 + index as u8);
                 });
+            }
+            for run in Rc::into_inner(runs).unwrap() {
+                map.free(run);
             }
         });
     }
