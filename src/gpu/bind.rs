@@ -1,4 +1,4 @@
-//! From a list of a shader's arguments to its bind group.
+//! Turns a list of shader arguments into a bind group.
 
 use std::fmt;
 
@@ -17,9 +17,10 @@ use super::{
 /// One binding of a shader. Its place in the list is its binding number.
 ///
 /// A tensor's binding covers its length, so `arrayLength` is right. An empty tensor is bound as 64
-/// bytes of no tensor, since wgpu has no empty binding.
+/// placeholder bytes, since wgpu has no empty binding.
 ///
-/// `Read` and `Write` are taken on trust: wgpu does not tell which of them the shader declares.
+/// `Read` and `Write` are not checked against the shader, because wgpu does not expose which of them
+/// the shader declares.
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum Bind<'a> {
@@ -27,12 +28,12 @@ pub enum Bind<'a> {
     Read(&'a dyn AnyTensor),
     /// For `var<storage, read_write>`.
     Write(&'a dyn AnyTensor),
-    /// For `var<uniform>`: these bytes, padded with zeros to a multiple of 16. Other values in the
-    /// next step find the same bind group.
+    /// For `var<uniform>`: these bytes, padded with zeros to a multiple of 16. The values are not
+    /// part of the cache key, so a later step with other values reuses the bind group.
     Uniform(&'a [u8]),
     /// A texture, a sampler or a buffer of your own. A group with one is not cached.
     Resource(BindingResource<'a>),
-    /// For a number that the layout leaves out.
+    /// Skips a binding number that the layout leaves out.
     Unused,
 }
 
@@ -42,7 +43,7 @@ impl<'a> Bind<'a> {
         Self::Uniform(bytemuck::bytes_of(value))
     }
 
-    /// Its tensor, and whether that is written.
+    /// The bound tensor, if there is one, and whether the shader writes to it.
     #[inline]
     pub(super) fn tensor(&self) -> Option<(&'a Region, bool)> {
         match self {
@@ -54,20 +55,25 @@ impl<'a> Bind<'a> {
 }
 
 impl Recording {
-    /// Notes what a command with these bindings names, and returns their group.
+    /// Retains the tensors in `bindings`, and returns a bind group for them.
+    ///
+    /// Inputs are handled first, because a new intermediate must be placed outside their buffers.
     pub(super) fn bind(
         &mut self,
         layout: &Layout<'_>,
         bindings: &[Bind<'_>],
     ) -> Result<wgpu::BindGroup, GpuError> {
-        let (mut inputs, mut has_resources) = (SmallVec::<[&Memory; 8]>::new(), false);
+        let mut inputs = SmallVec::<[&Memory; 8]>::new();
+        let mut has_resources = false;
         self.keys.clear();
         for (binding, bind) in (0..).zip(bindings) {
             match bind {
                 Bind::Read(tensor) => {
                     let region = tensor.region();
                     let memory = self.read(region)?;
-                    memory.into_iter().for_each(|input| inputs.push(input));
+                    if let Some(input) = memory {
+                        inputs.push(input);
+                    }
                     self.keys.push(Key::of(binding, false, region, memory));
                 }
                 Bind::Uniform(value) => {
@@ -91,14 +97,18 @@ impl Recording {
         }
     }
 
+    /// The slow path of `bind`: validates the bindings in `self.keys`, and creates their group.
     #[cold]
     fn check_and_create(
         &mut self,
         layout: &Layout<'_>,
         bindings: &[Bind<'_>],
     ) -> Result<wgpu::BindGroup, GpuError> {
-        bindings.iter().filter_map(Bind::tensor).for_each(|(region, _)| self.settle(region));
-        let (keys, mut entries) = (&self.keys, Entries::default());
+        for (region, _) in bindings.iter().filter_map(Bind::tensor) {
+            self.attach_owner(region);
+        }
+        let keys = &self.keys;
+        let mut entries = Entries::default();
         for &Key { binding, address, bytes, .. } in keys {
             let range = match bindings[binding as usize].tensor() {
                 Some((region, _)) => region.bindable(self.context())?,
@@ -106,9 +116,10 @@ impl Recording {
             };
             entries.ranges.push((binding, range));
         }
+        // wgpu does not let one dispatch read from a buffer and write to it.
         for output in keys.iter().filter(|key| key.is_written && key.bytes > 0) {
             let conflicts =
-                |it: &&Key| !it.is_written && it.address.buffer == output.address.buffer;
+                |key: &&Key| !key.is_written && key.address.buffer == output.address.buffer;
             if let Some(input) = keys.iter().find(conflicts) {
                 return Err(GpuError::SharedBuffer {
                     read: input.binding,

@@ -26,7 +26,9 @@ pub(super) struct Group {
     windows: Vec<Option<Window>>,
 }
 
-/// What a dynamic entry can show. It retains nothing: a tensor that fits proves the buffer alive.
+/// The buffer and the length that a tensor must have to be bound to a dynamic entry.
+///
+/// It retains no memory. A tensor that matches it keeps the buffer alive by itself.
 struct Window {
     buffer: wgpu::Buffer,
     bytes: u64,
@@ -39,33 +41,46 @@ impl BindGroup {
         self.offsets(&self.0.context, tensors).is_ok()
     }
 
-    /// The dynamic offsets that choose `tensors`, for an encoder of `context`.
+    /// The dynamic offsets that select `tensors`. `context` is that of the encoder that sets the group.
     pub(super) fn offsets(
         &self,
         context: &Arc<Context>,
         tensors: &[&dyn AnyTensor],
     ) -> Result<Vec<u32>, GpuError> {
-        let mismatch = GpuError::DynamicMismatch;
         if !Arc::ptr_eq(context, &self.0.context) {
             return Err(GpuError::ForeignHandle);
         }
         if tensors.len() != self.0.windows.len() {
-            return Err(mismatch("there must be one tensor for each dynamic entry"));
+            return Err(GpuError::DynamicMismatch(
+                "there must be one tensor for each dynamic entry",
+            ));
         }
-        let offset = |(tensor, window): (&&dyn AnyTensor, &Option<Window>)| {
-            tensor.region().check_usable(context)?;
-            match (tensor.region().bindable(context)?, window) {
-                (None, None) => Ok(0),
-                (Some(slice), Some(window)) if slice.size() == window.bytes => {
-                    if *slice.buffer() != window.buffer {
-                        return Err(mismatch("a tensor is in another buffer than its entry"));
-                    }
-                    slice.offset().try_into().or(Err(mismatch("a tensor starts past 4 GiB")))
-                }
-                _ => Err(mismatch("a tensor has another length than its entry")),
+        tensors
+            .iter()
+            .zip(&self.0.windows)
+            .map(|(tensor, window)| dynamic_offset(context, tensor.region(), window.as_ref()))
+            .collect()
+    }
+}
+
+/// The offset that moves a dynamic entry's `window` onto `region`.
+fn dynamic_offset(
+    context: &Arc<Context>,
+    region: &Region,
+    window: Option<&Window>,
+) -> Result<u32, GpuError> {
+    use GpuError::DynamicMismatch;
+
+    region.check_usable(context)?;
+    match (region.bindable(context)?, window) {
+        (None, None) => Ok(0),
+        (Some(slice), Some(window)) if slice.size() == window.bytes => {
+            if *slice.buffer() != window.buffer {
+                return Err(DynamicMismatch("a tensor is in another buffer than its entry"));
             }
-        };
-        tensors.iter().zip(&self.0.windows).map(offset).collect()
+            u32::try_from(slice.offset()).map_err(|_| DynamicMismatch("a tensor starts past 4 GiB"))
+        }
+        _ => Err(DynamicMismatch("a tensor has another length than its entry")),
     }
 }
 
@@ -78,7 +93,7 @@ impl fmt::Debug for BindGroup {
 /// The entries of a [`BindGroup`], from `bind_group` on either kind of pool.
 ///
 /// A binding covers a tensor's length, so `arrayLength` is right. An empty tensor is bound as 64
-/// bytes of no tensor, since wgpu has no empty binding.
+/// placeholder bytes, since wgpu has no empty binding.
 #[must_use]
 pub struct BindGroupBuilder<'a> {
     storage: &'a Buffers,
@@ -114,7 +129,7 @@ impl<'a> BindGroupBuilder<'a> {
         self
     }
 
-    /// Binds something that is no tensor, such as a texture or a buffer of your own, without a
+    /// Binds a resource that is not a tensor, such as a texture or a buffer of your own, without a
     /// dynamic offset.
     pub fn resource(mut self, binding: u32, resource: BindingResource<'a>) -> Self {
         self.others.push(wgpu::BindGroupEntry { binding, resource });
@@ -130,31 +145,34 @@ impl<'a> BindGroupBuilder<'a> {
     /// [`GpuError::Rejected`] if the entries do not match the layout.
     pub fn build(self) -> Result<BindGroup, GpuError> {
         let Self { storage, layout, mut tensors, others } = self;
-        let (context, layout) =
-            (Arc::clone(&storage.context), Layout::Given(Cow::Borrowed(layout)));
+        let context = Arc::clone(&storage.context);
+        let layout = Layout::Given(Cow::Borrowed(layout));
         context.check_alive()?;
         tensors.sort_by_key(|entry| entry.binding);
-        let (mut keys, mut ranges, mut retained, mut windows): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
-            Default::default();
+        let mut keys = Vec::new();
+        let mut ranges = Vec::new();
+        let mut retained = Vec::new();
+        let mut windows = Vec::new();
         for Entry { binding, region, dynamic } in tensors {
             region.check_usable(&context)?;
-            let (mut key, mut slice) = (
-                Key::of(binding, false, region, region.memory().map(|it| &**it)),
-                region.bindable(&context)?,
-            );
+            let mut key = Key::of(binding, false, region, region.memory().map(Arc::as_ref));
+            let mut slice = region.bindable(&context)?;
             if dynamic {
-                (key.address.offset, slice) = (0, slice.map(|it| it.buffer().slice(..it.size())));
-                windows
-                    .push(slice.map(|it| Window { buffer: it.buffer().clone(), bytes: it.size() }));
+                // The entry starts at offset 0, and the dynamic offset moves it onto a tensor.
+                key.address.offset = 0;
+                slice = slice.map(|slice| slice.buffer().slice(..slice.size()));
+                let window = slice
+                    .map(|slice| Window { buffer: slice.buffer().clone(), bytes: slice.size() });
+                windows.push(window);
             } else {
                 retained.push(region.clone());
             }
             keys.push(key);
             ranges.push((binding, slice));
         }
-        let group = match storage.cached_group(&layout, &keys).filter(|_| others.is_empty()) {
-            Some(group) => group,
-            None => storage.new_group(&layout, &keys, Entries { ranges, others })?,
+        let group = match storage.cached_group(&layout, &keys) {
+            Some(group) if others.is_empty() => group,
+            _ => storage.new_group(&layout, &keys, Entries { ranges, others })?,
         };
         Ok(BindGroup(Arc::new(Group { group, context, _tensors: retained, windows })))
     }

@@ -1,4 +1,4 @@
-//! The fixed-block core on one wgpu buffer.
+//! A pool of equal blocks in one wgpu buffer.
 
 use std::{fmt, sync::Arc};
 
@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use super::{
     AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuPool, GpuPoolBuilder, GpuTensor,
     context::Context,
-    memory::{Arena, Block, Owner},
+    memory::{Block, BlockStore, Owner},
     recording::Recording,
     region::Region,
     share::Share,
@@ -33,7 +33,7 @@ use crate::block_pool::{BlockLayout, Claimed, FreeBlocks};
 /// # Ok::<(), tensorpool::wgpu_31::GpuError>(())
 /// ```
 #[derive(Clone)]
-pub struct GpuBlockPool(pub(super) Arc<Arena>);
+pub struct GpuBlockPool(pub(super) Arc<BlockStore>);
 
 impl GpuBlockPool {
     /// A pool of `blocks` blocks of `block_bytes` bytes in a storage buffer.
@@ -88,17 +88,19 @@ impl GpuBlockPool {
 
     /// The number of the block that `tensor` lies in, if that is one of this pool's.
     pub fn index_of(&self, tensor: &dyn AnyTensor) -> Option<usize> {
-        let Owner::Block(Block { arena, claimed }) = tensor.region().share.owner()? else {
-            return None;
-        };
-        Arc::ptr_eq(arena, &self.0).then(|| claimed.index() as usize)
+        match tensor.region().share.owner()? {
+            Owner::Block(block) if Arc::ptr_eq(&block.store, &self.0) => {
+                Some(block.claimed.index() as usize)
+            }
+            _ => None,
+        }
     }
 
     /// One tensor over all the blocks, as for paged attention. Block `i` starts at byte
     /// `i * stride_bytes()`.
     ///
-    /// It retains `in_use`, which are the blocks that the commands will touch through it. Others may
-    /// have any owner.
+    /// It retains `in_use`, which are the blocks that the commands will touch through it. The other
+    /// blocks are not retained, and may belong to anyone.
     ///
     /// ```
     /// # let (device, queue) = testkit::gpu::noop(32);
@@ -112,15 +114,19 @@ impl GpuBlockPool {
     ///
     /// # Errors
     ///
-    /// [`GpuError::ForeignHandle`] for a tensor that is none of this pool's blocks.
+    /// [`GpuError::ForeignHandle`] for a tensor that is not one of this pool's blocks.
     pub fn arena<'a, T: Pod>(
         &self,
         in_use: impl IntoIterator<Item = &'a GpuTensor<T>>,
     ) -> Result<GpuTensor<T>, GpuError> {
-        let retain =
-            |block: &GpuTensor<T>| self.index_of(block).and(block.region().memory().cloned());
-        let blocks = in_use.into_iter().map(retain).collect::<Option<_>>();
-        let whole = Owner::Arena(Arc::clone(&self.0), blocks.ok_or(GpuError::ForeignHandle)?);
+        let mut blocks = Vec::new();
+        for block in in_use {
+            if self.index_of(block).is_none() {
+                return Err(GpuError::ForeignHandle);
+            }
+            blocks.extend(block.region().memory().cloned());
+        }
+        let whole = Owner::AllBlocks { store: Arc::clone(&self.0), _in_use: blocks.into() };
         Ok(GpuTensor::filling(Region::new(Share::sole(whole), self.0.buffer.raw.size())))
     }
 
@@ -144,7 +150,7 @@ impl GpuBlockPool {
         self.0.layout.block_bytes
     }
 
-    /// From the start of one block to the start of the next.
+    /// The distance from the start of one block to the start of the next.
     pub fn stride_bytes(&self) -> u64 {
         self.0.layout.stride_bytes
     }
@@ -165,7 +171,7 @@ impl GpuBlockPool {
     }
 
     fn tensor<T: Pod>(&self, claimed: Claimed) -> GpuTensor<T> {
-        let owner = Owner::Block(Block { arena: Arc::clone(&self.0), claimed });
+        let owner = Owner::Block(Block { store: Arc::clone(&self.0), claimed });
         GpuTensor::filling(Region::new(Share::sole(owner), self.block_bytes()))
     }
 }
@@ -231,16 +237,17 @@ impl GpuBlockPoolBuilder {
         self.build_counting(|layout| capacity_bytes / layout.stride_bytes)
     }
 
+    /// Builds the pool. The number of blocks may depend on their stride, which is known only here.
     fn build_counting(
         self,
-        blocks: impl FnOnce(&BlockLayout) -> u64,
+        count_blocks: impl FnOnce(&BlockLayout) -> u64,
     ) -> Result<GpuBlockPool, GpuError> {
         let storage = Buffers::new(self.settings)?;
         let layout = BlockLayout::new(storage.check_binding(self.block_bytes)?, storage.alignment)?;
-        let (capacity, bytes) = layout.arena(blocks(&layout))?;
+        let (capacity, bytes) = layout.arena(count_blocks(&layout))?;
         let buffer = storage.create(bytes)?;
         let free = FreeBlocks::new(capacity)?;
-        Ok(GpuBlockPool(Arc::new(Arena { storage, buffer, layout, free })))
+        Ok(GpuBlockPool(Arc::new(BlockStore { storage, buffer, layout, free })))
     }
 }
 

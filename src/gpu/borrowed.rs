@@ -1,7 +1,8 @@
 //! Recording into an encoder or a pass that somebody else will submit.
 //!
-//! wgpu says nothing at that submit, so the recording waits in a callback for the work to be done. If
-//! the commands are dropped, so is the callback.
+//! wgpu does not report when that submit happens. So the recording is moved into a callback, which wgpu
+//! runs once the device has done the work. If the commands are dropped instead, wgpu drops the callback,
+//! and with it the recording.
 
 use std::{
     fmt, mem,
@@ -10,7 +11,7 @@ use std::{
 };
 
 use super::{
-    AnyPass, Encoder, GpuBlockPool, GpuPool, Pass, pass::Held, recording::Recording, wgpu,
+    AnyPass, Encoder, GpuBlockPool, GpuPool, Pass, pass::PassRecording, recording::Recording, wgpu,
 };
 
 impl GpuPool {
@@ -36,7 +37,7 @@ impl GpuPool {
 
     /// Like [`borrow_encoder`](Self::borrow_encoder), for a compute or render pass.
     pub fn borrow_pass<'a, P: AnyPass>(&self, pass: &'a mut P) -> Pass<'a, &'a mut P> {
-        Guest::visit(Recording::of_pool(&self.0), pass)
+        DeferredRecording::wrap_pass(Recording::of_pool(&self.0), pass)
     }
 }
 
@@ -48,7 +49,7 @@ impl GpuBlockPool {
 
     /// See [`GpuPool::borrow_pass`].
     pub fn borrow_pass<'a, P: AnyPass>(&self, pass: &'a mut P) -> Pass<'a, &'a mut P> {
-        Guest::visit(Recording::of_blocks(&self.0), pass)
+        DeferredRecording::wrap_pass(Recording::of_blocks(&self.0), pass)
     }
 }
 
@@ -56,27 +57,28 @@ impl GpuBlockPool {
 /// gives the commands back when it is dropped.
 #[must_use]
 pub struct BorrowedEncoder<'a> {
-    /// It has the owner's encoder inside, and the owner has its empty one. `None` only in `drop`.
+    /// Wraps the borrowed wgpu encoder. It is `None` only during `drop`.
     encoder: Option<Encoder>,
-    owners: &'a mut wgpu::CommandEncoder,
+    /// Where the borrowed encoder came from. It holds an empty stand-in until `drop`.
+    origin: &'a mut wgpu::CommandEncoder,
 }
 
-const THERE: &str = "only `drop` takes it";
+const TAKEN_ONLY_IN_DROP: &str = "only `drop` empties this field";
 
 impl<'a> BorrowedEncoder<'a> {
-    fn new(mut encoder: Encoder, owners: &'a mut wgpu::CommandEncoder) -> Self {
-        mem::swap(&mut *encoder, owners);
-        Self { encoder: Some(encoder), owners }
+    fn new(mut encoder: Encoder, origin: &'a mut wgpu::CommandEncoder) -> Self {
+        mem::swap(&mut *encoder, origin);
+        Self { encoder: Some(encoder), origin }
     }
 }
 
 impl Drop for BorrowedEncoder<'_> {
     fn drop(&mut self) {
-        let (commands, recording) = self.encoder.take().expect(THERE).into_parts();
-        *self.owners = commands;
-        let (guest, when_done) = Guest::new(recording);
-        self.owners.on_submitted_work_done(when_done);
-        drop(guest);
+        let (commands, recording) = self.encoder.take().expect(TAKEN_ONLY_IN_DROP).into_parts();
+        *self.origin = commands;
+        let (deferred, when_done) = DeferredRecording::new(recording);
+        self.origin.on_submitted_work_done(when_done);
+        drop(deferred);
     }
 }
 
@@ -84,13 +86,13 @@ impl Deref for BorrowedEncoder<'_> {
     type Target = Encoder;
 
     fn deref(&self) -> &Encoder {
-        self.encoder.as_ref().expect(THERE)
+        self.encoder.as_ref().expect(TAKEN_ONLY_IN_DROP)
     }
 }
 
 impl DerefMut for BorrowedEncoder<'_> {
     fn deref_mut(&mut self) -> &mut Encoder {
-        self.encoder.as_mut().expect(THERE)
+        self.encoder.as_mut().expect(TAKEN_ONLY_IN_DROP)
     }
 }
 
@@ -100,39 +102,45 @@ impl fmt::Debug for BorrowedEncoder<'_> {
     }
 }
 
-/// A recording that goes to its callback when it is dropped.
-pub(super) struct Guest {
+/// A recording for commands that somebody else submits. Dropping it hands the recording to a callback,
+/// which retains the tensors until the device is done.
+pub(super) struct DeferredRecording {
+    /// `None` only during `drop`.
     recording: Option<Recording>,
-    callbacks: Arc<Mutex<Option<Recording>>>,
+    /// `drop` puts the recording here, and the callback takes it out.
+    handover: Arc<Mutex<Option<Recording>>>,
 }
 
-impl Guest {
+impl DeferredRecording {
+    /// Also returns the callback, which the caller must register with `on_submitted_work_done`.
     fn new(recording: Recording) -> (Self, impl FnOnce() + Send) {
-        let callbacks = Arc::<Mutex<_>>::default();
-        let guest = Self { recording: Some(recording), callbacks: Arc::clone(&callbacks) };
+        let handover = Arc::new(Mutex::new(None));
+        let deferred = Self { recording: Some(recording), handover: Arc::clone(&handover) };
         let when_done = move || {
-            let recording = callbacks.lock().unwrap_or_else(PoisonError::into_inner).take();
-            recording.into_iter().for_each(|mut recording| recording.mark_submitted());
+            let recording = handover.lock().unwrap_or_else(PoisonError::into_inner).take();
+            if let Some(mut recording) = recording {
+                recording.mark_submitted();
+            }
         };
-        (guest, when_done)
+        (deferred, when_done)
     }
 
-    fn visit<P: AnyPass>(recording: Recording, pass: &mut P) -> Pass<'_, &mut P> {
-        let (guest, when_done) = Self::new(recording);
+    fn wrap_pass<P: AnyPass>(recording: Recording, pass: &mut P) -> Pass<'_, &mut P> {
+        let (deferred, when_done) = Self::new(recording);
         pass.when_done(when_done);
-        Pass::new(pass, Held::Own(Box::new(guest)))
+        Pass::new(pass, PassRecording::Deferred(Box::new(deferred)))
     }
 
     pub(super) fn recording(&mut self) -> &mut Recording {
-        self.recording.as_mut().expect(THERE)
+        self.recording.as_mut().expect(TAKEN_ONLY_IN_DROP)
     }
 }
 
-impl Drop for Guest {
+impl Drop for DeferredRecording {
     fn drop(&mut self) {
-        let recording = self.recording.take().expect(THERE);
-        // It fails only with the device, which the pool's next call says.
+        let recording = self.recording.take().expect(TAKEN_ONLY_IN_DROP);
+        // The upload fails only if the device is lost, and the pool's next call reports that.
         _ = recording.upload_uniforms();
-        *self.callbacks.lock().unwrap_or_else(PoisonError::into_inner) = Some(recording);
+        *self.handover.lock().unwrap_or_else(PoisonError::into_inner) = Some(recording);
     }
 }

@@ -1,8 +1,10 @@
-//! Bind groups, by what they bind.
+//! A cache of bind groups, keyed by their layout and the buffer ranges that they bind.
 //!
-//! An entry names ranges and not tensors, so it keeps none allocated, and serves whichever tensors are
-//! there next. Destroying a buffer frees it whatever names it. Only calls that take wgpu's own locks
-//! come here.
+//! An entry refers to ranges and not to tensors. So it keeps no tensor allocated, and it serves whichever
+//! tensors occupy those ranges next. Nor does it pin a buffer's memory, which `destroy` frees even while
+//! a group refers to it.
+//!
+//! The cache uses mutexes. That is acceptable because every caller also takes wgpu's own locks.
 
 use std::{
     borrow::Cow,
@@ -23,17 +25,21 @@ use super::{
 };
 use crate::base::sync::AtomicU64;
 
-/// So that threads seldom meet at one lock.
+/// The cache is split into at most this many locked maps, so that threads seldom contend.
 const SHARDS: usize = 32;
-/// Each is a buffer.
+/// Smaller maps would fill unevenly, and evict groups while the cache as a whole has room.
+const MIN_GROUPS_PER_SHARD: usize = 256;
+/// Bounds the placeholders that are kept, since each is a wgpu buffer.
 const MAX_PLACEHOLDERS: usize = 256;
-/// It holds any scalar, vector or matrix.
+/// Enough for any WGSL scalar, vector or matrix.
 const PLACEHOLDER_BYTES: u64 = 64;
 
-/// A pipeline stands for the layout of its group 0, which is a new object each time that it is asked for.
+/// Identifies the layout of a bind group.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Layout<'a> {
     Given(Cow<'a, wgpu::BindGroupLayout>),
+    /// The layout of the pipeline's group 0. The pipeline is the key, because `get_bind_group_layout`
+    /// returns a new object on each call.
     Of(Cow<'a, wgpu::ComputePipeline>),
 }
 
@@ -46,18 +52,18 @@ impl Layout<'_> {
     }
 }
 
-/// One entry of a group, in numbers.
+/// The part of a cache key that describes one binding.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Key {
     pub(super) binding: u32,
     pub(super) is_written: bool,
-    /// The default for an empty tensor.
+    /// `Address::default()` for an empty tensor.
     pub(super) address: Address,
     pub(super) bytes: u64,
 }
 
 impl Key {
-    /// For a tensor that has its `memory`.
+    /// The key for `region`, whose `memory` must have been placed.
     #[inline(always)]
     pub(super) fn of(
         binding: u32,
@@ -65,16 +71,20 @@ impl Key {
         region: &Region,
         memory: Option<&Memory>,
     ) -> Self {
-        let memory = memory.filter(|_| region.bytes > 0);
-        let address = memory.map_or(Address::default(), |it| it.address().plus(region.start));
+        let address = match memory {
+            Some(memory) if region.bytes > 0 => memory.address().plus(region.start),
+            _ => Address::default(),
+        };
         Self { binding, is_written, address, bytes: region.padded_bytes() }
     }
 }
 
-/// What a group is made of. A range of `None` is an empty tensor's.
+/// The resources that a new group is created from.
 #[derive(Default)]
 pub(super) struct Entries<'a> {
+    /// Binding numbers with their ranges. The range is `None` for an empty tensor.
     pub(super) ranges: Vec<(u32, Option<BufferSlice<'a>>)>,
+    /// The user's own resources, such as textures.
     pub(super) others: Vec<BindGroupEntry<'a>>,
 }
 
@@ -85,7 +95,7 @@ struct Cached {
 }
 
 pub(super) struct Cache {
-    /// By the hash of the layout and the keys, so that a lookup owns neither.
+    /// Keyed by a hash of the layout and the keys, so that a lookup need not clone either.
     shards: Vec<CachePadded<Bounded<u64, Cached>>>,
     placeholders: Bounded<(Layout<'static>, u32), wgpu::Buffer>,
     created: AtomicU64,
@@ -93,8 +103,8 @@ pub(super) struct Cache {
 
 impl Cache {
     pub(super) fn new(max_groups: usize) -> Self {
-        // Small shards would fill unevenly.
-        let shards = 1 << (max_groups / 256).clamp(1, SHARDS).ilog2();
+        // A power of two, so that a mask selects the shard.
+        let shards = 1 << (max_groups / MIN_GROUPS_PER_SHARD).clamp(1, SHARDS).ilog2();
         Self {
             shards: (0..shards).map(|_| Bounded::new(max_groups / shards).into()).collect(),
             placeholders: Bounded::new(MAX_PLACEHOLDERS),
@@ -102,13 +112,14 @@ impl Cache {
         }
     }
 
+    /// The hash of a group, and the shard that it belongs in.
     #[inline]
-    fn place(&self, layout: &Layout<'_>, keys: &[Key]) -> (u64, &Bounded<u64, Cached>) {
+    fn hash_and_shard(&self, layout: &Layout<'_>, keys: &[Key]) -> (u64, &Bounded<u64, Cached>) {
         let mut hasher = FixedState::default().build_hasher();
         for Key { address, bytes, .. } in keys {
-            hasher.write_u128(
-                u128::from(address.buffer << 32 ^ bytes) << 64 | u128::from(address.offset),
-            );
+            // One write for each key keeps hashing cheap. A lookup compares the full keys afterwards.
+            let buffer_and_size = (address.buffer << 32) ^ bytes;
+            hasher.write_u128((u128::from(buffer_and_size) << 64) | u128::from(address.offset));
         }
         layout.hash(&mut hasher);
         let hash = hasher.finish();
@@ -120,23 +131,32 @@ impl Cache {
     }
 
     pub(super) fn clear(&self) {
-        self.shards.iter().for_each(|shard| shard.lock().clear());
+        for shard in &self.shards {
+            shard.lock().clear();
+        }
         self.placeholders.lock().clear();
     }
 }
 
 impl Buffers {
-    /// A group that was made from these keys before. So whatever was checked then must follow from them.
+    /// The cached group for this layout and these keys, if there is one.
+    ///
+    /// A hit skips validation. So every check made when a group is created must depend only on its
+    /// layout and keys.
     #[inline]
     pub(super) fn cached_group(
         &self,
         layout: &Layout<'_>,
         keys: &[Key],
     ) -> Option<wgpu::BindGroup> {
-        let (hash, shard) = self.bind_groups.place(layout, keys);
+        let (hash, shard) = self.bind_groups.hash_and_shard(layout, keys);
         let shard = shard.lock();
-        let cached = shard.get(&hash).filter(|it| it.layout == *layout && it.keys.iter().eq(keys));
-        Some(cached?.group.clone())
+        let cached = shard.get(&hash)?;
+        if cached.layout == *layout && cached.keys.iter().eq(keys) {
+            Some(cached.group.clone())
+        } else {
+            None
+        }
     }
 
     /// Creates a group, and caches it unless it would keep a user's textures or buffers alive.
@@ -150,7 +170,7 @@ impl Buffers {
         let is_cached = entries.others.is_empty();
         let group = self.create_bind_group(layout, entries)?;
         if is_cached {
-            let (hash, shard) = self.bind_groups.place(layout, keys);
+            let (hash, shard) = self.bind_groups.hash_and_shard(layout, keys);
             shard.insert(
                 hash,
                 Cached { layout: layout.to_owned(), keys: keys.into(), group: group.clone() },
@@ -159,11 +179,14 @@ impl Buffers {
         Ok(group)
     }
 
-    /// wgpu cannot bind zero bytes. Each entry of a layout has a buffer of its own for that, since one
-    /// dispatch may read one and write to another.
+    /// A buffer to bind in place of an empty tensor, since wgpu cannot bind zero bytes.
+    ///
+    /// Each binding of a layout gets its own, because a dispatch may read one empty tensor and write
+    /// another.
     #[cold]
     fn placeholder(&self, layout: &Layout<'_>, binding: u32) -> Result<wgpu::Buffer, GpuError> {
-        let (key, placeholders) = ((layout.to_owned(), binding), &self.bind_groups.placeholders);
+        let key = (layout.to_owned(), binding);
+        let placeholders = &self.bind_groups.placeholders;
         if let Some(buffer) = placeholders.lock().get(&key) {
             return Ok(buffer.clone());
         }
@@ -176,24 +199,29 @@ impl Buffers {
     fn create_bind_group(
         &self,
         layout: &Layout<'_>,
-        Entries { ranges, others }: Entries<'_>,
+        entries: Entries<'_>,
     ) -> Result<wgpu::BindGroup, GpuError> {
-        let empty = ranges.iter().filter(|(_, range)| range.is_none());
-        let placeholders: Vec<wgpu::Buffer> = empty
-            .map(|&(binding, _)| self.placeholder(layout, binding))
-            .collect::<Result<_, _>>()?;
+        let Entries { ranges, others } = entries;
+        // The entries borrow the placeholders, so those are all created first.
+        let mut placeholders = Vec::new();
+        for &(binding, range) in &ranges {
+            if range.is_none() {
+                placeholders.push(self.placeholder(layout, binding)?);
+            }
+        }
         let mut placeholders = placeholders.iter().map(|buffer| buffer.slice(..));
-        let entries = ranges.iter().filter_map(|&(binding, range)| {
-            let resource = range.or_else(|| placeholders.next())?.try_into().ok()?;
-            Some(BindGroupEntry { binding, resource })
+        let buffer_entries = ranges.iter().filter_map(|&(binding, range)| {
+            let range = range.or_else(|| placeholders.next())?;
+            Some(BindGroupEntry { binding, resource: range.try_into().ok()? })
         });
-        let (label, entries) = (Some(&*self.label), &entries.chain(others).collect::<Vec<_>>());
+        let entries: Vec<_> = buffer_entries.chain(others).collect();
         let group = self.context.guard_natively(|| {
             let layout = match layout {
                 Layout::Given(layout) => layout,
                 Layout::Of(pipeline) => &Cow::Owned(pipeline.get_bind_group_layout(0)),
             };
-            let descriptor = wgpu::BindGroupDescriptor { label, layout, entries };
+            let descriptor =
+                wgpu::BindGroupDescriptor { label: Some(&self.label), layout, entries: &entries };
             self.context.device.create_bind_group(&descriptor)
         })?;
         self.bind_groups.created.fetch_add(1, Relaxed);
@@ -201,8 +229,9 @@ impl Buffers {
     }
 }
 
-/// A map that forgets a random half when it is full. By age, a loop a little longer than the map would
-/// never hit.
+/// A map that evicts an arbitrary half of its entries when it is full.
+///
+/// Evicting the oldest would be worse: a loop over slightly more keys than the map holds would never hit.
 struct Bounded<K, V> {
     map: Mutex<HashMap<K, V, FixedState>>,
     max_len: usize,
@@ -218,8 +247,10 @@ impl<K: Eq + Hash, V> Bounded<K, V> {
     }
 
     fn insert(&self, key: K, value: V) {
-        let (mut map, mut keep) = (self.lock(), true);
+        let mut map = self.lock();
         if map.len() >= self.max_len {
+            // Keep every second entry, in hash order.
+            let mut keep = true;
             map.retain(|_, _| {
                 keep = !keep;
                 keep

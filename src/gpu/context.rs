@@ -19,26 +19,30 @@ use super::{
 };
 use crate::base::sync::{AtomicBool, AtomicU64, catch_panic};
 
-/// Up to here, writing zeros is cheaper than submitting a clear.
+/// Up to this size, writing zeros is cheaper than submitting a clear.
 const MAX_WRITTEN_ZEROS: u64 = 64 << 10;
-/// wgpu holds each upload until its submit is done, and loses the device if that exhausts memory.
+/// Pending uploads are submitted once they reach this size. wgpu holds a copy of each upload until its
+/// submit is done, and loses the device if those copies exhaust memory.
 const MAX_PENDING_BYTES: u64 = 32 << 20;
-/// A longer upload goes in pieces.
+/// A longer upload is split into pieces of this size.
 const PIECE_BYTES: usize = 16 << 20;
-/// What a small upload holds all the same.
+/// The staging memory that an upload is assumed to hold, however small it is.
 const MIN_UPLOAD_BYTES: u64 = 4 << 10;
-/// GL cannot wait for longer than two seconds, and keeps other threads out meanwhile.
+/// The timeout of one poll. GL cannot wait for longer than two seconds, and it blocks other threads
+/// while it waits.
 const LONGEST_POLL: Duration = Duration::from_millis(100);
 
-/// The atomics only steer, and publish nothing.
+/// What sibling pools share. The atomics publish no other data, so `Relaxed` is enough for them.
 pub(super) struct Context {
     pub(super) device: wgpu::Device,
     queue: wgpu::Queue,
     pub(super) spares: Spares,
-    /// Only on WebGPU.
+    /// `Some` only on WebGPU, which reports errors asynchronously.
     pub(super) late: Option<Arc<LateErrors>>,
+    /// Whether uploads and submits must exclude each other: see `turns`.
     takes_turns: bool,
     lost: AtomicBool,
+    /// The bytes uploaded since the last submit.
     pending_bytes: AtomicU64,
     buffers_created: AtomicU64,
 }
@@ -64,26 +68,28 @@ impl Context {
         if self.lost.load(Relaxed) { Err(GpuError::DeviceLost) } else { Ok(()) }
     }
 
-    pub(super) fn lose(&self) -> GpuError {
+    /// Records that the device is lost, and returns the error for that.
+    pub(super) fn mark_lost(&self) -> GpuError {
         self.lost.store(true, Relaxed);
         GpuError::DeviceLost
     }
 
-    /// Fails while a browser's error stands.
+    /// Fails if the browser has reported an error that nobody has taken yet.
     pub(super) fn check_late(&self) -> Result<(), GpuError> {
         self.late.as_deref().map_or(Ok(()), LateErrors::check)
     }
 
-    /// The number of the next call whose error would come late.
+    /// The sequence number that `LateErrors` will give the next guarded call. It is 0 natively.
     pub(super) fn next_call(&self) -> u64 {
         self.late.as_deref().map_or(0, LateErrors::next_call)
     }
 
     /// Waits for the errors of all calls so far, and takes them.
     pub(super) fn take_late(&self) -> impl Future<Output = Result<(), GpuError>> + Send + use<> {
-        let verdict = self.late.as_ref().map(|late| late.verdict(0));
-        future::poll_fn(move |task| {
-            verdict.as_ref().map_or(Poll::Ready(Ok(())), |verdict| verdict.poll(task.waker()))
+        let watch = self.late.as_ref().map(|late| late.watch(0));
+        future::poll_fn(move |task| match &watch {
+            Some(watch) => watch.poll(task.waker()),
+            None => Poll::Ready(Ok(())),
         })
     }
 
@@ -91,25 +97,33 @@ impl Context {
         self.buffers_created.load(Relaxed)
     }
 
-    /// Runs `work` so that what wgpu reports is an error here, or in a browser a late one.
+    /// Runs `work` inside error scopes. Natively, an error that wgpu reports is returned. In a browser it
+    /// arrives later, in `self.late`.
     pub(super) fn guard<R>(&self, work: impl FnOnce() -> R) -> Result<R, GpuError> {
         let scopes = Scopes::push(&self.device);
         let result = work();
         match &self.late {
             Some(late) => late.expect(Box::pin(scopes.pop())),
-            None => scope::now(scopes.pop()).map_or(Ok(()), Err)?,
+            None => {
+                if let Some(error) = scope::now(scopes.pop()) {
+                    return Err(error);
+                }
+            }
         }
         Ok(result)
     }
 
-    /// Like `guard`, for a call that can only fail with a later submit or a lost device. A scope would
-    /// make it several times as dear in a browser, which has its own console for the message.
+    /// Like `guard`, but without scopes in a browser, where they make a call several times slower.
+    ///
+    /// Use it for a call whose failure also shows in a later submit or as a lost device. The browser's
+    /// console still has the message.
     pub(super) fn guard_natively<R>(&self, work: impl FnOnce() -> R) -> Result<R, GpuError> {
         if self.late.is_some() { Ok(work()) } else { self.guard(work) }
     }
 
+    /// Runs an upload or a submit, excluding all others if the backend needs that.
     fn in_turn<R>(&self, work: impl FnOnce() -> R) -> R {
-        let _turn = self.takes_turns.then(Turn::take);
+        let _turn = if self.takes_turns { Turn::take() } else { None };
         work()
     }
 
@@ -122,7 +136,7 @@ impl Context {
         let descriptor =
             wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
         let buffer = self.guard(|| self.device.create_buffer(&descriptor))?;
-        // A lost device hands out invalid buffers without a word, but refuses a submit.
+        // A lost device returns an invalid buffer and reports no error. An empty submit detects the loss.
         self.submit([])?;
         self.buffers_created.fetch_add(1, Relaxed);
         Ok(buffer)
@@ -132,7 +146,7 @@ impl Context {
         self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some(label) })
     }
 
-    /// Submits all of `encoders` or, if one is invalid, none. Only WebGPU gives no index.
+    /// Submits all of `encoders` or, if one is invalid, none. The index is `None` only on WebGPU.
     pub(super) fn submit(
         &self,
         encoders: impl IntoIterator<Item = wgpu::CommandEncoder>,
@@ -143,31 +157,41 @@ impl Context {
             self.check_alive()?;
             return self.guard(|| submit(&self.queue, finish()));
         }
-        let (commands, mut index) = (self.guard(finish)?, None);
-        // Once the commands are in, what wgpu reports comes from a user's callbacks.
+        let commands = self.guard(finish)?;
+        let mut index = None;
+        // A submit runs the user's callbacks, so a reported error need not mean that the submit failed.
         let reported = self.guard(|| index = self.in_turn(|| submit(&self.queue, commands))).err();
-        match index.is_none() || has_failed(&self.device, reported.as_ref()) {
-            true => Err(reported.unwrap_or_else(|| self.lose())),
-            false => Ok(index),
+        if index.is_none() || has_failed(&self.device, reported.as_ref()) {
+            return Err(reported.unwrap_or_else(|| self.mark_lost()));
         }
+        Ok(index)
     }
 
-    /// Queues `bytes` for `target`, and zeros for the rest of it, which is less than a piece.
-    pub(super) fn write(&self, target: BufferSlice<'_>, bytes: &[u8]) -> Result<(), GpuError> {
-        let (mut target, mut bytes) = (target, bytes);
+    /// Queues an upload of `bytes` to the start of `target`, and fills the rest with zeros. That rest
+    /// must be shorter than `PIECE_BYTES`.
+    pub(super) fn write(
+        &self,
+        mut target: BufferSlice<'_>,
+        mut bytes: &[u8],
+    ) -> Result<(), GpuError> {
         while bytes.len() > PIECE_BYTES {
             let (piece, rest) = bytes.split_at(PIECE_BYTES);
             let flushed = self.write_piece(target.slice(..PIECE_BYTES as u64), piece)?;
             // The staging memory comes back only when the device is done with it.
-            if let Some(submission) = flushed.filter(|_| !cfg!(target_family = "wasm")) {
+            if let Some(submission) = flushed
+                && !cfg!(target_family = "wasm")
+            {
                 self.wait(&submission)?;
             }
-            (target, bytes) = (target.slice(PIECE_BYTES as u64..), rest);
+            target = target.slice(PIECE_BYTES as u64..);
+            bytes = rest;
         }
-        self.write_piece(target, bytes).map(drop)
+        self.write_piece(target, bytes)?;
+        Ok(())
     }
 
-    /// Returns the submission, if so much was pending that it made one.
+    /// Queues one upload. If that brings the pending uploads to `MAX_PENDING_BYTES`, it submits them and
+    /// returns the submission.
     fn write_piece(
         &self,
         target: BufferSlice<'_>,
@@ -181,22 +205,23 @@ impl Context {
             self.in_turn(|| drop(view));
             Some(())
         })?;
-        written.ok_or_else(|| self.lose())?;
-        let held = size.get().max(MIN_UPLOAD_BYTES);
-        match self.pending_bytes.fetch_add(held, Relaxed) + held >= MAX_PENDING_BYTES {
-            true => self.submit([]),
-            false => Ok(None),
+        if written.is_none() {
+            return Err(self.mark_lost());
         }
+        let staged_bytes = size.get().max(MIN_UPLOAD_BYTES);
+        let pending_bytes = self.pending_bytes.fetch_add(staged_bytes, Relaxed) + staged_bytes;
+        if pending_bytes >= MAX_PENDING_BYTES { self.submit([]) } else { Ok(None) }
     }
 
-    /// Clears `target` in the queue's order at once. A clear left for later could wipe an upload.
+    /// Queues the clearing of `target` now. A deferred clear could run after a later upload, and wipe it.
     pub(super) fn clear(&self, target: BufferSlice<'_>) -> Result<(), GpuError> {
         if target.size() <= MAX_WRITTEN_ZEROS {
             return self.write(target, &[]);
         }
         let mut encoder = self.encoder("tensorpool clear");
         encoder.clear_buffer(target.buffer(), target.offset(), Some(target.size()));
-        self.submit([encoder]).map(drop)
+        self.submit([encoder])?;
+        Ok(())
     }
 
     /// Blocks until a submission is done, and runs the callbacks that are due.
@@ -211,7 +236,8 @@ impl Context {
                 outcome = self.device.poll(wait()).map(drop);
             }
         };
-        // wgpu panics if the driver loses the device meanwhile. Any other panic is a callback's.
+        // wgpu panics if the device is lost during the wait, and then the empty submit returns that error.
+        // Any other panic comes from a user's callback, and is passed on.
         if let Err(panic) = catch_panic(poll) {
             self.submit([])?;
             resume_unwind(panic);

@@ -14,7 +14,7 @@ use super::{
     cache::Layout,
     error::check_lengths,
     memory::Owner,
-    pass::Held,
+    pass::PassRecording,
     placed::Rule,
     recording::{NO_POOL, Recording},
     region::Region,
@@ -22,7 +22,7 @@ use super::{
     wgpu::{self, BufferSlice, CommandEncoder, ComputePass, SubmissionIndex},
 };
 
-/// A `wgpu::CommandEncoder` that keeps each tensor it names from others until it is submitted or
+/// A `wgpu::CommandEncoder` that keeps the tensors of its commands allocated until it is submitted or
 /// dropped. It dereferences to wgpu's encoder, for any other command. The [module](super::super) has
 /// an example.
 ///
@@ -42,8 +42,8 @@ impl Encoder {
         Self { pass: None, inner, recording }
     }
 
-    /// An intermediate of `len` floats. It gets its memory, or fails to, in the command that first
-    /// writes to it.
+    /// An intermediate of `len` floats. Its memory is allocated by the first command that writes to
+    /// it, so that command reports any failure.
     #[inline]
     pub fn temp(&mut self, len: usize) -> Temp {
         self.temp_of(len)
@@ -63,7 +63,7 @@ impl Encoder {
     ///
     /// # Errors
     ///
-    /// [`GpuError::Alloc`] if an intermediate cannot be had or a tensor is larger than a binding;
+    /// [`GpuError::Alloc`] if an intermediate cannot be allocated or a tensor is larger than a binding;
     /// [`GpuError::Rejected`] if the bindings do not match the pipeline; [`GpuError::ForeignHandle`],
     /// [`GpuError::Unsubmitted`], [`GpuError::Unwritten`] or [`GpuError::Misaligned`] for a tensor that
     /// cannot be used. Nothing is dispatched, and the encoder can go on. A browser notices mismatched
@@ -72,41 +72,48 @@ impl Encoder {
         &mut self,
         pipeline: &wgpu::ComputePipeline,
         bindings: &[Bind<'_>],
-        [x, y, z]: [u32; 3],
+        workgroups: [u32; 3],
     ) -> Result<(), GpuError> {
         let group = match self.recording.bind(&Layout::Of(Cow::Borrowed(pipeline)), bindings) {
             Err(error @ GpuError::SharedBuffer { read, .. }) => {
                 let Bind::Read(input) = bindings[read as usize] else { return Err(error) };
-                // Copying all of an arena for each dispatch would be no service.
-                if matches!(input.region().share.owner(), Some(Owner::Arena(..)))
-                    || self.recording.source.recycler().is_none()
-                {
+                // A block pool's whole buffer is too large to copy for each dispatch.
+                let is_all_blocks =
+                    matches!(input.region().share.owner(), Some(Owner::AllBlocks { .. }));
+                let can_allocate = self.recording.source.recycler().is_some();
+                if is_all_blocks || !can_allocate {
                     return Err(error);
                 }
                 let copy = self.copy_apart(input.region(), bindings)?;
                 let mut bindings = bindings.to_vec();
                 bindings[read as usize] = Bind::Read(&copy);
-                return self.dispatch(pipeline, &bindings, [x, y, z]);
+                return self.dispatch(pipeline, &bindings, workgroups);
             }
             group => group?,
         };
         let mut pass = self.compute_pass(&Default::default());
+        // wgpu's own pass, since `Pass::set_bind_group` takes another type of group.
         let pass = &mut **pass;
         pass.set_pipeline(pipeline);
         pass.set_bind_group(0, &group, &[]);
+        let [x, y, z] = workgroups;
         pass.dispatch_workgroups(x, y, z);
         Ok(())
     }
 
-    /// A copy of `input` in none of the buffers that `bindings` write to.
+    /// Copies `input` to an intermediate outside the buffers that `bindings` write to.
     fn copy_apart(&mut self, input: &Region, bindings: &[Bind<'_>]) -> Result<Temp<u8>, GpuError> {
         let copy = self.temp_of::<u8>(input.bytes as usize);
         self.end_pass();
-        let outputs =
-            bindings.iter().filter_map(Bind::tensor).filter(|&(_, is_written)| is_written);
-        let outputs: Vec<_> = outputs.filter_map(|(region, _)| Some(&**region.memory()?)).collect();
+        let mut outputs = Vec::new();
+        for (region, is_written) in bindings.iter().filter_map(Bind::tensor) {
+            if is_written && let Some(memory) = region.memory() {
+                outputs.push(memory.as_ref());
+            }
+        }
         self.recording.write(copy.region(), &outputs)?;
-        self.copy_region(input, copy.region()).map(|()| copy)
+        self.copy_region(input, copy.region())?;
+        Ok(copy)
     }
 
     /// The compute pass that is open, or a new one made with `descriptor`. It stays open when the
@@ -121,7 +128,7 @@ impl Encoder {
             self.recording.bound.clear();
             self.inner.begin_compute_pass(descriptor).forget_lifetime()
         });
-        Pass::new(pass, Held::Encoders(&mut self.recording))
+        Pass::new(pass, PassRecording::OfEncoder(&mut self.recording))
     }
 
     /// Begins a compute pass whose bind groups this encoder retains.
@@ -130,7 +137,10 @@ impl Encoder {
         descriptor: &wgpu::ComputePassDescriptor<'_>,
     ) -> Pass<'_, ComputePass<'_>> {
         self.end_pass();
-        Pass::new(self.inner.begin_compute_pass(descriptor), Held::Encoders(&mut self.recording))
+        Pass::new(
+            self.inner.begin_compute_pass(descriptor),
+            PassRecording::OfEncoder(&mut self.recording),
+        )
     }
 
     /// Begins a render pass whose bind groups this encoder retains.
@@ -139,7 +149,10 @@ impl Encoder {
         descriptor: &wgpu::RenderPassDescriptor<'_>,
     ) -> Pass<'_, wgpu::RenderPass<'_>> {
         self.end_pass();
-        Pass::new(self.inner.begin_render_pass(descriptor), Held::Encoders(&mut self.recording))
+        Pass::new(
+            self.inner.begin_render_pass(descriptor),
+            PassRecording::OfEncoder(&mut self.recording),
+        )
     }
 
     fn end_pass(&mut self) {
@@ -191,6 +204,7 @@ impl Encoder {
             );
             return Ok(());
         }
+        // wgpu cannot copy within one buffer, so the data goes through a bounce buffer, piece by piece.
         let context = &**recording.context();
         let bounce = context.spares.bounce(context, bytes)?;
         let pieces = bytes.div_ceil(bounce.size());
@@ -244,22 +258,25 @@ impl Encoder {
             return Ok(());
         }
         let pool = &self.recording.source.recycler().ok_or(NO_POOL)?.stream.pool;
-        let bindable = pool.storage().max_binding_bytes().checked_div(size_of::<T>() as u64);
-        let placed = Placed::new(pool, Rule::Dedicated);
-        // The next move must end on a multiple of four bytes.
+        // The length is a multiple of `unit`, so that the next move can copy whole 4-byte words.
         let unit = if size_of::<T>().is_multiple_of(4) { 1 } else { 4 };
-        let most = bindable.unwrap_or(0).try_into().unwrap_or(usize::MAX) / unit * unit;
-        let doubled = tensor.len().saturating_mul(2).min(most);
-        let zeroed =
-            |len: usize| placed.zeroed_of(len.checked_next_multiple_of(unit).unwrap_or(len));
-        let grown = zeroed(doubled.max(len)).or_else(|_| zeroed(len))?;
+        let binding_bytes = pool.storage().max_binding_bytes();
+        let binding_len = binding_bytes.checked_div(size_of::<T>() as u64).unwrap_or(0);
+        let max_len = usize::try_from(binding_len).unwrap_or(usize::MAX) / unit * unit;
+        let doubled_len = tensor.len().saturating_mul(2).min(max_len);
+
+        let dedicated = Placed::new(pool, Rule::Dedicated);
+        let allocate =
+            |len: usize| dedicated.zeroed_of(len.checked_next_multiple_of(unit).unwrap_or(len));
+        let grown = allocate(doubled_len.max(len)).or_else(|_| allocate(len))?;
         if !tensor.is_empty() {
-            // Once now, in case this encoder is never submitted, and once after its commands so far.
-            let (mut now, old) =
-                (Self::new(Recording::of_pool(pool)), grown.slice(..tensor.len())?);
-            now.copy(tensor, &old)?;
-            now.commit()?;
-            self.copy(tensor, &old)?;
+            let prefix = grown.slice(..tensor.len())?;
+            // Copy at once, in case this encoder is never submitted.
+            let mut immediate = Self::new(Recording::of_pool(pool));
+            immediate.copy(tensor, &prefix)?;
+            immediate.commit()?;
+            // Copy again in order, to pick up what this encoder's earlier commands write.
+            self.copy(tensor, &prefix)?;
         }
         *tensor = grown;
         Ok(())
@@ -275,7 +292,8 @@ impl Encoder {
     /// [`GpuError::Rejected`] if a command is invalid, and then none runs; or [`GpuError::DeviceLost`].
     /// A browser says so [later](super::GpuPool::check).
     pub fn commit(self) -> Result<(), GpuError> {
-        Self::submit_all([self]).map(drop)
+        Self::submit_all([self])?;
+        Ok(())
     }
 
     /// Like [`submit_and_read`](Self::submit_and_read), for an intermediate.
@@ -286,10 +304,11 @@ impl Encoder {
     /// Submits the commands with a read-back of `tensor` at their end, which saves a submit. The
     /// errors of both come with the result, in a browser too.
     pub fn submit_and_read<T: Pod>(mut self, tensor: &GpuTensor<T>) -> ReadBack<T> {
-        let (region, context) = (tensor.region(), Arc::clone(self.recording.context()));
+        let region = tensor.region();
+        let context = Arc::clone(self.recording.context());
         let source = self.recording.read(region).and_then(|_| self.recording.copyable(region));
-        ReadBack::after(&context, source, tensor.len(), |copy| {
-            copy(&mut self);
+        ReadBack::after(&context, source, tensor.len(), |record_copy| {
+            record_copy(&mut self);
             Self::submit_all([self])
         })
     }
@@ -327,7 +346,9 @@ impl Encoder {
             recording.upload_uniforms()?;
         }
         let index = context.submit(commands)?;
-        recordings.iter_mut().for_each(Recording::mark_submitted);
+        for recording in &mut recordings {
+            recording.mark_submitted();
+        }
         Ok(index)
     }
 

@@ -4,7 +4,7 @@ use std::{error::Error, fmt};
 
 use crate::base::error::{AllocError, StorageErrorKind};
 
-/// Why an operation on a device failed. Pools and tensors stay whole after any of these.
+/// Why an operation on a device failed. Pools and tensors stay usable after any of these.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GpuError {
@@ -46,7 +46,7 @@ pub enum GpuError {
     DynamicMismatch(&'static str),
     /// wgpu rejected a command or a bind group, with this message.
     Rejected(String),
-    /// The [`Temp`](super::Temp) is for the commands of its own encoder until that is submitted.
+    /// The [`Temp`](super::Temp) was used outside its own encoder before that was submitted.
     Unsubmitted,
     /// No command has written to the [`Temp`](super::Temp).
     Unwritten,
@@ -58,7 +58,7 @@ pub enum GpuError {
         /// The number of the binding that is written.
         written: u32,
     },
-    /// The tensor's bytes are no whole number of the other type's elements.
+    /// The tensor's bytes are not a whole number of the other type's elements.
     #[non_exhaustive]
     Cast {
         /// The size of the tensor.
@@ -111,7 +111,7 @@ impl fmt::Display for GpuError {
                 "binding {read} is read and binding {written} is written, and they are in one buffer"
             ),
             Self::Cast { bytes, element_bytes } => {
-                write!(f, "{bytes} bytes are no whole number of {element_bytes}-byte elements")
+                write!(f, "{bytes} bytes are not a whole number of {element_bytes}-byte elements")
             }
             Self::NoSubmissionIndex => f.write_str(
                 "the commands were submitted, but WebGPU has no submission index: use `commit`",
@@ -123,15 +123,15 @@ impl fmt::Display for GpuError {
 impl Error for GpuError {}
 
 pub(super) fn check_aligned(offset: u64, alignment: u64) -> Result<u64, GpuError> {
-    match offset.is_multiple_of(alignment) {
-        true => Ok(offset),
-        false => Err(GpuError::Misaligned { offset, alignment }),
+    if !offset.is_multiple_of(alignment) {
+        return Err(GpuError::Misaligned { offset, alignment });
     }
+    Ok(offset)
 }
 
 pub(super) fn check_lengths(expected_bytes: u64, actual_bytes: u64) -> Result<(), GpuError> {
-    match expected_bytes == actual_bytes {
-        true => Ok(()),
-        false => Err(GpuError::LengthMismatch { expected_bytes, actual_bytes }),
+    if expected_bytes != actual_bytes {
+        return Err(GpuError::LengthMismatch { expected_bytes, actual_bytes });
     }
+    Ok(())
 }

@@ -1,8 +1,8 @@
 //! A browser's errors, which come after the call that caused them has returned.
 //!
-//! Each is logged when it comes, and stands until somebody takes it: the read-back that it belongs to,
-//! or a check of the pool. Meanwhile it fails every submit and read-back, since those could show memory
-//! that the failed commands were meant to overwrite.
+//! An error is logged when it arrives, and kept until it is taken, either by the read-back that it
+//! belongs to or by the pool's `check`. Until then every submit and read-back fails, because they could
+//! expose memory that the failed commands were meant to overwrite.
 
 use std::{
     collections::VecDeque,
@@ -15,20 +15,33 @@ use std::{
 
 use super::GpuError;
 
+/// The browser's answer for one call: its error, or `None` if it succeeded.
 type Report = Pin<Box<dyn Future<Output = Option<GpuError>> + Send>>;
 
-/// Calls are numbered in the order in which they were made.
+/// The outcomes of a device's guarded calls, which are numbered in the order in which they were made.
 #[derive(Default)]
 pub(super) struct LateErrors(Mutex<State>);
 
 #[derive(Default)]
 struct State {
+    /// How many calls have been answered, which is also the number of the first in `unanswered`.
     answered: u64,
     unanswered: VecDeque<Report>,
-    standing: Vec<(u64, GpuError)>,
-    /// For each verdict with unanswered calls, where they end, and its first error.
-    watchers: Vec<(u64, Arc<OnceLock<GpuError>>)>,
+    untaken: Vec<CallError>,
+    watchers: Vec<Watcher>,
     waiters: Vec<Waker>,
+}
+
+struct CallError {
+    call: u64,
+    error: GpuError,
+}
+
+/// Where to record an error for an `ErrorWatch` that still has unanswered calls.
+struct Watcher {
+    /// The number after that of the last watched call.
+    end_call: u64,
+    first_error: Arc<OnceLock<GpuError>>,
 }
 
 impl LateErrors {
@@ -36,6 +49,7 @@ impl LateErrors {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Registers the report of the call that was just made.
     pub(super) fn expect(self: &Arc<Self>, report: Report) {
         self.state().unanswered.push_back(report);
         self.wake_by_ref();
@@ -47,43 +61,56 @@ impl LateErrors {
         state.answered + state.unanswered.len() as u64
     }
 
-    /// Fails while an error stands.
+    /// Fails with the oldest error that has not been taken.
     pub(super) fn check(&self) -> Result<(), GpuError> {
-        self.state().standing.first().map_or(Ok(()), |(_, error)| Err(error.clone()))
-    }
-
-    /// Starts to watch all calls so far. Those from `first_own` on are the caller's to take.
-    pub(super) fn verdict(self: &Arc<Self>, first_own: u64) -> Verdict {
-        let (own, first) = (first_own..self.next_call(), Arc::new(OnceLock::new()));
-        _ = self.check().map_err(|error| first.set(error));
-        let mut state = self.state();
-        if state.answered < own.end {
-            state.watchers.push((own.end, Arc::clone(&first)));
+        match self.state().untaken.first() {
+            Some(oldest) => Err(oldest.error.clone()),
+            None => Ok(()),
         }
-        Verdict { errors: Arc::clone(self), own, first }
+    }
+
+    /// Watches all calls made so far. The watch takes the errors of calls from `first_own_call` on, and
+    /// only reports those of earlier calls.
+    pub(super) fn watch(self: &Arc<Self>, first_own_call: u64) -> ErrorWatch {
+        let own_calls = first_own_call..self.next_call();
+        let first_error = Arc::new(OnceLock::new());
+        if let Err(error) = self.check() {
+            _ = first_error.set(error);
+        }
+        let mut state = self.state();
+        if state.answered < own_calls.end {
+            state
+                .watchers
+                .push(Watcher { end_call: own_calls.end, first_error: Arc::clone(&first_error) });
+        }
+        ErrorWatch { errors: Arc::clone(self), own_calls, first_error }
     }
 }
 
-/// The first error of some calls. It gets that even if somebody else takes it.
-pub(super) struct Verdict {
+/// Waits for a set of calls to be answered, and yields their first error. It sees that error even if
+/// another watch takes it.
+pub(super) struct ErrorWatch {
     errors: Arc<LateErrors>,
-    own: Range<u64>,
-    first: Arc<OnceLock<GpuError>>,
+    own_calls: Range<u64>,
+    first_error: Arc<OnceLock<GpuError>>,
 }
 
-impl Verdict {
+impl ErrorWatch {
     pub(super) fn poll(&self, waker: &Waker) -> Poll<Result<(), GpuError>> {
         let mut state = self.errors.state();
-        if state.answered < self.own.end {
+        if state.answered < self.own_calls.end {
             state.waiters.push(waker.clone());
             return Poll::Pending;
         }
-        state.standing.retain(|(call, _)| !self.own.contains(call));
-        Poll::Ready(self.first.get().cloned().map_or(Ok(()), Err))
+        state.untaken.retain(|untaken| !self.own_calls.contains(&untaken.call));
+        match self.first_error.get() {
+            Some(error) => Poll::Ready(Err(error.clone())),
+            None => Poll::Ready(Ok(())),
+        }
     }
 }
 
-/// Reports wake this and not a task, so they are collected whether or not anybody waits.
+/// `LateErrors` is itself the waker of its reports, so they are collected even when no task awaits them.
 impl Wake for LateErrors {
     fn wake(self: Arc<Self>) {
         let waker = Waker::from(Arc::clone(&self));
@@ -96,13 +123,17 @@ impl Wake for LateErrors {
             state.answered += 1;
             if let Some(error) = error {
                 log::error!("{error}");
-                state.watchers.iter().for_each(|(_, first)| _ = first.set(error.clone()));
-                state.standing.push((call, error));
+                for watcher in &state.watchers {
+                    _ = watcher.first_error.set(error.clone());
+                }
+                state.untaken.push(CallError { call, error });
             }
-            state.watchers.retain(|&(end, _)| call + 1 < end);
+            state.watchers.retain(|watcher| call + 1 < watcher.end_call);
         }
         let waiters = mem::take(&mut state.waiters);
         drop(state);
-        waiters.into_iter().for_each(Waker::wake);
+        for waiter in waiters {
+            waiter.wake();
+        }
     }
 }

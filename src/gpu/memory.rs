@@ -13,22 +13,26 @@ use crate::{
     block_pool::{BlockLayout, Claimed, FreeBlocks},
 };
 
-/// Its atomics publish nothing. An encoder writes them only for itself to read, and others come after
-/// `submitted`.
+/// The record that all handles to one allocation share.
+///
+/// The atomics publish no other data, so they are `Relaxed`. An encoder writes them for its own later
+/// reads. Other threads use an intermediate only after they have seen `submitted` set.
 #[derive(Default)]
 pub(super) struct Memory {
-    /// An intermediate's stays with its encoder's recycler for as long as its address is enough.
+    /// Unset for an intermediate while commands need only its address. The encoder's recycler holds the
+    /// allocation until then.
     pub(super) owner: OnceLock<Owner>,
-    /// Zero for an intermediate that no command has written to.
+    /// The buffer's id, or zero for an intermediate that no command has written to.
     buffer: AtomicU64,
     offset: AtomicU64,
-    /// The last encoder to take hold of it, which need not do so again.
+    /// The id of the last encoder to retain this memory, which lets that encoder skip doing so again.
     holder: AtomicU64,
     /// The index of an intermediate's piece in its recycler.
     piece: AtomicU64,
-    /// The size of an intermediate, or zero.
+    /// The size of an intermediate, or zero for any other tensor.
     pub(super) temp_bytes: u64,
-    /// Until then, an intermediate's encoder has earlier commands that are yet to use the same memory.
+    /// Set when an intermediate's encoder is submitted. Before that, earlier commands of the encoder may
+    /// still use the same memory for other tensors.
     pub(super) submitted: OnceLock<()>,
 }
 
@@ -48,16 +52,18 @@ impl Address {
 
 impl Memory {
     pub(super) fn new(owner: Owner) -> Self {
-        let (address, memory) = (owner.address(), Self { owner: owner.into(), ..Self::default() });
+        let address = owner.address();
+        let memory = Self { owner: owner.into(), ..Self::default() };
         memory.set_address(address);
         memory
     }
 
-    /// Makes a record that has no owner that of a new intermediate.
+    /// Resets this record, which must have no owner, for a new intermediate of `encoder`.
     #[inline]
     pub(super) fn make_temp(&mut self, encoder: StreamId, bytes: u64) {
-        (*self.buffer.get_mut(), *self.holder.get_mut(), self.temp_bytes) =
-            (0, encoder.get(), bytes);
+        *self.buffer.get_mut() = 0;
+        *self.holder.get_mut() = encoder.get();
+        self.temp_bytes = bytes;
     }
 
     #[inline]
@@ -93,7 +99,8 @@ impl Memory {
         self.temp_bytes > 0 && self.submitted.get().is_none()
     }
 
-    /// It may say no to an encoder that does hold it, if another has taken hold since.
+    /// Whether `encoder` was the last to retain this memory. An earlier holder gets `false`, and merely
+    /// retains it a second time.
     #[inline]
     pub(super) fn is_held_by(&self, encoder: StreamId) -> bool {
         self.holder.load(Relaxed) == encoder.get()
@@ -109,37 +116,45 @@ impl Memory {
         self.owner.get()?.range()
     }
 
-    /// Takes the range out, if this is the last handle to one.
+    /// Takes the pool allocation out, if there is one and this is the last handle to it.
     pub(super) fn take_range(self: &mut Arc<Self>) -> Option<Allocation<Buffers>> {
-        if let Owner::Range(range) = Arc::get_mut(self)?.owner.take()? { Some(range) } else { None }
+        let memory = Arc::get_mut(self)?;
+        match memory.owner.take()? {
+            Owner::Range(range) => Some(range),
+            _ => None,
+        }
     }
 }
 
-/// `Share` copies its bits, so it must hold no `Box` and no cell.
+/// An allocation, which is freed when it is dropped.
+///
+/// `Share` makes a bitwise copy of an owner and reads both copies. So it must hold no `Box` and no cell.
 pub(super) enum Owner {
+    /// An allocation from a `GpuPool`.
     Range(Allocation<Buffers>),
+    /// One block of a `GpuBlockPool`.
     Block(Block),
-    /// All of a block pool's buffer, with the blocks that are in use through it.
-    Arena(Arc<Arena>, #[expect(dead_code, reason = "it only retains")] Arc<[Arc<Memory>]>),
+    /// A block pool's whole buffer. It retains the blocks that commands reach through it.
+    AllBlocks { store: Arc<BlockStore>, _in_use: Arc<[Arc<Memory>]> },
 }
 
 /// The one buffer of a block pool, and its free blocks.
-pub(super) struct Arena {
+pub(super) struct BlockStore {
     pub(super) storage: Buffers,
     pub(super) buffer: Buffer,
     pub(super) layout: BlockLayout,
     pub(super) free: FreeBlocks,
 }
 
-impl Drop for Arena {
-    /// A cached bind group would keep the memory.
+impl Drop for BlockStore {
+    /// Destroys the buffer, because a cached bind group would otherwise keep its memory alive.
     fn drop(&mut self) {
         self.buffer.raw.destroy();
     }
 }
 
 pub(super) struct Block {
-    pub(super) arena: Arc<Arena>,
+    pub(super) store: Arc<BlockStore>,
     pub(super) claimed: Claimed,
 }
 
@@ -147,13 +162,13 @@ impl Drop for Block {
     #[inline]
     #[allow(unsafe_code)]
     fn drop(&mut self) {
-        // SAFETY: the block ends here, and its index with it.
-        self.arena.free.put(unsafe { Claimed::from_held(self.claimed.index()) });
+        // SAFETY: this block holds the index, and `self.claimed` is not used again after this drop.
+        self.store.free.put(unsafe { Claimed::from_held(self.claimed.index()) });
     }
 }
 
 /// Where an owner's memory is.
-pub(super) struct Site<'a> {
+pub(super) struct Location<'a> {
     pub(super) storage: &'a Buffers,
     pub(super) buffer: &'a Buffer,
     pub(super) offset: u64,
@@ -161,32 +176,33 @@ pub(super) struct Site<'a> {
 }
 
 impl Owner {
-    pub(super) fn site(&self) -> Site<'_> {
-        let (storage, buffer, offset, bytes, capacity) = match self {
+    pub(super) fn location(&self) -> Location<'_> {
+        match self {
             Self::Range(range) => {
-                let (storage, buffer) = range.storage().zip(range.segment()).expect(NOT_EMPTY);
-                (storage, buffer, range.offset(), range.len().next_multiple_of(4), range.capacity())
+                let storage = range.storage().expect(NOT_EMPTY);
+                let buffer = range.segment().expect(NOT_EMPTY);
+                // A tensor that fits in one binding must not be resized beyond that.
+                let max_bytes = storage.max_binding_bytes().max(range.len().next_multiple_of(4));
+                let capacity = range.capacity().min(max_bytes);
+                Location { storage, buffer, offset: range.offset(), capacity }
             }
-            Self::Block(Block { arena, claimed }) => {
-                let offset = arena.layout.offset(claimed.index());
-                (&arena.storage, &arena.buffer, offset, 0, arena.layout.stride_bytes)
-            }
-            Self::Arena(arena, _) => {
-                let bytes = arena.buffer.raw.size();
-                (&arena.storage, &arena.buffer, 0, bytes, bytes)
-            }
-        };
-        // A tensor that can be bound whole stays so.
-        Site {
-            storage,
-            buffer,
-            offset,
-            capacity: capacity.min(storage.max_binding_bytes().max(bytes)),
+            Self::Block(Block { store, claimed }) => Location {
+                storage: &store.storage,
+                buffer: &store.buffer,
+                offset: store.layout.offset(claimed.index()),
+                capacity: store.layout.stride_bytes.min(store.storage.max_binding_bytes()),
+            },
+            Self::AllBlocks { store, .. } => Location {
+                storage: &store.storage,
+                buffer: &store.buffer,
+                offset: 0,
+                capacity: store.buffer.raw.size(),
+            },
         }
     }
 
     fn address(&self) -> Address {
-        let Site { buffer, offset, .. } = self.site();
+        let Location { buffer, offset, .. } = self.location();
         Address { buffer: buffer.id, offset }
     }
 

@@ -1,8 +1,17 @@
-//! The wgpu face, compiled once for each version. `version_*.rs` has what differs.
+//! Pools of tensors in wgpu buffers. This module is compiled once for each version of wgpu, and
+//! `version_*.rs` holds what differs between them.
 //!
-//! A tensor is a `region` of some `memory`, from a `pool` or a `block_pool`. An `encoder` or a `pass`
-//! notes in its `recording` what its commands name, and so decides when that can be reused. A
-//! `context` makes the calls to wgpu that can fail.
+//! | part | modules | job |
+//! | --- | --- | --- |
+//! | pools | `pool`, `placed`, `block_pool`, `shader_pool`, `storage` | allocate ranges of buffers |
+//! | tensors | `tensor`, `temp`, `region`, `share`, `memory` | keep a range allocated while it is in use |
+//! | commands | `encoder`, `pass`, `borrowed`, `recording` | retain the tensors that commands use |
+//! | reuse | `recycler`, `stream` | give a dropped tensor's memory to later commands of its encoder |
+//! | binding | `bind`, `bind_group`, `cache`, `uniforms` | turn tensors into cached bind groups |
+//! | device | `context`, `scope`, `late`, `turns`, `read`, `spares` | call wgpu, and turn its failures into errors |
+//!
+//! A `GpuTensor` is a typed `Region`. A region is a byte range of a `Memory`, which clones and slices
+//! share. The memory's `Owner` is the allocation itself, and dropping the owner frees it.
 
 mod bind;
 mod bind_group;

@@ -10,9 +10,9 @@ use bytemuck::Pod;
 
 use super::{
     AnyTensor, Bind, BindGroup, GpuError, Temp,
-    borrowed::Guest,
+    borrowed::DeferredRecording,
     cache::Layout,
-    recording::{InPass, Recording},
+    recording::{BoundTensor, Recording},
     wgpu::{self, BufferSlice},
 };
 
@@ -21,23 +21,26 @@ use super::{
 /// and all else. One that was begun ends when it is dropped.
 pub struct Pass<'a, P> {
     inner: P,
-    recording: Held<'a>,
+    recording: PassRecording<'a>,
 }
 
-pub(super) enum Held<'a> {
-    Encoders(&'a mut Recording),
-    Own(Box<Guest>),
+/// The recording that retains a pass's tensors.
+pub(super) enum PassRecording<'a> {
+    /// The pass belongs to one of this crate's encoders, and uses that encoder's recording.
+    OfEncoder(&'a mut Recording),
+    /// The pass is borrowed, and has a recording of its own.
+    Deferred(Box<DeferredRecording>),
 }
 
 impl<'a, P> Pass<'a, P> {
-    pub(super) fn new(inner: P, recording: Held<'a>) -> Self {
+    pub(super) fn new(inner: P, recording: PassRecording<'a>) -> Self {
         Self { inner, recording }
     }
 
     fn recording(&mut self) -> &mut Recording {
         match &mut self.recording {
-            Held::Encoders(recording) => recording,
-            Held::Own(guest) => guest.recording(),
+            PassRecording::OfEncoder(recording) => recording,
+            PassRecording::Deferred(deferred) => deferred.recording(),
         }
     }
 
@@ -68,7 +71,8 @@ impl<P: AnyPass> Pass<'_, P> {
     /// Sets group `index` to these bindings, from the pool's cache. The tensors stay allocated while the
     /// group is set, or in a render pass up to the submit.
     ///
-    /// A new [`Temp`] goes apart from all that the set groups read, so bind the inputs' group first.
+    /// A new [`Temp`] is placed outside the buffers that the set groups read, so bind the inputs' group
+    /// first.
     ///
     /// # Errors
     ///
@@ -81,20 +85,21 @@ impl<P: AnyPass> Pass<'_, P> {
         bindings: &[Bind<'_>],
     ) -> Result<(), GpuError> {
         if P::RUNS_IN_ORDER {
-            self.recording().bound.retain(|it| it.group != index);
+            self.recording().bound.retain(|bound| bound.group != index);
         }
         let recording = self.recording();
         let group = match recording.bind(&Layout::Given(Cow::Borrowed(layout)), bindings) {
             Ok(group) => group,
             Err(error) => {
-                // The old group's tensors may have been reused by now.
+                // Unset the old group, since its tensors' memory may have been reused by now.
                 self.inner.set(index, None, &[]);
                 return Err(error);
             }
         };
         for (region, is_written) in bindings.iter().filter_map(Bind::tensor) {
             let Some(memory) = region.memory() else { continue };
-            let in_pass = InPass { group: index, is_read: !is_written, memory: memory.clone() };
+            let in_pass =
+                BoundTensor { group: index, is_read: !is_written, memory: memory.clone() };
             recording.keep_bound(in_pass, P::RUNS_IN_ORDER);
         }
         self.inner.set(index, Some(&group), &[]);

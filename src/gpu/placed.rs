@@ -27,10 +27,13 @@ pub struct Placed<'a> {
     rule: Rule<'a>,
 }
 
+/// Which buffers an allocation may use.
 #[derive(Clone, Copy)]
 pub(super) enum Rule<'a> {
     Anywhere,
+    /// Any buffer that holds none of these tensors.
     Apart(&'a [&'a dyn AnyTensor]),
+    /// A buffer that holds nothing else.
     Dedicated,
 }
 
@@ -53,7 +56,8 @@ impl<'a> Placed<'a> {
     /// See [`GpuPool::zeroed_of`].
     pub fn zeroed_of<T: Pod>(&self, len: usize) -> Result<GpuTensor<T>, GpuError> {
         let tensor = self.scratch_of(len)?;
-        tensor.zero().map(|()| tensor)
+        tensor.zero()?;
+        Ok(tensor)
     }
 
     /// See [`GpuPool::scratch_of`].
@@ -65,12 +69,14 @@ impl<'a> Placed<'a> {
     /// See [`GpuPool::copied`].
     pub fn copied<T: Pod>(&self, values: &[T]) -> Result<GpuTensor<T>, GpuError> {
         let tensor = self.scratch_of(values.len())?;
-        tensor.write(values).map(|()| tensor)
+        tensor.write(values)?;
+        Ok(tensor)
     }
 
     #[inline(always)]
     fn allocate(&self, bytes: u64) -> Result<Region, GpuError> {
-        let (pool, storage) = (self.pool, self.pool.storage());
+        let pool = self.pool;
+        let storage = pool.storage();
         if bytes == 0 {
             return Ok(Region::default());
         }
@@ -81,19 +87,17 @@ impl<'a> Placed<'a> {
             }
             Rule::Dedicated => stream::allocate(pool, None, bytes, Placement::Dedicated),
             Rule::Apart(inputs) => {
-                let regions = inputs.iter().map(|input| input.region());
-                regions.clone().try_for_each(|region| region.check_usable(&storage.context))?;
-                let avoid =
-                    segments_of(pool, regions.filter_map(|region| region.share.owner()?.range()));
-                stream::allocate(
-                    pool,
-                    None,
-                    storage.check_binding(bytes)?,
-                    Placement::Apart(&avoid),
-                )
+                for input in inputs {
+                    input.region().check_usable(&storage.context)?;
+                }
+                let ranges =
+                    inputs.iter().filter_map(|input| input.region().share.owner()?.range());
+                let avoid = segments_of(pool, ranges);
+                storage.check_binding(bytes)?;
+                stream::allocate(pool, None, bytes, Placement::Apart(&avoid))
             }
         };
-        let owner = Owner::Range(allocation.map_err(Buffers::reword)?);
+        let owner = Owner::Range(allocation.map_err(Buffers::to_gpu_error)?);
         Ok(Region::new(Share::sole(owner), bytes))
     }
 }

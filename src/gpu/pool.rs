@@ -1,4 +1,4 @@
-//! The size-class front end on wgpu buffers.
+//! A pool of tensors of any size: an `OffsetPool` whose segments are wgpu buffers.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -129,7 +129,7 @@ impl GpuPool {
     pub fn preallocate(&self, lens: &[usize]) -> Result<(), GpuError> {
         let checked = |&len| self.0.storage().check_binding(bytes_of::<f32>(len)?);
         let bytes: Vec<u64> = lens.iter().map(checked).collect::<Result<_, _>>()?;
-        self.0.preallocate(&bytes).map_err(Buffers::reword)
+        self.0.preallocate(&bytes).map_err(Buffers::to_gpu_error)
     }
 
     /// Destroys the buffers that hold no tensor, and returns their bytes. Cached bind groups go too, and
@@ -138,7 +138,9 @@ impl GpuPool {
         let storage = self.0.storage();
         storage.context.spares.clear();
         storage.bind_groups.clear();
-        storage.uniforms.get().map(OffsetPool::trim);
+        if let Some(uniforms) = storage.uniforms.get() {
+            uniforms.trim();
+        }
         self.0.trim()
     }
 
@@ -157,7 +159,7 @@ impl GpuPool {
         self.0.reset_peaks();
     }
 
-    /// Where the pool's memory is; a segment is a wgpu buffer. This empties the threads' heaps.
+    /// Where the pool's memory is; a segment is a wgpu buffer. This flushes the thread caches.
     pub fn snapshot(&self) -> Snapshot {
         self.0.snapshot()
     }
@@ -172,13 +174,13 @@ impl GpuPool {
         self.context().buffers_created()
     }
 
-    /// How many bind groups this pool has created, for want of one in its cache.
+    /// How many bind groups this pool has created, which it does on each cache miss.
     pub fn bind_groups_created(&self) -> u64 {
         self.0.storage().bind_groups.created()
     }
 
-    /// Waits for a browser's verdict on all that this pool and its siblings have done, and takes their
-    /// errors. Natively every call returns its own, so there are none.
+    /// Waits until the browser has answered every call of this pool and its siblings, and takes their
+    /// errors. Natively each call returns its own error, so this always succeeds.
     ///
     /// A browser reports an invalid command, or a buffer that it had no memory for, after the call has
     /// returned. The error is logged, and fails every later submit and read-back until it is taken:
@@ -200,8 +202,9 @@ impl GpuPool {
 ///
 /// Here a quota limits and orders jobs, but promises nothing: all of a wgpu buffer counts against the
 /// budget, so a request that fits its quota is still refused if the free memory is in gaps that are too
-/// small. A tensor counts for as long as an encoder or a bind group retains it. A borrowed encoder lets go
-/// when the device is polled: `try_quota` and `quota_blocking` see to that, and `quota` leaves it to you.
+/// small. A tensor counts for as long as an encoder or a bind group retains it. A borrowed encoder
+/// releases its tensors only when the device is polled. `try_quota` and `quota_blocking` poll it while
+/// they wait; with `quota` you must poll it yourself.
 impl GpuPool {
     /// See [`Pool::child`](crate::Pool::child).
     pub fn child(&self, name: impl Into<String>, max_bytes: u64) -> Result<Self, GpuError> {
@@ -219,7 +222,10 @@ impl GpuPool {
         bytes: u64,
     ) -> impl Future<Output = Result<Quota<Self>, GpuError>> + Send + use<> {
         let waiting = self.0.quota(bytes);
-        async move { Ok(Quota(Self(waiting.await?.0))) }
+        async move {
+            let Quota(pool) = waiting.await?;
+            Ok(Quota(Self(pool)))
+        }
     }
 
     /// See [`Pool::try_quota`](crate::Pool::try_quota).

@@ -14,7 +14,7 @@ use bytemuck::Pod;
 use super::{
     GpuError,
     context::Context,
-    late::Verdict,
+    late::ErrorWatch,
     region::Region,
     wgpu::{self, BufferSlice, CommandEncoder, SubmissionIndex},
 };
@@ -26,15 +26,17 @@ use crate::base::error::{AllocError, StorageError, StorageErrorKind};
 /// starts a thread that lasts as long as the copy. WebGPU polls by itself. On WebGL, you have to.
 #[must_use = "the elements are lost unless this is awaited"]
 pub struct ReadBack<T> {
-    /// `Ok(None)` for no bytes.
+    /// `Ok(None)` for an empty tensor.
     transfer: Result<Option<Transfer>, GpuError>,
-    /// In a browser, the errors that it has yet to see.
-    late: Option<Verdict>,
+    /// In a browser, the calls that must have succeeded before the result can be returned.
+    late: Option<ErrorWatch>,
     len: usize,
+    /// Whether a thread has been started to poll the device.
     watched: bool,
     element: PhantomData<fn() -> T>,
 }
 
+/// A submitted copy into a staging buffer, which is being mapped.
 #[derive(Clone)]
 struct Transfer {
     context: Arc<Context>,
@@ -45,7 +47,9 @@ struct Transfer {
     signal: Arc<Signal>,
 }
 
-/// All that the map's callback holds. If it held the queue, the two would keep each other alive.
+/// Carries the outcome from the `map_async` callback to the reader.
+///
+/// The callback holds only this. If it held the queue, the two would keep each other alive.
 #[derive(Default)]
 struct Signal(Mutex<Progress>);
 
@@ -60,16 +64,20 @@ impl Signal {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Wakes the reader. Only the first outcome is kept.
     fn finish(&self, outcome: Result<(), GpuError>) {
         let mut progress = self.progress();
         progress.outcome.get_or_insert(outcome);
         let waker = progress.waker.take();
         drop(progress);
-        waker.into_iter().for_each(Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
     }
 }
 
-/// Signals even if it is dropped unused, as wgpu drops the callbacks after one that panics.
+/// Finishes a `Signal`, with an error if it is dropped unused. That happens when a callback panics,
+/// because wgpu then drops the remaining callbacks without running them.
 struct Notify(Arc<Signal>);
 
 impl Notify {
@@ -84,7 +92,8 @@ impl Drop for Notify {
     }
 }
 
-/// Submits some commands, with those that its argument records at their end.
+/// A closure that submits an encoder. It must first call its argument on that encoder, which records
+/// the copy to the staging buffer.
 pub(super) trait Submit:
     FnOnce(&dyn Fn(&mut CommandEncoder)) -> Result<Option<SubmissionIndex>, GpuError>
 {
@@ -102,13 +111,18 @@ impl Transfer {
         submit: impl Submit,
     ) -> Result<Option<Self>, GpuError> {
         context.check_late()?;
-        let Some(source) = source else { return submit(&|_| ()).map(|_| None) };
-        let (context, bytes) = (Arc::clone(context), source.size());
+        let Some(source) = source else {
+            // There is nothing to copy, but the caller's commands must still be submitted.
+            submit(&|_| ())?;
+            return Ok(None);
+        };
+        let context = Arc::clone(context);
+        let bytes = source.size();
         let staging = context.spares.take_staging(&*context, bytes)?;
         let submission = submit(&|encoder| {
             encoder.copy_buffer_to_buffer(source.buffer(), source.offset(), &staging, 0, bytes);
         })?;
-        let submission = submission.filter(|_| !cfg!(target_family = "wasm"));
+        let submission = if cfg!(target_family = "wasm") { None } else { submission };
         let signal = Arc::new(Signal::default());
         let notify = Notify(Arc::clone(&signal));
         // Nobody else has the buffer, so only a lost device can fail the map.
@@ -131,11 +145,27 @@ impl Transfer {
         }
     }
 
+    /// Runs `watch` on a new thread, or on this one if no thread can be started.
+    fn watch_in_background(&self) {
+        let transfer = self.clone();
+        let watch = move || {
+            // This finishes the signal even if a user's callback panics during the poll.
+            let _notify = Notify(Arc::clone(&transfer.signal));
+            transfer.watch();
+        };
+        if thread::Builder::new().name("tensorpool read".into()).spawn(watch).is_err() {
+            self.watch();
+        }
+    }
+
+    /// Copies the elements out of the staging buffer, once the signal has come.
     fn collect<T: Pod>(self, len: usize) -> Result<Vec<T>, GpuError> {
         let outcome = self.signal.progress().outcome.clone().expect("the signal has come");
-        outcome.map_err(
-            |error| if error == GpuError::DeviceLost { self.context.lose() } else { error },
-        )?;
+        match outcome {
+            Ok(()) => {}
+            Err(GpuError::DeviceLost) => return Err(self.context.mark_lost()),
+            Err(error) => return Err(error),
+        }
         let mut values = Vec::new();
         values.try_reserve_exact(len).map_err(|_| {
             let cause = "no heap memory for the elements";
@@ -143,7 +173,8 @@ impl Transfer {
         })?;
         values.resize(len, T::zeroed());
         let target: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
-        let view = self.staging.get_mapped_range(..self.bytes).map_err(|_| self.context.lose())?;
+        let view =
+            self.staging.get_mapped_range(..self.bytes).map_err(|_| self.context.mark_lost())?;
         target.copy_from_slice(&view[..target.len()]);
         drop(view);
         self.context.guard_natively(|| self.staging.unmap())?;
@@ -155,16 +186,16 @@ impl Transfer {
 impl<T: Pod> ReadBack<T> {
     /// Submits a copy of `region`, unless it is empty.
     pub(super) fn start(region: &Region, len: usize) -> Self {
-        match region.copyable() {
-            Ok(Some((source, storage))) => {
-                Self::after(&storage.context, Ok(Some(source)), len, |copy| {
-                    let mut encoder = storage.context.encoder("tensorpool read");
-                    copy(&mut encoder);
-                    storage.context.submit([encoder])
-                })
-            }
-            nothing => Self::new(nothing.map(|_| None), None, len),
-        }
+        let (source, storage) = match region.copyable() {
+            Ok(Some(copyable)) => copyable,
+            Ok(None) => return Self::new(Ok(None), None, len),
+            Err(error) => return Self::new(Err(error), None, len),
+        };
+        Self::after(&storage.context, Ok(Some(source)), len, |record_copy| {
+            let mut encoder = storage.context.encoder("tensorpool read");
+            record_copy(&mut encoder);
+            storage.context.submit([encoder])
+        })
     }
 
     /// Copies `source` after the commands of `submit`.
@@ -176,7 +207,7 @@ impl<T: Pod> ReadBack<T> {
     ) -> Self {
         let first_call = context.next_call();
         let transfer = source.and_then(|source| Transfer::start(context, source, submit));
-        let late = context.late.as_ref().map(|late| late.verdict(first_call));
+        let late = context.late.as_ref().map(|late| late.watch(first_call));
         Self::new(transfer, late, len)
     }
 
@@ -186,7 +217,7 @@ impl<T: Pod> ReadBack<T> {
 
     fn new(
         transfer: Result<Option<Transfer>, GpuError>,
-        late: Option<Verdict>,
+        late: Option<ErrorWatch>,
         len: usize,
     ) -> Self {
         Self { transfer, late, len, watched: false, element: PhantomData }
@@ -219,11 +250,13 @@ impl<T: Pod> Future for ReadBack<T> {
 
     fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        // If a submit has failed, the staging buffer has what an earlier read-back left there.
+        // Errors come first: after a failed submit, the staging buffer holds an earlier read-back's data.
         if let Some(late) = &this.late {
-            let verdict = ready!(late.poll(task.waker()));
+            let outcome = ready!(late.poll(task.waker()));
             this.late = None;
-            verdict.unwrap_or_else(|error| this.transfer = Err(error));
+            if let Err(error) = outcome {
+                this.transfer = Err(error);
+            }
         }
         let Ok(Some(transfer)) = &this.transfer else { return Poll::Ready(this.finish()) };
         let mut progress = transfer.signal.progress();
@@ -233,16 +266,9 @@ impl<T: Pod> Future for ReadBack<T> {
         }
         progress.waker = Some(task.waker().clone());
         drop(progress);
-        if !std::mem::replace(&mut this.watched, true) && transfer.submission.is_some() {
-            let watched = transfer.clone();
-            let watch = move || {
-                // Should a user's callback panic in the poll, the signal still comes.
-                let _notify = Notify(Arc::clone(&watched.signal));
-                watched.watch();
-            };
-            if thread::Builder::new().name("tensorpool read".into()).spawn(watch).is_err() {
-                transfer.watch();
-            }
+        if !this.watched && transfer.submission.is_some() {
+            this.watched = true;
+            transfer.watch_in_background();
         }
         Poll::Pending
     }

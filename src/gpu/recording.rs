@@ -1,7 +1,8 @@
-//! What the commands of one encoder name, kept from others until they are submitted.
+//! Retains the tensors that one encoder's commands use, until those commands are submitted.
 //!
-//! Then the memory can be reused at once: the queue runs whatever a new owner uploads or submits after
-//! them. So dropping a recording is all that it takes, and no callback.
+//! After the submit the memory can be reused at once, because the queue orders a new owner's uploads and
+//! submits after these commands. So dropping the recording releases the tensors, and no completion
+//! callback is needed.
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use super::{
     AnyTensor, BindGroup, GpuError, GpuTensor, Temp,
     cache::Key,
     context::Context,
-    memory::{Arena, Memory},
+    memory::{BlockStore, Memory},
     recycler::Recycler,
     region::Region,
     share::Share,
@@ -25,27 +26,29 @@ use crate::{AllocError, OffsetPool};
 
 pub(super) struct Recording {
     id: StreamId,
-    /// What is held up to the submit, whether or not it has been dropped.
+    /// Memory that stays allocated until the submit, even if its tensors are dropped.
     retained: Vec<Arc<Memory>>,
     groups: Vec<BindGroup>,
     /// What the open pass has bound, which its later commands may still name.
-    pub(super) bound: Vec<InPass>,
-    /// Those of the last group, kept for their capacity.
+    pub(super) bound: Vec<BoundTensor>,
+    /// The cache keys of the group being bound. The vector is reused to avoid allocating.
     pub(super) keys: Vec<Key>,
     pub(super) uniforms: Uniforms,
     pub(super) source: Source,
 }
 
-pub(super) struct InPass {
+/// A tensor in one of the open pass's bind groups.
+pub(super) struct BoundTensor {
     pub(super) group: u32,
     pub(super) is_read: bool,
     pub(super) memory: Arc<Memory>,
 }
 
+/// The pool that an encoder came from.
 #[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
 pub(super) enum Source {
     Pool(Recycler),
-    Blocks(Arc<Arena>),
+    Blocks(Arc<BlockStore>),
 }
 
 impl Source {
@@ -53,7 +56,7 @@ impl Source {
     pub(super) fn storage(&self) -> &Buffers {
         match self {
             Self::Pool(recycler) => recycler.stream.pool.storage(),
-            Self::Blocks(arena) => &arena.storage,
+            Self::Blocks(store) => &store.storage,
         }
     }
 
@@ -69,23 +72,24 @@ pub(super) const NO_POOL: AllocError = AllocError::InvalidConfig(
 
 impl Recording {
     pub(super) fn of_pool(pool: &OffsetPool<Buffers>) -> Self {
-        Self::new(|id| Source::Pool(Recycler::new(Stream::new(pool.clone(), id))))
+        let id = new_stream_id();
+        let recycler = Recycler::new(Stream::new(pool.clone(), id));
+        Self::new(id, Source::Pool(recycler))
     }
 
-    pub(super) fn of_blocks(arena: &Arc<Arena>) -> Self {
-        Self::new(|_| Source::Blocks(Arc::clone(arena)))
+    pub(super) fn of_blocks(store: &Arc<BlockStore>) -> Self {
+        Self::new(new_stream_id(), Source::Blocks(Arc::clone(store)))
     }
 
-    fn new(source: impl FnOnce(StreamId) -> Source) -> Self {
-        let (id, (groups, bound, keys, uniforms)) = (new_stream_id(), Default::default());
+    fn new(id: StreamId, source: Source) -> Self {
         Self {
             id,
             retained: Vec::with_capacity(64),
-            groups,
-            bound,
-            keys,
-            uniforms,
-            source: source(id),
+            groups: Vec::new(),
+            bound: Vec::new(),
+            keys: Vec::new(),
+            uniforms: Uniforms::default(),
+            source,
         }
     }
 
@@ -95,12 +99,15 @@ impl Recording {
 
     #[inline]
     pub(super) fn temp<T: Pod>(&mut self, len: usize) -> Temp<T> {
-        // No pool has that much, so an overflow is refused like any other size.
-        let bytes @ 1.. = bytes_of::<T>(len).unwrap_or(u64::MAX) else {
+        // An overflow becomes a size that no pool has, so the first write to the intermediate fails.
+        let bytes = bytes_of::<T>(len).unwrap_or(u64::MAX);
+        if bytes == 0 {
             return Temp(GpuTensor::new(Region::default(), len));
-        };
-        let mut memory = self.source.recycler().and_then(|it| it.records.pop()).unwrap_or_default();
-        Arc::get_mut(&mut memory).expect("it has no other handle").make_temp(self.id, bytes);
+        }
+        let recycled = self.source.recycler().and_then(|recycler| recycler.records.pop());
+        let mut memory = recycled.unwrap_or_default();
+        let record = Arc::get_mut(&mut memory).expect("an unused record has no other handle");
+        record.make_temp(self.id, bytes);
         Temp(GpuTensor::new(Region::new(Share::Counted(memory), bytes), len))
     }
 
@@ -112,8 +119,8 @@ impl Recording {
         if memory.is_placed() { Ok(Some(memory)) } else { Err(GpuError::Unwritten) }
     }
 
-    /// Notes that a command writes to `region`. A new intermediate goes apart from `inputs`, and from
-    /// what the open pass reads.
+    /// Notes that a command writes to `region`. A new intermediate is placed outside the buffers of
+    /// `inputs`, and outside those that the open pass reads.
     #[inline]
     pub(super) fn write<'a>(
         &mut self,
@@ -124,20 +131,20 @@ impl Recording {
         self.hold(memory)?;
         if !memory.is_placed() {
             let recycler = self.source.recycler().ok_or(NO_POOL)?;
-            let in_pass = self.bound.iter().filter(|it| it.is_read).map(|it| &*it.memory);
-            let all: Vec<&Memory>;
-            let inputs = if self.bound.is_empty() {
-                inputs
+            if self.bound.is_empty() {
+                recycler.place(memory, inputs).map_err(Buffers::to_gpu_error)?;
             } else {
-                all = in_pass.chain(inputs.iter().copied()).collect();
-                &all
-            };
-            recycler.place(memory, inputs).map_err(Buffers::reword)?;
+                let read_in_pass =
+                    self.bound.iter().filter(|bound| bound.is_read).map(|bound| &*bound.memory);
+                let all_inputs: Vec<&Memory> = read_in_pass.chain(inputs.iter().copied()).collect();
+                recycler.place(memory, &all_inputs).map_err(Buffers::to_gpu_error)?;
+            }
         }
         Ok(Some(memory))
     }
 
-    /// Keeps `memory` from others, and from later commands for as long as it has handles.
+    /// Keeps `memory` from other encoders until the submit. This encoder's later commands may reuse it
+    /// once all its handles are dropped.
     #[inline(always)]
     fn hold(&mut self, memory: &Arc<Memory>) -> Result<(), GpuError> {
         if memory.is_held_by(self.id) {
@@ -147,39 +154,45 @@ impl Recording {
             return Err(GpuError::Unsubmitted);
         }
         memory.set_holder(self.id);
-        if !self.source.recycler().is_some_and(|recycler| recycler.watch(memory)) {
+        let is_watched = match self.source.recycler() {
+            Some(recycler) => recycler.watch(memory),
+            None => false,
+        };
+        if !is_watched {
             self.retained.push(Arc::clone(memory));
         }
         Ok(())
     }
 
-    /// Unless the pass `runs_in_order`, its groups are never replaced, so one read of each buffer will do.
-    pub(super) fn keep_bound(&mut self, new: InPass, runs_in_order: bool) {
-        let is_known = |it: &InPass| it.memory.address().buffer == new.memory.address().buffer;
-        match runs_in_order {
-            true => self.bound.push(new),
-            false => {
-                self.retained.push(Arc::clone(&new.memory));
-                if new.is_read && !self.bound.iter().any(is_known) {
-                    self.bound.push(new);
-                }
-            }
+    /// Notes that the open pass has bound a tensor.
+    pub(super) fn keep_bound(&mut self, new: BoundTensor, runs_in_order: bool) {
+        if runs_in_order {
+            self.bound.push(new);
+            return;
+        }
+        // Draws are not ordered, so a render pass retains its tensors until the submit. `bound` then only
+        // says which buffers the pass reads, and one entry for each buffer is enough.
+        self.retained.push(Arc::clone(&new.memory));
+        let buffer = new.memory.address().buffer;
+        if new.is_read && !self.bound.iter().any(|bound| bound.memory.address().buffer == buffer) {
+            self.bound.push(new);
         }
     }
 
-    /// Lets a region that has been named say which buffer it is in.
-    pub(super) fn settle(&mut self, region: &Region) {
+    /// Gives an intermediate its `Owner`, so that the region can find its wgpu buffer. The region must
+    /// have been passed to `read` or `write`.
+    pub(super) fn attach_owner(&mut self, region: &Region) {
         if let (Some(recycler), Some(memory)) = (self.source.recycler(), region.memory()) {
-            recycler.settle(memory);
+            recycler.attach_owner(memory);
         }
     }
 
-    /// The range of a region that has been named, for a copy or a clear.
+    /// The range to copy or clear, for a region that has been passed to `read` or `write`.
     pub(super) fn copyable<'t>(
         &mut self,
         region: &'t Region,
     ) -> Result<Option<BufferSlice<'t>>, GpuError> {
-        self.settle(region);
+        self.attach_owner(region);
         region.check_member(self.context())?;
         Ok(region.copyable()?.map(|(slice, _)| slice))
     }
@@ -214,6 +227,8 @@ impl Recording {
     }
 
     pub(super) fn mark_submitted(&mut self) {
-        self.source.recycler().map(Recycler::mark_submitted);
+        if let Some(recycler) = self.source.recycler() {
+            recycler.mark_submitted();
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! A tensor without its element type: some bytes of a block or a run, and a share in keeping them.
+//! A tensor without its element type: a byte range of an allocation, and shared ownership of it.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use super::{
     GpuError,
     context::Context,
     error::check_aligned,
-    memory::{Memory, Site},
+    memory::{Location, Memory},
     share::Share,
     storage::Buffers,
     wgpu::{BufferSlice, COPY_BUFFER_ALIGNMENT},
@@ -16,31 +16,38 @@ use super::{
 #[derive(Clone, Default)]
 pub struct Region {
     pub(super) share: Share,
-    /// From the start of the memory.
+    /// The offset in bytes from the start of the allocation.
     pub(super) start: u64,
     pub(super) bytes: u64,
-    /// For a part of a tensor, how many bytes from `start` on are its to change.
-    room: Option<u64>,
+    /// For a slice, how many bytes from `start` it may write to. `None` for a whole tensor.
+    writable_bytes: Option<u64>,
 }
 
 impl Region {
     #[inline]
     pub(super) fn new(share: Share, bytes: u64) -> Self {
-        Self { share, start: 0, bytes, room: None }
+        Self { share, start: 0, bytes, writable_bytes: None }
     }
 
-    /// The `bytes` from `skip` on, which lie within this region.
-    pub(super) fn part(&self, skip: u64, bytes: u64) -> Self {
-        // Only the last part has the padding after it to itself.
-        let room = if skip + bytes == self.bytes { self.padded_bytes() - skip } else { bytes };
-        Self { share: self.share.clone(), start: self.start + skip, bytes, room: Some(room) }
+    /// The `bytes` from `offset` on, which lie within this region.
+    pub(super) fn part(&self, offset: u64, bytes: u64) -> Self {
+        // Only a part that ends where this region does may write to the padding.
+        let writable_bytes =
+            if offset + bytes == self.bytes { self.padded_bytes() - offset } else { bytes };
+        Self {
+            share: self.share.clone(),
+            start: self.start + offset,
+            bytes,
+            writable_bytes: Some(writable_bytes),
+        }
     }
 
-    /// With as much of the padding as makes a multiple of four. All memory comes in such multiples.
+    /// The size rounded up to a multiple of four, unless that would reach into a neighbouring slice. The
+    /// padding exists because every allocation is a multiple of four bytes.
     #[inline]
     pub(super) fn padded_bytes(&self) -> u64 {
         let padded = self.bytes.checked_next_multiple_of(COPY_BUFFER_ALIGNMENT);
-        padded.unwrap_or(self.bytes).min(self.room.unwrap_or(u64::MAX))
+        padded.unwrap_or(self.bytes).min(self.writable_bytes.unwrap_or(u64::MAX))
     }
 
     #[inline]
@@ -52,37 +59,46 @@ impl Region {
         self.share.counted().is_some_and(|memory| Arc::strong_count(memory) > 1)
     }
 
-    pub(super) fn site(&self) -> Option<Site<'_>> {
-        let site = self.share.owner()?.site();
-        let capacity = self.room.unwrap_or(site.capacity);
-        Some(Site { offset: site.offset + self.start, capacity, ..site })
+    pub(super) fn location(&self) -> Option<Location<'_>> {
+        let location = self.share.owner()?.location();
+        let capacity = self.writable_bytes.unwrap_or(location.capacity);
+        Some(Location { offset: location.offset + self.start, capacity, ..location })
     }
 
     pub(super) fn buffer_id(&self) -> Option<u64> {
-        let of_temp = || Some(self.share.counted()?.address().buffer);
-        self.site().map(|site| site.buffer.id).or_else(of_temp)
-    }
-
-    pub(super) fn capacity(&self) -> u64 {
-        self.site().map_or(0, |site| site.capacity)
-    }
-
-    pub(super) fn check_member(&self, context: &Arc<Context>) -> Result<(), GpuError> {
-        self.site().map_or(Ok(()), |site| site.storage.check_member(context))
-    }
-
-    /// Like `check_member`, for a use that is not ordered with an encoder's commands.
-    pub(super) fn check_usable(&self, context: &Arc<Context>) -> Result<(), GpuError> {
-        match self.share.counted().is_some_and(|memory| memory.is_pending()) {
-            true => Err(GpuError::Unsubmitted),
-            false => self.check_member(context),
+        match self.location() {
+            Some(location) => Some(location.buffer.id),
+            // An intermediate may have an address but no owner.
+            None => Some(self.share.counted()?.address().buffer),
         }
     }
 
-    /// The padded bytes. `None` if there are none.
+    pub(super) fn capacity(&self) -> u64 {
+        self.location().map_or(0, |location| location.capacity)
+    }
+
+    /// Fails unless the region is empty or from a pool of `context`.
+    pub(super) fn check_member(&self, context: &Arc<Context>) -> Result<(), GpuError> {
+        self.location().map_or(Ok(()), |location| location.storage.check_member(context))
+    }
+
+    /// Like `check_member`, but also refuses an unsubmitted intermediate. It is for uses that are not
+    /// ordered with the commands of that intermediate's encoder.
+    pub(super) fn check_usable(&self, context: &Arc<Context>) -> Result<(), GpuError> {
+        if self.share.counted().is_some_and(|memory| memory.is_pending()) {
+            return Err(GpuError::Unsubmitted);
+        }
+        self.check_member(context)
+    }
+
+    /// The padded range of the wgpu buffer, or `None` if the region is empty.
     pub(super) fn slice(&self) -> Option<(BufferSlice<'_>, &Buffers)> {
-        let site = self.site().filter(|_| self.bytes > 0)?;
-        Some((site.buffer.raw.slice(site.offset..site.offset + self.padded_bytes()), site.storage))
+        if self.bytes == 0 {
+            return None;
+        }
+        let location = self.location()?;
+        let range = location.offset..location.offset + self.padded_bytes();
+        Some((location.buffer.raw.slice(range), location.storage))
     }
 
     /// Like `slice`, if wgpu can copy it.
@@ -106,10 +122,12 @@ impl Region {
     }
 
     pub(super) fn write(&self, bytes: &[u8]) -> Result<(), GpuError> {
-        self.copyable()?.map_or(Ok(()), |(slice, storage)| storage.context.write(slice, bytes))
+        let Some((slice, storage)) = self.copyable()? else { return Ok(()) };
+        storage.context.write(slice, bytes)
     }
 
     pub(super) fn clear(&self) -> Result<(), GpuError> {
-        self.copyable()?.map_or(Ok(()), |(slice, storage)| storage.context.clear(slice))
+        let Some((slice, storage)) = self.copyable()? else { return Ok(()) };
+        storage.context.clear(slice)
     }
 }

@@ -11,7 +11,8 @@ use super::{
 };
 use crate::base::error::{AllocError, StorageError, StorageErrorKind};
 
-/// If they are dropped, it is in the reverse of the order that they were pushed in, as wgpu demands.
+/// One error scope for each kind of error. wgpu requires scopes to end in the reverse of the order they
+/// were pushed in, so the fields are declared, and therefore dropped, in that order.
 pub(super) struct Scopes {
     validation: ErrorScopeGuard,
     /// For a shader that the backend cannot compile.
@@ -23,26 +24,33 @@ impl Scopes {
     pub(super) fn push(device: &Device) -> Self {
         let memory = device.push_error_scope(ErrorFilter::OutOfMemory);
         let internal = device.push_error_scope(ErrorFilter::Internal);
-        Self { validation: device.push_error_scope(ErrorFilter::Validation), internal, memory }
+        let validation = device.push_error_scope(ErrorFilter::Validation);
+        Self { validation, internal, memory }
     }
 
-    /// What wgpu has reported since. It is ready at once natively, and later in a browser.
+    /// Ends the scopes, and yields the error that they caught. The future is ready at once natively, and
+    /// later in a browser.
     pub(super) fn pop(self) -> impl Future<Output = Option<GpuError>> + Send {
-        let (rejected, failed, exhausted) =
-            (self.validation.pop(), self.internal.pop(), self.memory.pop());
+        let validation = self.validation.pop();
+        let internal = self.internal.pop();
+        let memory = self.memory.pop();
         async move {
-            match (exhausted.await, rejected.await.or(failed.await)) {
-                (Some(_), _) => Some(GpuError::Alloc(AllocError::Storage(StorageError::fixed(
+            let memory = memory.await;
+            let validation = validation.await;
+            let internal = internal.await;
+            if memory.is_some() {
+                let cause = StorageError::fixed(
                     StorageErrorKind::OutOfMemory,
                     "the device is out of memory",
-                )))),
-                (None, error) => error.map(|error| GpuError::Rejected(error.to_string())),
+                );
+                return Some(GpuError::Alloc(AllocError::Storage(cause)));
             }
+            validation.or(internal).map(|error| GpuError::Rejected(error.to_string()))
         }
     }
 }
 
-/// A native device's report.
+/// Reads a report without waiting. A native device's report is always ready.
 pub(in super::super) fn now<T>(report: impl Future<Output = Option<T>>) -> Option<T> {
     match pin!(report).poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(error) => error,

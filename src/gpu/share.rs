@@ -14,15 +14,17 @@ use super::memory::{Memory, Owner};
 /// it does not call the heap.
 #[derive(Default)]
 pub(super) enum Share {
-    /// There never were any bytes.
+    /// An empty tensor, which has no allocation.
     #[default]
     None,
+    /// The handle that the allocation returned.
     First(First),
+    /// A clone, a slice or an intermediate.
     Counted(Arc<Memory>),
 }
 
 pub(super) struct First {
-    /// Once there is an `Arc`, that has a copy of these bits, and drops it.
+    /// Once `counted` is set, it holds a bitwise copy of this owner, and only that copy is dropped.
     owner: ManuallyDrop<Owner>,
     counted: OnceLock<Arc<Memory>>,
 }
@@ -33,20 +35,22 @@ impl Share {
         Self::First(First { owner: ManuallyDrop::new(owner), counted: OnceLock::new() })
     }
 
+    /// The shared record, which the first call creates. `None` for an empty tensor.
     #[inline]
     pub(super) fn memory(&self) -> Option<&Arc<Memory>> {
         match self {
             Self::None => None,
             Self::First(First { owner, counted }) => Some(counted.get_or_init(|| {
-                // SAFETY: an owner is numbers and shared pointers that never change, so its two copies
-                // can be read side by side. The new one lives at least as long, and the old is not dropped.
+                // SAFETY: an owner consists of numbers and shared pointers that never change, so both
+                // copies can be read at once. The new copy lives at least as long as the original,
+                // because `counted` holds it. `First::drop` does not drop the original.
                 Arc::new(Memory::new(unsafe { ptr::read(&**owner) }))
             })),
             Self::Counted(memory) => Some(memory),
         }
     }
 
-    /// `None` also for an intermediate whose encoder has the owner.
+    /// `None` for an empty tensor, and for an intermediate whose recycler holds the allocation.
     #[inline]
     pub(super) fn owner(&self) -> Option<&Owner> {
         match self {
@@ -58,7 +62,11 @@ impl Share {
 
     /// The `Arc`, if it has been made.
     pub(super) fn counted(&self) -> Option<&Arc<Memory>> {
-        if let Self::First(first) = self { first.counted.get() } else { self.memory() }
+        match self {
+            Self::None => None,
+            Self::First(first) => first.counted.get(),
+            Self::Counted(memory) => Some(memory),
+        }
     }
 }
 
@@ -72,7 +80,7 @@ impl Drop for First {
     #[inline]
     fn drop(&mut self) {
         if self.counted.get_mut().is_none() {
-            // SAFETY: there never was another copy.
+            // SAFETY: `counted` was never set, so this is the only copy of the owner.
             unsafe { ManuallyDrop::drop(&mut self.owner) };
         }
     }

@@ -1,7 +1,7 @@
-//! Buffers that data only passes through: staging for read-backs, and a bounce for copies.
+//! Buffers that data only passes through: staging for read-backs, and a bounce buffer for copies.
 //!
-//! wgpu maps and tracks whole buffers, so these cannot be ranges of a pool. Only calls that take
-//! wgpu's own locks come here.
+//! wgpu maps and tracks whole buffers, so these cannot be ranges of a pool. A mutex guards them,
+//! which is acceptable because every caller also takes wgpu's own locks.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -11,14 +11,14 @@ use super::{
 };
 
 const MIN_BYTES: u64 = 4 << 10;
-/// A longer copy goes through the bounce in pieces.
+/// A longer copy goes through the bounce buffer in pieces.
 const MAX_BOUNCE_BYTES: u64 = 4 << 20;
 
 #[derive(Debug, Default)]
-pub(super) struct Spares(Mutex<Shelf>);
+pub(super) struct Spares(Mutex<IdleBuffers>);
 
 #[derive(Debug, Default)]
-struct Shelf {
+struct IdleBuffers {
     /// Unmapped and unused, smallest first. There are no more than there were read-backs at once.
     staging: Vec<Buffer>,
     bounce: Option<Buffer>,
@@ -31,7 +31,7 @@ pub(super) trait Create {
 }
 
 impl Spares {
-    fn shelf(&self) -> MutexGuard<'_, Shelf> {
+    fn idle(&self) -> MutexGuard<'_, IdleBuffers> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -41,45 +41,53 @@ impl Spares {
         device: &impl Create,
         bytes: u64,
     ) -> Result<Buffer, GpuError> {
-        let mut shelf = self.shelf();
-        if let Some(index) = shelf.staging.iter().position(|buffer| buffer.size() >= bytes) {
-            return Ok(shelf.staging.remove(index));
+        let mut idle = self.idle();
+        if let Some(index) = idle.staging.iter().position(|buffer| buffer.size() >= bytes) {
+            return Ok(idle.staging.remove(index));
         }
-        let outgrown = shelf.staging.pop();
-        drop(shelf);
-        outgrown.inspect(Buffer::destroy);
+        // Every idle buffer is too small. Replace the largest, so that their number does not grow.
+        let outgrown = idle.staging.pop();
+        drop(idle);
+        if let Some(buffer) = outgrown {
+            buffer.destroy();
+        }
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        device.create("tensorpool staging", roomy(device, bytes), usage)
+        device.create("tensorpool staging", rounded_size(device, bytes), usage)
     }
 
     pub(super) fn return_staging(&self, buffer: Buffer) {
-        let staging = &mut self.shelf().staging;
+        let staging = &mut self.idle().staging;
         staging.insert(staging.partition_point(|other| other.size() < buffer.size()), buffer);
     }
 
     /// A buffer to copy `bytes` through. Every encoder may use it, because a queue runs one encoder's
     /// commands at a time and nothing stays in it.
     pub(super) fn bounce(&self, device: &impl Create, bytes: u64) -> Result<Buffer, GpuError> {
-        let size = roomy(device, bytes.min(MAX_BOUNCE_BYTES));
-        let known = self.shelf().bounce.clone();
+        let size = rounded_size(device, bytes.min(MAX_BOUNCE_BYTES));
+        let known = self.idle().bounce.clone();
         if let Some(buffer) = known.filter(|buffer| buffer.size() >= size) {
             return Ok(buffer);
         }
         let usage = BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let buffer = device.create("tensorpool bounce", size, usage)?;
-        self.shelf().bounce = Some(buffer.clone());
+        self.idle().bounce = Some(buffer.clone());
         Ok(buffer)
     }
 
-    /// Lets every buffer go. A browser frees one that is not destroyed only when it collects garbage,
-    /// but an unsubmitted command may name the bounce.
+    /// Releases every idle buffer.
+    ///
+    /// Staging buffers are destroyed, since a browser would otherwise keep them until it collects garbage.
+    /// The bounce buffer is only dropped, because an unsubmitted command may still use it.
     pub(super) fn clear(&self) {
-        let shelf = std::mem::take(&mut *self.shelf());
-        shelf.staging.iter().for_each(Buffer::destroy);
+        let idle = std::mem::take(&mut *self.idle());
+        for buffer in &idle.staging {
+            buffer.destroy();
+        }
     }
 }
 
-fn roomy(device: &impl Create, bytes: u64) -> u64 {
+/// Rounds `bytes` up to a power of two within the device's limit, so that similar sizes share a buffer.
+fn rounded_size(device: &impl Create, bytes: u64) -> u64 {
     let largest = device.max_buffer_bytes() & !(wgpu::COPY_BUFFER_ALIGNMENT - 1);
     bytes.max(MIN_BYTES).next_power_of_two().min(largest)
 }

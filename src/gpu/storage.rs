@@ -32,20 +32,26 @@ pub(super) struct Settings {
 
 impl Settings {
     pub(super) fn new(context: Arc<Context>) -> Self {
-        let (label, usages) = ("tensorpool".into(), BufferUsages::STORAGE);
-        Self { context, label, usages, alignment: 32, max_bind_groups: 16_384 }
+        Self {
+            context,
+            label: "tensorpool".into(),
+            usages: BufferUsages::STORAGE,
+            alignment: 32,
+            max_bind_groups: 16_384,
+        }
     }
 }
 
-/// An eager storage, with the settings checked against the device's limits, and what a pool's encoders share.
+/// A `Storage` whose segments are fully committed wgpu buffers. It also holds the caches that a pool's
+/// encoders share.
 pub(super) struct Buffers {
     pub(super) context: Arc<Context>,
     pub(super) label: String,
     usages: BufferUsages,
     pub(super) alignment: u64,
     max_buffer_bytes: u64,
-    /// The tightest limit on one binding, and its name.
-    binding_limit: (u64, &'static str),
+    /// The tightest limit on one binding.
+    binding_limit: Limit,
     pub(super) bind_groups: Cache,
     /// For small uniforms, which need buffers that no dispatch writes to.
     pub(super) uniforms: OnceLock<OffsetPool<Self>>,
@@ -53,8 +59,29 @@ pub(super) struct Buffers {
 
 pub(super) struct Buffer {
     pub(super) raw: wgpu::Buffer,
-    /// It is not zero, and no other buffer ever has it.
+    /// Unique within the process, and never zero.
     pub(super) id: u64,
+}
+
+/// A limit of the device, with the name that errors give it. Limits are ordered by size.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Limit {
+    bytes: u64,
+    name: &'static str,
+}
+
+impl Limit {
+    #[inline]
+    fn check(self, bytes: u64) -> Result<u64, AllocError> {
+        if bytes > self.bytes {
+            return Err(AllocError::TooLarge {
+                requested_bytes: bytes,
+                limit: self.name,
+                limit_bytes: self.bytes,
+            });
+        }
+        Ok(bytes)
+    }
 }
 
 const MAX_BUFFER_SIZE: &str = "the device's max_buffer_size";
@@ -67,46 +94,43 @@ impl Buffers {
         }
         let limits = context.device.limits();
         let mut alignment = checked_alignment(alignment)?;
-        let mut binding = (u64::MAX, "");
-        // The later wins, so that a tensor that may be storage is not held to the size of a uniform.
-        for (usage, offset_alignment, limit) in [
-            (
-                BufferUsages::UNIFORM,
-                limits.min_uniform_buffer_offset_alignment,
-                (
-                    limits.max_uniform_buffer_binding_size,
-                    "the device's max_uniform_buffer_binding_size",
-                ),
-            ),
-            (
-                BufferUsages::STORAGE,
-                limits.min_storage_buffer_offset_alignment,
-                (
-                    limits.max_storage_buffer_binding_size,
-                    "the device's max_storage_buffer_binding_size",
-                ),
-            ),
-        ] {
-            if usages.contains(usage) {
-                alignment = alignment.max(checked_alignment(offset_alignment.into())?);
-                binding = limit;
-            }
+        let buffer_limit = Limit { bytes: limits.max_buffer_size, name: MAX_BUFFER_SIZE };
+        let mut binding_limit = buffer_limit;
+        if usages.contains(BufferUsages::UNIFORM) {
+            let offset_alignment = limits.min_uniform_buffer_offset_alignment;
+            alignment = alignment.max(checked_alignment(offset_alignment.into())?);
+            binding_limit = Limit {
+                bytes: limits.max_uniform_buffer_binding_size,
+                name: "the device's max_uniform_buffer_binding_size",
+            };
         }
-        let (bytes, name) = binding.min((limits.max_buffer_size, MAX_BUFFER_SIZE));
+        // The storage limit replaces the uniform one, so that a pool with both usages can hold tensors
+        // that are too large for a uniform.
+        if usages.contains(BufferUsages::STORAGE) {
+            let offset_alignment = limits.min_storage_buffer_offset_alignment;
+            alignment = alignment.max(checked_alignment(offset_alignment.into())?);
+            binding_limit = Limit {
+                bytes: limits.max_storage_buffer_binding_size,
+                name: "the device's max_storage_buffer_binding_size",
+            };
+        }
+        binding_limit = binding_limit.min(buffer_limit);
+        // Bindings are padded to four bytes, so round the limit down.
+        binding_limit.bytes &= !(wgpu::COPY_BUFFER_ALIGNMENT - 1);
         Ok(Self {
             context,
             label,
             usages: usages | BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
             alignment,
             max_buffer_bytes: limits.max_buffer_size,
-            binding_limit: (bytes & !(wgpu::COPY_BUFFER_ALIGNMENT - 1), name),
+            binding_limit,
             bind_groups: Cache::new(max_bind_groups),
             uniforms: OnceLock::new(),
         })
     }
 
     pub(super) fn max_binding_bytes(&self) -> u64 {
-        self.binding_limit.0
+        self.binding_limit.bytes
     }
 
     #[inline]
@@ -116,12 +140,12 @@ impl Buffers {
 
     #[inline]
     pub(super) fn check_binding(&self, bytes: u64) -> Result<u64, AllocError> {
-        check_limit(bytes, self.binding_limit)
+        self.binding_limit.check(bytes)
     }
 
     /// Gives the pool's limit on a segment the name that wgpu's users know it by.
     #[cold]
-    pub(super) fn reword(mut error: AllocError) -> GpuError {
+    pub(super) fn to_gpu_error(mut error: AllocError) -> GpuError {
         if let AllocError::TooLarge { limit, .. } = &mut error {
             *limit = "the device's max_buffer_size, in whole pages,";
         }
@@ -130,19 +154,12 @@ impl Buffers {
 
     pub(super) fn create(&self, bytes: u64) -> Result<Buffer, GpuError> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        check_limit(bytes, (self.max_buffer_bytes, MAX_BUFFER_SIZE))?;
+        Limit { bytes: self.max_buffer_bytes, name: MAX_BUFFER_SIZE }.check(bytes)?;
         let raw = self.context.create_buffer(&self.label, bytes, self.usages)?;
-        // wgpu would otherwise clear it lazily, in a submit that can overtake another thread's upload.
+        // Clear it now. wgpu would otherwise clear it on first use, in a submit that can overtake another
+        // thread's upload.
         self.context.clear(raw.slice(..))?;
         Ok(Buffer { raw, id: NEXT_ID.fetch_add(1, Relaxed) })
-    }
-}
-
-#[inline]
-fn check_limit(bytes: u64, (limit_bytes, limit): (u64, &'static str)) -> Result<u64, AllocError> {
-    match bytes <= limit_bytes {
-        true => Ok(bytes),
-        false => Err(AllocError::TooLarge { requested_bytes: bytes, limit, limit_bytes }),
     }
 }
 

@@ -13,8 +13,8 @@ use super::{AnyTensor, GpuError, GpuTensor, region::Region, tensor::sealed::Seal
 /// and its clones and slices are dropped, later commands of the encoder can have the memory. Its
 /// elements start out unspecified, and stay so if that command fails.
 ///
-/// Earlier commands may use the same memory, and an upload would come before them. So it has no
-/// `write` or `read`, and other encoders refuse it, until its own is submitted.
+/// Earlier commands of the encoder may use the same memory, and an upload would run before them. So a
+/// `Temp` has no `write` or `read`, and other encoders refuse it until its own encoder is submitted.
 ///
 /// ```compile_fail,E0599
 /// # let (device, queue) = testkit::gpu::noop(32);
@@ -63,11 +63,16 @@ impl<T: Pod> Temp<T> {
     /// [`GpuError::Unwritten`], or [`GpuError::Unsubmitted`]. A borrowed encoder counts as submitted
     /// only when the device has done its work and been polled.
     pub fn keep(&self) -> Result<GpuTensor<T>, GpuError> {
-        match self.region().memory().filter(|memory| memory.is_pending()) {
-            None => Ok(self.0.clone()),
-            Some(memory) if !memory.is_placed() => Err(GpuError::Unwritten),
-            Some(_) => Err(GpuError::Unsubmitted),
+        if let Some(memory) = self.region().memory()
+            && memory.is_pending()
+        {
+            return Err(if memory.is_placed() {
+                GpuError::Unsubmitted
+            } else {
+                GpuError::Unwritten
+            });
         }
+        Ok(self.0.clone())
     }
 }
 

@@ -98,7 +98,7 @@ impl<T: Pod> GpuTensor<T> {
 
     /// Where the tensor starts in its buffer, in bytes.
     pub fn offset(&self) -> u64 {
-        self.region.site().map_or(0, |site| site.offset)
+        self.region.location().map_or(0, |location| location.offset)
     }
 
     /// The most elements that [`resize`](Self::resize) allows.
@@ -130,14 +130,16 @@ impl<T: Pod> GpuTensor<T> {
         };
         match (start, end) {
             (Some(start), Some(end)) if start <= end && end <= self.len => {
-                let (skip, end_bytes) = (bytes_of::<T>(start)?, bytes_of::<T>(end)?);
-                let region = self.region.part(skip, end_bytes - skip);
+                let start_bytes = bytes_of::<T>(start)?;
+                let end_bytes = bytes_of::<T>(end)?;
+                let region = self.region.part(start_bytes, end_bytes - start_bytes);
                 Ok(Self::new(region, end - start))
             }
-            _ => {
-                let [start, end] = [start, end].map(|bound| bound.unwrap_or(usize::MAX));
-                Err(GpuError::OutOfBounds { start, end, len: self.len })
-            }
+            _ => Err(GpuError::OutOfBounds {
+                start: start.unwrap_or(usize::MAX),
+                end: end.unwrap_or(usize::MAX),
+                len: self.len,
+            }),
         }
     }
 
@@ -154,12 +156,14 @@ impl<T: Pod> GpuTensor<T> {
     ///
     /// [`GpuError::Cast`].
     pub fn cast<U: Pod>(&self) -> Result<GpuTensor<U>, GpuError> {
-        let (bytes, element_bytes) = (self.region.bytes, size_of::<U>() as u64);
+        let bytes = self.region.bytes;
+        let element_bytes = size_of::<U>() as u64;
         if !bytes.is_multiple_of(element_bytes) {
             return Err(GpuError::Cast { bytes, element_bytes });
         }
-        let len = bytes.checked_div(element_bytes).unwrap_or(0).try_into();
-        Ok(GpuTensor::new(self.region.clone(), len.or(Err(AllocError::Overflow))?))
+        let len = bytes.checked_div(element_bytes).unwrap_or(0);
+        let len = usize::try_from(len).map_err(|_| AllocError::Overflow)?;
+        Ok(GpuTensor::new(self.region.clone(), len))
     }
 
     /// Changes this handle's length within its capacity. New elements are zero.
@@ -171,7 +175,8 @@ impl<T: Pod> GpuTensor<T> {
     /// multiples of four bytes, [`GpuError::Shared`] for growth that other handles could see, or
     /// [`GpuError::DeviceLost`]. The tensor is then unchanged.
     pub fn resize(&mut self, len: usize) -> Result<(), GpuError> {
-        let (old_bytes, bytes) = (self.region.bytes, bytes_of::<T>(len)?);
+        let old_bytes = self.region.bytes;
+        let bytes = bytes_of::<T>(len)?;
         let limit_bytes = self.region.capacity();
         if bytes > limit_bytes {
             let limit = "the tensor's capacity";
@@ -231,13 +236,14 @@ impl<T: Pod> GpuTensor<T> {
         ReadBack::start(&self.region, self.len)
     }
 
-    /// The bare range, for those with their own scheme, or `None` if the tensor is empty. It converts
-    /// to a `BufferBinding`, and has the buffer.
+    /// The tensor's range of its wgpu buffer, or `None` if the tensor is empty. Use it if you track
+    /// lifetimes yourself. It converts to a `BufferBinding`, and gives access to the buffer.
     ///
     /// **Nothing retains the tensor.** Keep a handle until every command that names the range has been
     /// submitted, or that command may read or overwrite another tensor.
     pub fn unretained_slice(&self) -> Option<wgpu::BufferSlice<'_>> {
-        Some(self.region.slice()?.0)
+        let (slice, _storage) = self.region.slice()?;
+        Some(slice)
     }
 }
 

@@ -11,26 +11,31 @@ use std::{
 
 use super::wgpu::Backend;
 
-/// One for all pools, since a submit's callbacks may use any of them.
+/// One lock serves all pools, since a submit's callbacks may use any of them.
 static TURN: Mutex<()> = Mutex::new(());
 
 thread_local!(static HAS_TURN: Cell<bool> = const { Cell::new(false) });
 
-/// `Noop` takes turns in a debug build, so that the tests do.
+/// Whether uploads and submits must take turns on `backend`. `Noop` does in a debug build, so that the
+/// tests cover this module.
 pub(super) fn are_needed(backend: Backend) -> bool {
     matches!(backend, Backend::Dx12 | Backend::Gl)
         || (backend == Backend::Noop && cfg!(debug_assertions))
 }
 
+/// While it lives, no other thread uploads or submits through a pool.
 pub(super) struct Turn {
     _guard: MutexGuard<'static, ()>,
 }
 
 impl Turn {
-    /// Waits for the thread's turn, unless this is a callback in a submit that has it already.
+    /// Waits for the lock. Returns `None` if this thread holds it already, as when a submit runs a
+    /// callback that uses a pool.
     pub(super) fn take() -> Option<Self> {
-        let lock = || Self { _guard: TURN.lock().unwrap_or_else(PoisonError::into_inner) };
-        (!HAS_TURN.replace(true)).then(lock)
+        if HAS_TURN.replace(true) {
+            return None;
+        }
+        Some(Self { _guard: TURN.lock().unwrap_or_else(PoisonError::into_inner) })
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{Allocation, OffsetPool};
 
-/// Each further chunk is twice the one before.
+/// The size of an encoder's first chunk. Each further chunk is twice the one before.
 const FIRST_CHUNK_BYTES: u64 = 64 << 10;
 /// WGSL rounds the size of a struct with a vector up to this.
 const PADDED_TO_BYTES: usize = 16;
@@ -16,6 +16,7 @@ const PADDED_TO_BYTES: usize = 16;
 #[derive(Default)]
 pub(super) struct Uniforms(Vec<Chunk>);
 
+/// A range of a uniform buffer, and the bytes to upload to it.
 struct Chunk {
     range: Allocation<Buffers>,
     address: Address,
@@ -23,12 +24,14 @@ struct Chunk {
 }
 
 impl Buffers {
-    /// A thread gets the same chunk from it each time, and so the same bind groups.
+    /// The pool for uniforms, created on first use. It gives a thread the same range at each step, so the
+    /// step's bind groups stay cached.
     fn uniform_pool(&self) -> Result<&OffsetPool<Self>, GpuError> {
         if let Some(pool) = self.uniforms.get() {
             return Ok(pool);
         }
-        let (label, usages) = (format!("{} uniforms", self.label), BufferUsages::UNIFORM);
+        let label = format!("{} uniforms", self.label);
+        let usages = BufferUsages::UNIFORM;
         let settings = Settings { label, usages, ..Settings::new(self.context.clone()) };
         let pool = OffsetPool::new(Self::new(settings)?)?;
         Ok(self.uniforms.get_or_init(|| pool))
@@ -45,31 +48,36 @@ impl Uniforms {
         let pool = storage.uniform_pool()?;
         let padded = value.len().max(1).next_multiple_of(PADDED_TO_BYTES);
         let bytes = pool.storage().check_binding(padded as u64)?;
-        let next = |chunk: &Chunk| (chunk.values.len() as u64).next_multiple_of(pool.alignment());
-        if self.0.last().is_none_or(|chunk| next(chunk) + bytes > chunk.range.len()) {
+        let next_offset =
+            |chunk: &Chunk| (chunk.values.len() as u64).next_multiple_of(pool.alignment());
+        let has_room =
+            self.0.last().is_some_and(|chunk| next_offset(chunk) + bytes <= chunk.range.len());
+        if !has_room {
             let wanted = self.0.last().map_or(FIRST_CHUNK_BYTES, |chunk| chunk.range.len() * 2);
-            let range = pool.allocate(wanted.max(bytes)).map_err(Buffers::reword)?;
+            let range = pool.allocate(wanted.max(bytes)).map_err(Buffers::to_gpu_error)?;
             let values = Vec::with_capacity(FIRST_CHUNK_BYTES as usize / 16);
             self.0.push(Chunk { address: range.address(), range, values });
         }
-        let chunk = self.0.last_mut().expect("there is one with room");
-        let skip = next(chunk);
-        chunk.values.resize(skip as usize + padded, 0);
-        chunk.values[skip as usize..][..value.len()].copy_from_slice(value);
-        Ok((chunk.address.plus(skip), bytes))
+        let chunk = self.0.last_mut().expect("the last chunk has room");
+        let offset = next_offset(chunk);
+        chunk.values.resize(offset as usize + padded, 0);
+        chunk.values[offset as usize..][..value.len()].copy_from_slice(value);
+        Ok((chunk.address.plus(offset), bytes))
     }
 
-    /// The range that `push` gave.
+    /// The buffer range for an address and a size that `push` returned.
     pub(super) fn slice(&self, address: Address, bytes: u64) -> BufferSlice<'_> {
         let mut buffers = self.0.iter().filter_map(|chunk| chunk.range.segment());
-        let buffer = buffers.find(|buffer| buffer.id == address.buffer).expect("it is a chunk's");
+        let buffer =
+            buffers.find(|buffer| buffer.id == address.buffer).expect("the address is in a chunk");
         buffer.raw.slice(address.offset..address.offset + bytes)
     }
 
-    /// It comes before the commands of the next submit.
+    /// Queues the values. wgpu uploads them before the commands of the next submit.
     pub(super) fn upload(&self, storage: &Buffers) -> Result<(), GpuError> {
-        self.0.iter().try_for_each(|Chunk { address, values, .. }| {
-            storage.context.write(self.slice(*address, values.len() as u64), values)
-        })
+        for Chunk { address, values, .. } in &self.0 {
+            storage.context.write(self.slice(*address, values.len() as u64), values)?;
+        }
+        Ok(())
     }
 }

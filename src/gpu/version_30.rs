@@ -10,7 +10,7 @@ mod shared;
 
 pub use self::shared::*;
 
-/// This version gives an index whatever happens.
+/// wgpu 30 returns an index even if the submit fails, so `has_failed` must be asked as well.
 fn submit(
     queue: &wgpu::Queue,
     commands: impl IntoIterator<Item = wgpu::CommandBuffer>,
@@ -25,7 +25,8 @@ fn has_failed(device: &wgpu::Device, reported: Option<&GpuError>) -> bool {
         || is_lost(device)
 }
 
-/// Only a lost device takes an invalid call without a word. The callback for a loss is the application's.
+/// Detects a lost device by making an invalid call: only a lost device reports no error for it. The
+/// device-lost callback cannot be used, because it belongs to the application.
 fn is_lost(device: &wgpu::Device) -> bool {
     let scope = device.push_error_scope(wgpu::ErrorFilter::Validation);
     let usage = wgpu::BufferUsages::empty();

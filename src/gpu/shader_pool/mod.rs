@@ -26,7 +26,8 @@ struct Inner {
     memory: GpuTensor<u8>,
     shape: Shape,
     publish_frees: ComputePipeline,
-    /// That pipeline's, which may be a new object each time that it is asked for.
+    /// The layout of `publish_frees`. It is kept because wgpu may return a new object on each request,
+    /// which would miss the bind group cache.
     layout: wgpu::BindGroupLayout,
     reset: ComputePipeline,
     claim: ComputePipeline,
@@ -43,7 +44,7 @@ pub struct ShaderPoolStats {
     pub unpublished: u32,
     /// The claims that found no block. It wraps.
     pub refused: u32,
-    /// The frees that were ignored, of a block with no owner or of no block. It wraps.
+    /// The frees that were ignored, because the block was free or the index invalid. It wraps.
     pub misused: u32,
 }
 
@@ -61,9 +62,10 @@ impl ShaderPool {
     pub fn new(pool: &GpuPool, block_bytes: u64, blocks: usize) -> Result<Self, GpuError> {
         let shape = Shape::new(block_bytes, blocks, pool.alignment())?;
         let bytes = pool.0.storage().check_binding(shape.total_bytes)?;
-        let memory =
-            pool.dedicated().zeroed_of(bytes.try_into().or(Err(crate::AllocError::Overflow))?)?;
-        let (context, label) = (pool.context(), Some("tensorpool ring"));
+        let len = usize::try_from(bytes).map_err(|_| crate::AllocError::Overflow)?;
+        let memory = pool.dedicated().zeroed_of(len)?;
+        let context = pool.context();
+        let label = Some("tensorpool ring");
         let (layout, [publish_frees, reset, claim, free]) = context.guard(|| {
             let source = wgpu::ShaderSource::Wgsl(shape.host_wgsl().into());
             let module = &context
@@ -84,19 +86,20 @@ impl ShaderPool {
         let inner =
             Inner { pool: pool.clone(), memory, shape, publish_frees, layout, reset, claim, free };
         let this = Self(Arc::new(inner));
-        this.reset().map(|()| this)
+        this.reset()?;
+        Ok(this)
     }
 
     /// WGSL to put before your own. It declares the pool as `name`, at this group and binding, with blocks
-    /// of `data_type`. It is for pools of this size alone.
+    /// of `data_type`. The text fits only pools with the same block size and count.
     ///
     /// | in WGSL | is |
     /// | --- | --- |
     /// | `name_claim()` | the index of a block, or `name_NONE` |
-    /// | `name_free(index)` | the end of that |
+    /// | `name_free(index)` | a call that frees the block |
     /// | `name.blocks[index].data` | the block's data |
     pub fn wgsl(&self, name: &str, group: u32, binding: u32, data_type: &str) -> String {
-        self.0.shape.ring_wgsl(name, (group, binding), data_type)
+        self.0.shape.ring_wgsl(name, group, binding, data_type)
     }
 
     /// The number of blocks, free or not.
@@ -106,8 +109,8 @@ impl ShaderPool {
 
     /// All the blocks as one tensor, for a shader that only reads them, such as a vertex shader.
     pub fn arena(&self) -> GpuTensor<u32> {
-        let Shape { arena_offset, total_bytes, .. } = self.0.shape;
-        self.part(arena_offset, total_bytes - arena_offset)
+        let Shape { blocks_offset, total_bytes, .. } = self.0.shape;
+        self.part(blocks_offset, total_bytes - blocks_offset)
     }
 
     /// A handle to the elements that fit in a block, to fill it or to read it. It does not own the block,
@@ -117,12 +120,13 @@ impl ShaderPool {
     ///
     /// [`GpuError::OutOfBounds`], as for [`NONE`](Self::NONE).
     pub fn block<T: Pod>(&self, index: u32) -> Result<GpuTensor<T>, GpuError> {
-        let Shape { block, blocks, arena_offset, .. } = self.0.shape;
+        let Shape { block, blocks, blocks_offset, .. } = self.0.shape;
         if index >= blocks {
             let (start, len) = (index as usize, self.capacity());
             return Err(GpuError::OutOfBounds { start, end: start.saturating_add(1), len });
         }
-        let mut region = self.region().part(arena_offset + block.offset(index), block.stride_bytes);
+        let mut region =
+            self.region().part(blocks_offset + block.offset(index), block.stride_bytes);
         region.bytes = block.block_bytes;
         Ok(GpuTensor::filling(region))
     }
@@ -132,12 +136,8 @@ impl ShaderPool {
     pub fn claim(&self, count: usize) -> ReadBack<u32> {
         let mut encoder = self.0.pool.encoder();
         let indices = encoder.temp_of(count);
-        match self.run(
-            &mut encoder,
-            &self.0.claim,
-            &[Bind::Write(self), Bind::Write(&indices)],
-            count,
-        ) {
+        let bindings = [Bind::Write(self), Bind::Write(&indices)];
+        match self.run(&mut encoder, &self.0.claim, &bindings, count) {
             Ok(()) => encoder.commit_and_read(&indices),
             Err(error) => ReadBack::failed(error),
         }
@@ -149,13 +149,10 @@ impl ShaderPool {
     ///
     /// As [`GpuPool::copied`] and [`Encoder::commit`]. Then none is freed.
     pub fn free(&self, indices: &[u32]) -> Result<(), GpuError> {
-        let (mut encoder, indices) = (self.0.pool.encoder(), self.0.pool.copied(indices)?);
-        self.run(
-            &mut encoder,
-            &self.0.free,
-            &[Bind::Write(self), Bind::Write(&indices)],
-            indices.len(),
-        )?;
+        let mut encoder = self.0.pool.encoder();
+        let indices = self.0.pool.copied(indices)?;
+        let bindings = [Bind::Write(self), Bind::Write(&indices)];
+        self.run(&mut encoder, &self.0.free, &bindings, indices.len())?;
         encoder.publish_frees(self)?;
         encoder.commit()
     }
@@ -193,8 +190,8 @@ impl ShaderPool {
         self.part(0, 4 * HEADER_WORDS as u64)
     }
 
-    fn part<T: Pod>(&self, skip: u64, bytes: u64) -> GpuTensor<T> {
-        GpuTensor::filling(self.region().part(skip, bytes))
+    fn part<T: Pod>(&self, offset: u64, bytes: u64) -> GpuTensor<T> {
+        GpuTensor::filling(self.region().part(offset, bytes))
     }
 
     /// Records a kernel that loops over `len` items.
@@ -205,8 +202,9 @@ impl ShaderPool {
         bindings: &[Bind<'_>],
         len: usize,
     ) -> Result<(), GpuError> {
-        // Every device takes this many. With none, the placeholder of an empty list is not looked at.
-        encoder.dispatch(kernel, bindings, [len.div_ceil(64).min(0xFFFF) as u32, 1, 1])
+        // Every device allows 0xFFFF workgroups. An empty list gets none, so its placeholder is never read.
+        let workgroups = len.div_ceil(64).min(0xFFFF) as u32;
+        encoder.dispatch(kernel, bindings, [workgroups, 1, 1])
     }
 }
 

@@ -1,4 +1,5 @@
-//! Where the parts of a shader pool lie in its buffer, and the WGSL that agrees. It needs no wgpu.
+//! The layout of a shader pool's buffer, and WGSL that matches it. The loom models compile this file too,
+//! so it must not use wgpu.
 
 use crate::{base::error::AllocError, block_pool::BlockLayout};
 
@@ -9,9 +10,10 @@ pub(super) const HEADER_WORDS: usize = 5;
 pub(super) struct Shape {
     pub(super) block: BlockLayout,
     pub(super) blocks: u32,
+    /// The length of the ring. `ring.wgsl` explains why it needs twice as many slots as blocks.
     slots: u64,
     /// Where the first block starts.
-    pub(super) arena_offset: u64,
+    pub(super) blocks_offset: u64,
     pub(super) total_bytes: u64,
 }
 
@@ -19,21 +21,22 @@ impl Shape {
     pub(super) fn new(
         block_bytes: u64,
         blocks: usize,
-        arena_alignment: u64,
+        blocks_alignment: u64,
     ) -> Result<Self, AllocError> {
         let block = BlockLayout::new(block_bytes, 32)?;
-        let (blocks, arena_bytes) = block.arena(blocks as u64)?;
+        let (blocks, blocks_bytes) = block.arena(blocks as u64)?;
         let slots = (2 * u64::from(blocks)).next_power_of_two();
         let ring_bytes = 4 * (HEADER_WORDS as u64 + slots + u64::from(blocks));
-        let arena_offset = ring_bytes.next_multiple_of(arena_alignment);
-        let total_bytes = arena_offset.checked_add(arena_bytes).ok_or(AllocError::Overflow)?;
-        Ok(Self { block, blocks, slots, arena_offset, total_bytes })
+        let blocks_offset = ring_bytes.next_multiple_of(blocks_alignment);
+        let total_bytes = blocks_offset.checked_add(blocks_bytes).ok_or(AllocError::Overflow)?;
+        Ok(Self { block, blocks, slots, blocks_offset, total_bytes })
     }
 
     pub(super) fn ring_wgsl(
         &self,
         name: &str,
-        (group, binding): (u32, u32),
+        group: u32,
+        binding: u32,
         data_type: &str,
     ) -> String {
         self.fill_in(include_str!("ring.wgsl"))
@@ -44,7 +47,7 @@ impl Shape {
     }
 
     pub(super) fn host_wgsl(&self) -> String {
-        self.ring_wgsl("pool", (0, 0), "u32") + &self.fill_in(include_str!("host.wgsl"))
+        self.ring_wgsl("pool", 0, 0, "u32") + &self.fill_in(include_str!("host.wgsl"))
     }
 
     fn fill_in(&self, template: &str) -> String {
@@ -52,10 +55,12 @@ impl Shape {
             ("$BLOCKS", self.blocks.into()),
             ("$SLOTS", self.slots),
             ("$STRIDE_BYTES", self.block.stride_bytes),
-            ("$OWNED_BYTES", self.arena_offset - 4 * (HEADER_WORDS as u64 + self.slots)),
+            ("$OWNED_BYTES", self.blocks_offset - 4 * (HEADER_WORDS as u64 + self.slots)),
         ];
-        let fill =
-            |text: String, (name, number): (_, u64)| text.replace(name, &format!("{number}u"));
-        numbers.into_iter().fold(template.into(), fill)
+        let mut text = template.to_owned();
+        for (name, number) in numbers {
+            text = text.replace(name, &format!("{number}u"));
+        }
+        text
     }
 }
