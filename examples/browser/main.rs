@@ -22,7 +22,7 @@ use self::{
 
 #[wasm_bindgen]
 extern "C" {
-    /// The page's: it sets the text of an element.
+    /// Sets the text of an element. `index.html` defines it.
     fn show(id: &str, text: &str);
 }
 
@@ -33,8 +33,10 @@ pub async fn decode(steps: usize) -> Result<(), JsError> {
     let (device, queue) = found.map_err(|_| JsError::new("this browser has no WebGPU adapter"))?;
     let pool = GpuPool::builder(&device, &queue).max_bytes(16 << 20).build()?;
     let weights = Weights::random();
-    let (model, mut reference) = (Model::new(&device, &pool, &weights)?, Reference::new(&weights));
-    let (mut sequence, mut tokens) = (Sequence::default(), vec![0]);
+    let model = Model::new(&device, &pool, &weights)?;
+    let mut reference = Reference::new(&weights);
+    let mut sequence = Sequence::default();
+    let mut tokens = vec![0];
     for step in 0..steps {
         let logits = model.step(&mut sequence, tokens[step])?.await?;
         reference.check(tokens[step], &logits).map_err(|cause| JsError::new(&cause))?;

@@ -13,14 +13,15 @@ impl<'a> Reference<'a> {
         Self { weights, history: vec![Vec::new(); weights.layers.len()] }
     }
 
-    /// Feeds the model one token, and fails unless `logits` are near its own.
+    /// Feeds the model one token, and fails unless `logits` are close to the CPU's.
     pub fn check(&mut self, token: usize, logits: &[f32]) -> Result<(), String> {
-        let (step, expected) = (self.history[0].len(), self.step(token));
+        let step = self.history[0].len();
+        let expected = self.step(token);
         let are_near = logits.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-2);
-        match are_near && logits.len() == expected.len() {
-            true => Ok(()),
-            false => Err(format!("step {step} differs from the CPU's result")),
+        if !are_near || logits.len() != expected.len() {
+            return Err(format!("step {step} differs from the CPU's result"));
         }
+        Ok(())
     }
 
     fn step(&mut self, token: usize) -> Vec<f32> {
@@ -32,7 +33,8 @@ impl<'a> Reference<'a> {
             history.push(linear(&layer_norm(&x, norm_1), into_attention));
             x = add(&x, &linear(&attention(history, *head), out_of_attention));
             let hidden = linear(&layer_norm(&x, norm_2), into_mlp);
-            x = add(&x, &linear(&hidden.into_iter().map(gelu).collect::<Vec<_>>(), out_of_mlp));
+            let activated: Vec<f32> = hidden.into_iter().map(gelu).collect();
+            x = add(&x, &linear(&activated, out_of_mlp));
         }
         let x = layer_norm(&x, last_norm);
         tokens.chunks(*width).map(|row| dot(row, &x)).collect()
@@ -51,33 +53,40 @@ fn gelu(x: f32) -> f32 {
     0.5 * x * (1.0 + (0.797_884_6 * (x + 0.044_715 * x.powi(3))).tanh())
 }
 
-fn layer_norm(x: &[f32], [gain, bias]: &Pair<Vec<f32>>) -> Vec<f32> {
+fn layer_norm(x: &[f32], norm: &Pair<Vec<f32>>) -> Vec<f32> {
+    let [gain, bias] = norm;
     let mean = x.iter().sum::<f32>() / x.len() as f32;
     let variance = x.iter().map(|x| (x - mean).powi(2)).sum::<f32>() / x.len() as f32;
     (0..x.len()).map(|i| (x[i] - mean) / (variance + 1e-5).sqrt() * gain[i] + bias[i]).collect()
 }
 
-fn linear(x: &[f32], [weights, bias]: &Pair<Vec<f32>>) -> Vec<f32> {
+fn linear(x: &[f32], layer: &Pair<Vec<f32>>) -> Vec<f32> {
+    let [weights, bias] = layer;
     let mut y = bias.clone();
     for (x, row) in x.iter().zip(weights.chunks(bias.len())) {
-        y.iter_mut().zip(row).for_each(|(y, weight)| *y += x * weight);
+        for (y, weight) in y.iter_mut().zip(row) {
+            *y += x * weight;
+        }
     }
     y
 }
 
+/// The newest token's attention over all tokens so far, with heads of `head` elements.
 fn attention(history: &[Vec<f32>], head: usize) -> Vec<f32> {
     let newest = history.last().expect("the token has been added");
     let width = newest.len() / 3;
-    let of_head = |first: usize| {
+    let mut output = Vec::with_capacity(width);
+    for first in (0..width).step_by(head) {
         let query = &newest[first..first + head];
         let score = |old: &Vec<f32>| dot(query, &old[width + first..]) / (head as f32).sqrt();
         let top = history.iter().map(score).fold(f32::MIN, f32::max);
         let weights: Vec<f32> = history.iter().map(|old| (score(old) - top).exp()).collect();
         let total: f32 = weights.iter().sum();
-        (first..first + head).map(move |i| {
+        for i in first..first + head {
             let values = history.iter().map(|old| old[2 * width + i]);
-            values.zip(&weights).map(|(value, weight)| value * weight).sum::<f32>() / total
-        })
-    };
-    (0..width).step_by(head).flat_map(of_head).collect()
+            let sum: f32 = values.zip(&weights).map(|(value, weight)| value * weight).sum();
+            output.push(sum / total);
+        }
+    }
+    output
 }

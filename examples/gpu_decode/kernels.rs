@@ -32,7 +32,7 @@ impl Kernels {
     }
 }
 
-/// Enough for an invocation for each of `len` elements.
+/// The workgroup counts that give each of `len` elements an invocation.
 pub fn workgroups(len: usize) -> [u32; 3] {
     [len.div_ceil(64) as u32, 1, 1]
 }

@@ -23,7 +23,8 @@ const THREADS: usize = 4;
 const STEPS: usize = 100;
 
 fn decode(model: &Model, weights: &Weights<Vec<f32>>, mut token: usize) -> Result<(), Failure> {
-    let (mut sequence, mut reference) = (Sequence::default(), Reference::new(weights));
+    let mut sequence = Sequence::default();
+    let mut reference = Reference::new(weights);
     for _ in 0..STEPS {
         let logits = model.step(&mut sequence, token)?.wait()?;
         reference.check(token, &logits)?;
@@ -50,7 +51,9 @@ fn run() -> Result<(), Failure> {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run() else { return ExitCode::SUCCESS };
-    eprintln!("gpu_decode: {error}");
-    ExitCode::FAILURE
+    if let Err(error) = run() {
+        eprintln!("gpu_decode: {error}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
 }

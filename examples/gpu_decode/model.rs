@@ -1,4 +1,4 @@
-//! A GPT-2 on the device. The pool does all the caching.
+//! A GPT-2 on the device. The pool reuses memory and bind groups, so the model caches neither.
 
 use tensorpool::wgpu_31::{
     AnyTensor,
@@ -19,14 +19,15 @@ pub struct Model {
     pool: GpuPool,
     kernels: Kernels,
     weights: Weights<GpuTensor>,
+    /// The token table, in slices of `PART_ROWS` rows.
     parts: Vec<GpuTensor>,
 }
 
-/// What one text has left in the model.
+/// The state of one text that is being decoded.
 #[derive(Default)]
 pub struct Sequence {
     position: usize,
-    /// One for each layer.
+    /// The KV cache of each layer.
     caches: Vec<GpuTensor>,
 }
 
@@ -37,21 +38,28 @@ impl Model {
         weights: &Weights<Vec<f32>>,
     ) -> Result<Self, GpuError> {
         let part_len = PART_ROWS * weights.width;
-        let weights = weights.map(|values| match values.len() > part_len {
-            true => pool.dedicated().copied(values),
-            false => pool.copied(values),
+        // Only a dedicated tensor may be larger than a binding.
+        let weights = weights.map(|values| {
+            if values.len() > part_len {
+                pool.dedicated().copied(values)
+            } else {
+                pool.copied(values)
+            }
         })?;
-        let (tokens, len) = (&weights.tokens, weights.tokens.len());
-        let part = |start: usize| tokens.slice(start..len.min(start + part_len));
-        let parts = (0..len).step_by(part_len).map(part).collect::<Result<_, _>>()?;
+        let mut parts = Vec::new();
+        for start in (0..weights.tokens.len()).step_by(part_len) {
+            let end = weights.tokens.len().min(start + part_len);
+            parts.push(weights.tokens.slice(start..end)?);
+        }
         Ok(Self { pool: pool.clone(), kernels: Kernels::new(device), weights, parts })
     }
 
     /// Feeds the model one token, and starts to read the logits for the next.
     pub fn step(&self, sequence: &mut Sequence, token: usize) -> Result<ReadBack<f32>, GpuError> {
-        let Self { kernels, weights: Weights { width, head, .. }, .. } = self;
-        let (width, position) = (*width, sequence.position);
-        let shape = [width, *head, position, token % PART_ROWS].map(|number| number as u32);
+        let kernels = &self.kernels;
+        let Weights { width, head, .. } = self.weights;
+        let position = sequence.position;
+        let shape = [width, head, position, token % PART_ROWS].map(|number| number as u32);
         let mut step = Step { encoder: self.pool.encoder(), kernels, shape };
 
         // Growing comes first, since its copies would end the compute pass.
@@ -64,11 +72,12 @@ impl Model {
         let mut x = step.with_shape(&kernels.embed, width, table, &self.weights.positions)?;
         for (layer, cache) in self.weights.layers.iter().zip(&sequence.caches) {
             let [norm_1, into_attention, out_of_attention, norm_2, into_mlp, out_of_mlp] = layer;
+            // Assigning to `x` or `y` drops the old intermediate, whose memory later commands reuse.
             let mut y = step.affine(&kernels.layer_norm, &x, norm_1)?;
             y = step.affine(&kernels.linear, &y, into_attention)?;
             let append = [Write(cache), Read(&y), Unused, Unused, Bind::uniform(&shape)];
             step.encoder.dispatch(&kernels.append, &append, workgroups(2 * width))?;
-            // The scores are as long as the cache has room for, so their shape seldom changes either.
+            // The scores are sized for the whole cache, so their length changes only when it grows.
             y = step.with_shape(&kernels.score, cache.len() / (2 * head), &y, cache)?;
             y = step.with_shape(&kernels.attend, width, &y, cache)?;
             y = step.affine(&kernels.linear, &y, out_of_attention)?;
@@ -94,7 +103,7 @@ impl Model {
     }
 }
 
-/// The operations, which each return a new intermediate.
+/// Records the operations of one step. Each returns a new intermediate.
 struct Step<'a> {
     encoder: Encoder,
     kernels: &'a Kernels,
@@ -106,13 +115,16 @@ impl Step<'_> {
         &mut self,
         kernel: &ComputePipeline,
         x: &Temp,
-        [weights, bias]: &Pair<GpuTensor>,
+        parameters: &Pair<GpuTensor>,
     ) -> Result<Temp, GpuError> {
+        let [weights, bias] = parameters;
         let y = self.encoder.temp(bias.len());
         let bindings = [Write(&y), Read(x), Read(weights), Read(bias)];
-        self.encoder.dispatch(kernel, &bindings, workgroups(y.len())).map(|()| y)
+        self.encoder.dispatch(kernel, &bindings, workgroups(y.len()))?;
+        Ok(y)
     }
 
+    /// Runs a kernel that also takes the step's `shape` as a uniform.
     fn with_shape(
         &mut self,
         kernel: &ComputePipeline,
@@ -122,18 +134,21 @@ impl Step<'_> {
     ) -> Result<Temp, GpuError> {
         let y = self.encoder.temp(len);
         let bindings = [Write(&y), Read(a), Read(b), Unused, Bind::uniform(&self.shape)];
-        self.encoder.dispatch(kernel, &bindings, workgroups(len)).map(|()| y)
+        self.encoder.dispatch(kernel, &bindings, workgroups(len))?;
+        Ok(y)
     }
 
     fn add(&mut self, a: &Temp, b: &Temp) -> Result<Temp, GpuError> {
         let y = self.encoder.temp(a.len());
         let bindings = [Write(&y), Read(a), Read(b)];
-        self.encoder.dispatch(&self.kernels.add, &bindings, workgroups(y.len())).map(|()| y)
+        self.encoder.dispatch(&self.kernels.add, &bindings, workgroups(y.len()))?;
+        Ok(y)
     }
 
     fn gelu(&mut self, x: &Temp) -> Result<Temp, GpuError> {
         let y = self.encoder.temp(x.len());
         let bindings = [Write(&y), Read(x)];
-        self.encoder.dispatch(&self.kernels.gelu, &bindings, workgroups(y.len())).map(|()| y)
+        self.encoder.dispatch(&self.kernels.gelu, &bindings, workgroups(y.len()))?;
+        Ok(y)
     }
 }

@@ -1,4 +1,4 @@
-//! The parameters of a GPT-2, wherever they are kept.
+//! The parameters of a GPT-2. `T` is the type of a tensor: a vector on the host, or a `GpuTensor`.
 
 use testkit::random::Random;
 
@@ -6,8 +6,9 @@ use testkit::random::Random;
 pub type Pair<T> = [T; 2];
 
 pub struct Weights<T> {
-    /// The length of a token's vector, and of one head's part of that.
+    /// The length of a token's vector.
     pub width: usize,
+    /// The length of one attention head's part of that vector.
     pub head: usize,
     pub tokens: T,
     pub positions: T,
@@ -17,26 +18,42 @@ pub struct Weights<T> {
 }
 
 impl Weights<Vec<f32>> {
-    /// A small model that has learnt nothing, for up to 256 positions.
+    /// A small untrained model, for up to 256 positions.
     pub fn random() -> Self {
-        let (width, mut random) = (64, Random(1));
-        let mut noise = |len: usize, centre: f32| -> Vec<f32> {
-            (0..len).map(|_| centre + random.below(1000) as f32 / 2500.0 - 0.2).collect()
-        };
-        let (tokens, positions) = (noise(256 * width, 0.0), noise(256 * width, 0.0));
-        // No inputs stands for a norm.
-        let mut pair = |(inputs, outputs): (usize, usize)| match inputs {
-            0 => [noise(width, 1.0), noise(width, 0.0)],
-            _ => [noise(inputs * outputs * width * width, 0.0), noise(outputs * width, 0.0)],
-        };
-        let shapes = [(0, 1), (1, 3), (1, 1), (0, 1), (1, 4), (4, 1)];
-        let layers = (0..6).map(|_| shapes.map(&mut pair)).collect();
-        Self { width, head: 16, tokens, positions, layers, last_norm: pair((0, 1)) }
+        let width = 64;
+        let random = &mut Random(1);
+        let tokens = noise(random, 256 * width, 0.0);
+        let positions = noise(random, 256 * width, 0.0);
+        let mut layers = Vec::new();
+        for _ in 0..6 {
+            let norm_1 = random_norm(random, width);
+            let into_attention = random_linear(random, width, 3 * width);
+            let out_of_attention = random_linear(random, width, width);
+            let norm_2 = random_norm(random, width);
+            let into_mlp = random_linear(random, width, 4 * width);
+            let out_of_mlp = random_linear(random, 4 * width, width);
+            layers.push([norm_1, into_attention, out_of_attention, norm_2, into_mlp, out_of_mlp]);
+        }
+        let last_norm = random_norm(random, width);
+        Self { width, head: 16, tokens, positions, layers, last_norm }
     }
 }
 
+/// `len` values within 0.2 of `centre`.
+fn noise(random: &mut Random, len: usize, centre: f32) -> Vec<f32> {
+    (0..len).map(|_| centre + random.below(1000) as f32 / 2500.0 - 0.2).collect()
+}
+
+fn random_norm(random: &mut Random, width: usize) -> Pair<Vec<f32>> {
+    [noise(random, width, 1.0), noise(random, width, 0.0)]
+}
+
+fn random_linear(random: &mut Random, inputs: usize, outputs: usize) -> Pair<Vec<f32>> {
+    [noise(random, inputs * outputs, 0.0), noise(random, outputs, 0.0)]
+}
+
 impl<T> Weights<T> {
-    /// The same parameters, somewhere else.
+    /// Converts every tensor with `copy`, as when uploading the model.
     pub fn map<U, E>(&self, copy: impl Fn(&T) -> Result<U, E>) -> Result<Weights<U>, E> {
         let pair = |[a, b]: &Pair<T>| Ok([copy(a)?, copy(b)?]);
         let layer = |[a, b, c, d, e, f]: &[Pair<T>; 6]| {

@@ -9,7 +9,7 @@ use std::{error::Error, process::ExitCode, thread, time::Instant};
 use tensorpool::wgpu_31::{
     AnyTensor,
     Bind::{Read, Write},
-    GpuPool, GpuTensor,
+    GpuError, GpuPool, GpuTensor, Temp,
 };
 use testkit::{
     gpu::{self, Kernel},
@@ -33,11 +33,13 @@ fn forward(
     job: &Job,
 ) -> Result<Vec<f32>, Failure> {
     let mut encoder = pool.encoder();
-    let mut apply = |x: &dyn AnyTensor, Layer { weights, bias, outputs }: &Layer<GpuTensor>| {
+    let mut apply = |x: &dyn AnyTensor, layer: &Layer<GpuTensor>| -> Result<Temp, GpuError> {
+        let Layer { weights, bias, outputs } = layer;
         let y = encoder.temp(job.rows * outputs);
         let bindings = [Read(x), Read(weights), Read(bias), Write(&y)];
         let workgroups = [y.len().div_ceil(WORKGROUP) as u32, 1, 1];
-        encoder.dispatch(&kernel.pipeline, &bindings, workgroups).map(|()| y)
+        encoder.dispatch(&kernel.pipeline, &bindings, workgroups)?;
+        Ok(y)
     };
     let mut y = apply(&pool.copied(&job.input)?, &layers[0])?;
     for layer in &layers[1..] {
@@ -54,14 +56,14 @@ fn time(
     let check = |job: &Job| -> Result<(), Failure> {
         let output = forward(job)?;
         let close = output.iter().zip(&job.expected).all(|(gpu, cpu)| (gpu - cpu).abs() < 1e-3);
-        match close && output.len() == job.expected.len() {
-            true => Ok(()),
-            false => {
-                Err(format!("a batch of {} rows differs from the CPU's result", job.rows).into())
-            }
+        if !close || output.len() != job.expected.len() {
+            return Err(
+                format!("a batch of {} rows differs from the CPU's result", job.rows).into()
+            );
         }
+        Ok(())
     };
-    // The driver compiles the shader on first use.
+    // One untimed job, because the driver compiles the shader on first use.
     check(&jobs[0])?;
     let start = Instant::now();
     thread::scope(|scope| {
@@ -106,7 +108,9 @@ fn run() -> Result<(), Failure> {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run() else { return ExitCode::SUCCESS };
-    eprintln!("gpu_workers: {error}");
-    ExitCode::FAILURE
+    if let Err(error) = run() {
+        eprintln!("gpu_workers: {error}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
 }

@@ -28,14 +28,32 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     y[id.x] = tanh(sum);
 }";
 
-/// A layer's parameters, wherever they are kept.
+/// A layer's parameters. `T` is the type of a tensor, on the host or on the device.
 pub struct Layer<T> {
     pub weights: T,
     pub bias: T,
     pub outputs: usize,
 }
 
-/// A batch, with what the network should make of it.
+impl Layer<Vec<f32>> {
+    /// Computes on the CPU what the shader does.
+    fn apply(&self, x: &[f32]) -> Vec<f32> {
+        let inputs = self.weights.len() / self.outputs;
+        let mut y = Vec::new();
+        for row in x.chunks(inputs) {
+            for column in 0..self.outputs {
+                let mut sum = self.bias[column];
+                for (k, value) in row.iter().enumerate() {
+                    sum += value * self.weights[k * self.outputs + column];
+                }
+                y.push(sum.tanh());
+            }
+        }
+        y
+    }
+}
+
+/// A batch of inputs, and the output that the network should give for it.
 pub struct Job {
     pub rows: usize,
     pub input: Vec<f32>,
@@ -68,14 +86,10 @@ impl Network {
     pub fn job(&self, random: &mut Random) -> Job {
         let rows = random.log_uniform(1, 64);
         let input = noise(random, rows * WIDTHS[0]);
-        let expected = self.0.iter().fold(input.clone(), |x, Layer { weights, bias, outputs }| {
-            let unit = |row: &[f32], column: usize| {
-                let terms = row.iter().zip(weights[column..].iter().step_by(*outputs));
-                terms.fold(bias[column], |sum, (x, w)| sum + x * w).tanh()
-            };
-            let rows = x.chunks(x.len() / rows);
-            rows.flat_map(|row| (0..*outputs).map(move |column| unit(row, column))).collect()
-        });
+        let mut expected = input.clone();
+        for layer in &self.0 {
+            expected = layer.apply(&expected);
+        }
         Job { rows, input, expected }
     }
 }

@@ -69,7 +69,8 @@ impl Unpooled<'_> {
         let (sender, mapped) = mpsc::channel();
         staging.map_async(wgpu::MapMode::Read, .., move |outcome| _ = sender.send(outcome));
         self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None })?;
-        mapped.recv()??;
+        let outcome = mapped.recv()?;
+        outcome?;
         Ok(bytemuck::pod_collect_to_vec(&staging.get_mapped_range(..)?))
     }
 }

@@ -1,7 +1,7 @@
 //! An inference server's memory: tenants send requests whose KV caches grow, all under one budget.
 //!
 //! Each request waits for a quota as large as its caches can get, so none is refused halfway. Some clients
-//! hang up, and then the server goes quiet. It fails if anything that it prints is not as it should be.
+//! hang up, and then the server goes quiet. The program checks the figures that it prints.
 //!
 //! `cargo run --release --example server`
 
@@ -27,21 +27,33 @@ type Failure = Box<dyn Error + Send + Sync>;
 #[tokio::main]
 async fn main() -> Result<(), Failure> {
     let pool = Pool::builder().max_bytes(BUDGET).release_after(RELEASE_AFTER).build()?;
-    let tenants: Vec<Pool> =
-        TENANTS.iter().map(|&(name, cap)| pool.child(name, cap)).collect::<Result<_, _>>()?;
+    let mut tenants = Vec::new();
+    for (name, cap) in TENANTS {
+        tenants.push(pool.child(name, cap)?);
+    }
 
-    let (mut random, mut tasks) = (Random(1), Vec::new());
+    let mut random = Random(1);
+    let mut tasks = Vec::new();
     for id in 0..REQUESTS {
-        let (tenant, request) = (random.below(TENANTS.len()), Request::random(id, &mut random));
+        let tenant = random.below(TENANTS.len());
+        let request = Request::random(id, &mut random);
         let served = request.serve(tenants[tenant].clone());
         // One client in eight hangs up, most while they wait for memory.
-        let patience = (id % 8 == 7).then(|| Duration::from_millis(random.below(300) as u64));
-        let task = async move { timeout(patience.unwrap_or(Duration::MAX), served).await.ok() };
-        tasks.push((tenant, tokio::spawn(task)));
+        let patience = if id % 8 == 7 {
+            Duration::from_millis(random.below(300) as u64)
+        } else {
+            Duration::MAX
+        };
+        tasks.push((tenant, tokio::spawn(async move { timeout(patience, served).await })));
     }
+    // `None` stands for a request whose client hung up.
     let mut outcomes: [Vec<Option<Outcome>>; TENANTS.len()] = Default::default();
     for (tenant, task) in tasks {
-        outcomes[tenant].push(task.await?.transpose()?);
+        let outcome = match task.await? {
+            Ok(served) => Some(served?),
+            Err(_timed_out) => None,
+        };
+        outcomes[tenant].push(outcome);
     }
 
     println!("tenant   finished  cancelled   cap MiB  peak MiB   waited ms: median, longest");
@@ -49,9 +61,11 @@ async fn main() -> Result<(), Failure> {
         let mut waits: Vec<u128> =
             outcomes.iter().flatten().map(|done| done.waited.as_millis()).collect();
         waits.sort_unstable();
-        let (stats, [median, longest]) =
-            (tenant.stats(), [waits.len() / 2, waits.len() - 1].map(|rank| waits[rank]));
-        let (cancelled, peak) = (outcomes.len() - waits.len(), stats.peak_live_bytes);
+        let median = waits[waits.len() / 2];
+        let longest = waits[waits.len() - 1];
+        let cancelled = outcomes.len() - waits.len();
+        let stats = tenant.stats();
+        let peak = stats.peak_live_bytes;
         println!(
             "{name:<8} {:>8} {cancelled:>10} {:>9} {:>9} {median:>19} {longest:>8}",
             waits.len(),
@@ -70,7 +84,7 @@ async fn main() -> Result<(), Failure> {
         "a request was refused or a quota lost",
     )?;
 
-    // Small buffers take a period more, and a busy machine longer still.
+    // Releasing small buffers takes one more period, and a busy machine may need several.
     for waited in (1..=100).map(|periods| periods * RELEASE_AFTER) {
         sleep(RELEASE_AFTER).await;
         if pool.stats().reserved_bytes == 0 {
@@ -80,7 +94,7 @@ async fn main() -> Result<(), Failure> {
             return Ok(());
         }
     }
-    check(false, "the memory did not go back")
+    Err("the memory did not go back".into())
 }
 
 fn check(holds: bool, otherwise: &str) -> Result<(), Failure> {

@@ -33,14 +33,17 @@ impl Request {
     }
 
     pub async fn serve(self, tenant: Pool) -> Result<Outcome, Failure> {
+        // Ask for the most that the request can need, so that no allocation fails halfway.
         let cost_of = |floats: usize| tenant.cost_of((floats * size_of::<f32>()) as u64);
         let cost = CACHES as u64 * cost_of(self.max_tokens * WIDTH) + cost_of(VOCABULARY);
         let start = Instant::now();
         let quota = tenant.quota(cost).await?;
         let waited = start.elapsed();
 
-        let new_cache = |_| quota.with_capacity::<f32>(self.prompt_tokens * WIDTH);
-        let mut caches: Vec<Buffer> = (0..CACHES).map(new_cache).collect::<Result<_, _>>()?;
+        let mut caches: Vec<Buffer> = Vec::new();
+        for _ in 0..CACHES {
+            caches.push(quota.with_capacity(self.prompt_tokens * WIDTH)?);
+        }
         for token in 0..self.tokens {
             for (index, cache) in caches.iter_mut().enumerate() {
                 cache.try_reserve(WIDTH)?;
@@ -53,8 +56,9 @@ impl Request {
             }
         }
         for (index, cache) in caches.iter().enumerate() {
-            let holds = |(token, row): (usize, &[f32])| row == [self.value(index, token); WIDTH];
-            check(cache.chunks(WIDTH).enumerate().all(holds), "a cache lost its contents")?;
+            for (token, row) in cache.chunks(WIDTH).enumerate() {
+                check(row == [self.value(index, token); WIDTH], "a cache lost its contents")?;
+            }
         }
         Ok(Outcome { waited })
     }

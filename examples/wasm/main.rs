@@ -18,8 +18,9 @@ pub extern "C" fn exercise_pools(rounds: u32) -> u32 {
     let mut held = [const { None }; 7];
     for round in 1..=rounds {
         assert_eq!(blocks.claim_batch(5, &mut Vec::new()), 3);
-        let mut buffer =
-            pool.zeroed_of::<u32>(1 + (round as usize * 7919) % (1 << (round % 18))).unwrap();
+        // Scattered lengths of every magnitude up to 2^17.
+        let len = 1 + (round as usize * 7919) % (1 << (round % 18));
+        let mut buffer = pool.zeroed_of::<u32>(len).unwrap();
         assert!(buffer.iter().all(|&value| value == 0));
         buffer.fill(round);
         if let Some(old) = held[round as usize % 7].replace(buffer) {

@@ -12,7 +12,7 @@ use std::{
     time::Instant,
 };
 
-use tensorpool::{Pool, PoolBuilder};
+use tensorpool::Pool;
 use testkit::{
     process::{ResidentPeak, page_faults},
     trace::Trace,
@@ -29,18 +29,28 @@ struct Options {
     max_bytes: Option<u64>,
 }
 
+/// Parses the command line. `None` means that the user asked for help.
 fn options() -> Result<Option<Options>, String> {
-    let (mut trace, mut threads, mut max_bytes) = (None, 4, None);
+    let mut trace = None;
+    let mut threads = 4;
+    let mut max_bytes = None;
     let mut args = env::args_os().skip(1);
     while let Some(arg) = args.next() {
         let text = arg.to_str().unwrap_or_default();
-        let (flag, attached) =
-            text.split_once('=').map_or((text, None), |(flag, value)| (flag, Some(value)));
-        let mut value = || attached.map(String::from).or_else(|| args.next()?.into_string().ok());
+        // A value follows its flag either after `=` or as the next argument.
+        let (flag, attached) = match text.split_once('=') {
+            Some((flag, value)) => (flag, Some(value)),
+            None => (text, None),
+        };
+        let mut value = || match attached {
+            Some(value) => Some(value.to_owned()),
+            None => args.next()?.into_string().ok(),
+        };
         match flag {
             "-h" | "--help" => return Ok(None),
             "--threads" => {
-                threads = (value().and_then(|value| value.parse().ok()))
+                threads = value()
+                    .and_then(|value| value.parse().ok())
                     .filter(|threads| (1..=1024).contains(threads))
                     .ok_or("--threads takes a number from 1 to 1024")?;
             }
@@ -62,8 +72,8 @@ fn options() -> Result<Option<Options>, String> {
 
 /// A number of bytes, such as `4096`, `64M` or `2GiB`.
 fn size(text: &str) -> Option<u64> {
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let digits = text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
+    let (number, unit) = text.split_at(digits);
     let shift = match unit.trim().to_ascii_uppercase().as_str() {
         "" | "B" => 0,
         "K" | "KIB" => 10,
@@ -109,13 +119,20 @@ fn measure(
     threads: usize,
     max_bytes: Option<u64>,
 ) -> Result<(), Box<dyn Error>> {
-    let pool = max_bytes.into_iter().fold(Pool::builder(), PoolBuilder::max_bytes).build()?;
-    let (resident, faults, start) = (ResidentPeak::start(), page_faults(), Instant::now());
+    let mut builder = Pool::builder();
+    if let Some(bytes) = max_bytes {
+        builder = builder.max_bytes(bytes);
+    }
+    let pool = builder.build()?;
+    let resident = ResidentPeak::start();
+    let faults = page_faults();
+    let start = Instant::now();
     let peak_live = match allocator {
         "tensorpool" => replay::run(trace, threads, |len| Ok(pool.scratch(len)?))?,
         _ => replay::run(trace, threads, replay::zeroed_vec)?,
     };
-    let (time, stats) = (start.elapsed(), pool.stats());
+    let time = start.elapsed();
+    let stats = pool.stats();
     if stats.live_buffers != 0 {
         return Err(format!("buffers were lost:\n{stats}").into());
     }
@@ -133,7 +150,8 @@ fn measure(
     Ok(())
 }
 
-fn row([name, cells @ ..]: [&str; 7]) {
+fn row(columns: [&str; 7]) {
+    let [name, cells @ ..] = columns;
     println!("{name:<10}{}", cells.map(|cell| format!("{cell:>13}")).concat());
 }
 

@@ -13,9 +13,9 @@ use std::{
 use testkit::trace::{Event, Trace};
 
 pub const PASSES: usize = 5;
-/// Every this many buffers, one is dropped by the next worker.
+/// One buffer in this many is handed to the next worker, which frees it.
 const HAND_OVER: u32 = 8;
-/// A stamp every this many floats lands on every page.
+/// The distance between stamps, in floats. It puts one on every 4 KiB page.
 const STRIDE: usize = 1024;
 
 type Failure = Box<dyn Error + Send + Sync>;
@@ -39,22 +39,29 @@ struct Stamped<B> {
 impl<B: DerefMut<Target = [f32]>> Stamped<B> {
     fn new(mut buffer: B, stamp: u32, gauge: &Gauge) -> Self {
         let bytes = size_of_val(&*buffer) as u64;
-        gauge.peak_bytes.fetch_max(gauge.live_bytes.fetch_add(bytes, Relaxed) + bytes, Relaxed);
-        marks(buffer.len()).for_each(|index| buffer[index] = f32::from_bits(stamp));
+        let live_bytes = gauge.live_bytes.fetch_add(bytes, Relaxed) + bytes;
+        gauge.peak_bytes.fetch_max(live_bytes, Relaxed);
+        for index in marks(buffer.len()) {
+            buffer[index] = f32::from_bits(stamp);
+        }
         Self { buffer, stamp }
     }
 
+    /// Frees the buffer, and fails if a stamp has changed.
     fn check(self, gauge: &Gauge) -> Result<(), Failure> {
         gauge.live_bytes.fetch_sub(size_of_val(&*self.buffer) as u64, Relaxed);
-        match marks(self.buffer.len()).find(|&index| self.buffer[index].to_bits() != self.stamp) {
-            Some(index) => {
-                Err(format!("corruption in buffer {} at element {index}", self.stamp).into())
+        for index in marks(self.buffer.len()) {
+            if self.buffer[index].to_bits() != self.stamp {
+                return Err(
+                    format!("corruption in buffer {} at element {index}", self.stamp).into()
+                );
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 }
 
+/// The indices that get a stamp: one on each page, and the last.
 fn marks(len: usize) -> impl Iterator<Item = usize> {
     (0..len).step_by(STRIDE).chain(len.checked_sub(1))
 }
@@ -65,19 +72,24 @@ pub fn run<B: DerefMut<Target = [f32]> + Send>(
     threads: usize,
     allocate: impl Fn(usize) -> Result<B, Failure> + Sync,
 ) -> Result<u64, Box<dyn Error>> {
-    let (gauge, allocate) = (&Gauge::default(), &allocate);
+    let gauge = &Gauge::default();
+    let allocate = &allocate;
     let (mut outboxes, inboxes): (Vec<_>, Vec<_>) =
         (0..threads).map(|_| mpsc::sync_channel(4)).unzip();
+    // Each worker sends to the next one's channel.
     outboxes.rotate_left(1);
-    thread::scope(|scope| {
-        let workers: Vec<_> = (outboxes.into_iter().zip(inboxes).zip(0..))
-            .map(|((outbox, inbox), id)| {
-                scope.spawn(move || work(id, trace, allocate, gauge, outbox, inbox))
-            })
-            .collect();
-        workers.into_iter().try_for_each(|worker| worker.join().map_err(|_| "a worker panicked")?)
-    })
-    .map_err(|failure: Failure| failure as Box<dyn Error>)?;
+    let outcome: Result<(), Failure> = thread::scope(|scope| {
+        let mut workers = Vec::new();
+        for (id, (outbox, inbox)) in (0..).zip(outboxes.into_iter().zip(inboxes)) {
+            workers.push(scope.spawn(move || work(id, trace, allocate, gauge, outbox, inbox)));
+        }
+        for worker in workers {
+            let outcome = worker.join().map_err(|_| "a worker panicked")?;
+            outcome?;
+        }
+        Ok(())
+    });
+    outcome.map_err(|failure| failure as Box<dyn Error>)?;
     Ok(gauge.peak_bytes.load(Relaxed))
 }
 
@@ -92,7 +104,9 @@ fn work<B: DerefMut<Target = [f32]>>(
     let mut slots: Vec<Option<Stamped<B>>> = (0..trace.slots).map(|_| None).collect();
     let mut serial = 0_u32;
     for &event in (0..PASSES).flat_map(|_| &trace.events) {
-        inbox.try_iter().try_for_each(|handed| handed.check(gauge))?;
+        for handed in inbox.try_iter() {
+            handed.check(gauge)?;
+        }
         match event {
             Event::Allocate { slot, bytes } => {
                 serial = serial.wrapping_add(1);
@@ -101,19 +115,24 @@ fn work<B: DerefMut<Target = [f32]>>(
                     Some(Stamped::new(allocate(bytes.div_ceil(4))?, stamp, gauge));
             }
             Event::Free { slot } => {
-                match slots[slot as usize].take().expect("the trace is checked") {
-                    done if done.stamp % HAND_OVER != 0 => done.check(gauge)?,
-                    done => {
-                        if let Err(TrySendError::Full(done) | TrySendError::Disconnected(done)) =
-                            outbox.try_send(done)
-                        {
-                            done.check(gauge)?;
-                        }
+                let done = slots[slot as usize].take().expect("the trace is checked");
+                if !done.stamp.is_multiple_of(HAND_OVER) {
+                    done.check(gauge)?;
+                    continue;
+                }
+                match outbox.try_send(done) {
+                    Ok(()) => {}
+                    // The next worker cannot take it, so free it here.
+                    Err(TrySendError::Full(done) | TrySendError::Disconnected(done)) => {
+                        done.check(gauge)?
                     }
                 }
             }
         }
     }
     drop(outbox);
-    inbox.iter().try_for_each(|handed| handed.check(gauge))
+    for handed in inbox {
+        handed.check(gauge)?;
+    }
+    Ok(())
 }
