@@ -61,7 +61,9 @@ fn batches_and_single_claims_mix() {
                     while held.len() < size {
                         assert!(pool.claim_batch(size - held.len(), &mut held) > 0);
                     }
-                    held.iter_mut().for_each(|block| block[0] = size as u8);
+                    for block in held.iter_mut() {
+                        block[0] = size as u8;
+                    }
                     assert!(held.iter().all(|block| block[0] == size as u8));
                 }
             });

@@ -21,7 +21,9 @@ fn a_map_and_a_vector_count_against_a_child_and_come_back() {
     let mut map = HashMap::new_in(&tenant);
     map.extend((0..10_000).map(|key| (key, key.to_string())));
     let mut vector = Vec::new_in(tenant.clone());
-    (0..100_000_u64).for_each(|value| vector.push(value));
+    for value in 0..100_000_u64 {
+        vector.push(value);
+    }
     assert!(map[&9999] == "9999" && vector.iter().copied().eq(0..100_000));
     assert!(tenant.stats().live_bytes > 1_000_000 && vector.try_reserve(MIB).is_err());
     vector.truncate(10);
@@ -68,7 +70,9 @@ fn scratch_never_shows_what_a_collection_held() {
     }
     vectors[1].truncate(100_000);
     vectors[0].truncate(1000);
-    vectors.iter_mut().for_each(Vec::shrink_to_fit);
+    for vector in &mut vectors {
+        vector.shrink_to_fit();
+    }
     drop(vectors);
     let sizes = (0..23).flat_map(|log| [4, 5, 6, 7].map(|quarters| (quarters << log) / 4));
     let all: std::vec::Vec<_> = sizes.map(|len| pool.scratch_of::<u8>(len).unwrap()).collect();

@@ -114,7 +114,7 @@ fn a_panic_in_the_storage_as_a_thread_exits_does_not_abort() {
             other_step.wait();
         });
         step.wait();
-        // Without `membarrier` the closing pool leaves the worker's heap for its exit to release.
+        // Without `membarrier` the closing pool leaves the worker's thread cache for its exit to release.
         let forbidden = process::sandbox(Rule::NoMembarrier);
         drop(pool);
         panic_from_now_on(&storage);
@@ -180,7 +180,11 @@ fn many_threads_at_the_edge_of_the_budget() {
             }
         }
     };
-    thread::scope(|scope| (0..32).for_each(|seed| _ = scope.spawn(move || work(seed))));
+    thread::scope(|scope| {
+        for seed in 0..32 {
+            scope.spawn(move || work(seed));
+        }
+    });
     let stats = pool.stats();
     assert!(stats.failures > 0 && stats.allocations + stats.failures == 32 * 800, "{stats}");
     assert!(storage.ledger().peak_bytes <= 1 << 20 && pool.scratch_of::<u8>(MIB).is_ok());
@@ -206,7 +210,7 @@ fn a_small_address_space_serves_what_fits() {
 }
 
 #[test]
-fn without_membarrier_sleeping_caches_are_still_revoked() {
+fn without_membarrier_sleeping_caches_are_still_flushed() {
     isolated_on_linux(|| {
         if !process::sandbox(Rule::NoMembarrier) {
             return skip("seccomp is not allowed");
@@ -230,8 +234,11 @@ fn if_membarrier_stops_working_a_cache_is_stranded_only_until_its_thread_ends() 
         }
         assert_eq!(pool.stats().reserved_bytes, 4 << 20);
         // A scope ends before its threads' destructors have run.
-        let sleep = || thread::sleep(Duration::from_millis(1));
-        assert!((0..5000).any(|_| (sleep(), pool.trim()).1 > 0));
+        let trim_after_a_pause = || {
+            thread::sleep(Duration::from_millis(1));
+            pool.trim()
+        };
+        assert!((0..5000).any(|_| trim_after_a_pause() > 0));
         // New threads use real fences.
         beside_sleepers(2, || drop(pool.scratch(MIB)), || assert_whole(&pool));
     });

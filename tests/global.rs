@@ -105,7 +105,11 @@ fn random_sizes_and_alignments_keep_their_contents_and_go_home() {
             }
         }
     };
-    thread::scope(|scope| (1..=4).for_each(|stamp| _ = scope.spawn(move || work(stamp))));
+    thread::scope(|scope| {
+        for stamp in 1..=4 {
+            scope.spawn(move || work(stamp));
+        }
+    });
     let probe = Bytes::zeroed(allocator, 1 << 20, 1).unwrap();
     assert_eq!(allocator.stats().live_bytes, 1 << 20);
     drop(probe);
@@ -136,7 +140,9 @@ fn a_past_peak_is_released_in_the_course_of_later_calls() {
         let call = |_| unsafe { allocator.dealloc(black_box(allocator.alloc(layout)), layout) };
         let is_released = |_| {
             thread::sleep(Duration::from_millis(50));
-            (0..1000).for_each(call);
+            for round in 0..1000 {
+                call(round);
+            }
             allocator.stats().reserved_bytes <= 1 << 20
         };
         assert!((0..400).any(is_released), "{}", allocator.stats());

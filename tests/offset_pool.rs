@@ -87,7 +87,7 @@ fn the_storage_is_flushed_before_a_refusal_and_in_a_trim() {
 }
 
 #[test]
-fn an_eager_storage_settles_within_two_passes_of_each_trace() {
+fn a_fully_committed_storage_settles_within_two_passes_of_each_trace() {
     for name in RECORDED {
         let (trace, pool) =
             (Trace::recorded(name), pool(Shape { max_segment_bytes: 256 << 20, ..Shape::EAGER }));

@@ -114,16 +114,20 @@ fn use_offsets(pool: &OffsetPool<Hooked>, random: &mut Random) {
 #[test]
 fn each_method_of_a_storage_may_use_the_pool() {
     use Call::{Allocate, Commit, Decommit, Flush, Release};
-    let lazy = [Allocate, Release, Commit, Decommit, Flush].map(|call| (Shape::LAZY, call));
-    let eager = [Allocate, Release, Flush].map(|call| (Shape::EAGER, call));
+    let on_demand = [Allocate, Release, Commit, Decommit, Flush].map(|call| (Shape::LAZY, call));
+    let fully_committed = [Allocate, Release, Flush].map(|call| (Shape::EAGER, call));
     let budget = Pool::builder().max_bytes(3 << 20);
-    for (shape, call) in lazy.into_iter().chain(eager) {
+    for (shape, call) in on_demand.into_iter().chain(fully_committed) {
         for builder in [Pool::builder(), budget.clone(), budget.clone().max_idle_bytes(300_000)] {
             without_hanging(move || {
                 let pool = build(builder, shape);
                 let (inner, random) = (pool.clone(), RefCell::new(Random(1)));
                 let hook = move || use_offsets(&inner, &mut random.borrow_mut());
-                let work = || (0..200).for_each(|seed| use_offsets(&pool, &mut Random(seed)));
+                let work = || {
+                    for seed in 0..200 {
+                        use_offsets(&pool, &mut Random(seed));
+                    }
+                };
                 assert!(hooked(call, hook, work) > 0, "{call:?}");
                 pool.trim();
                 let (stats, held_bytes) = (pool.stats(), pool.storage().0.ledger().held_bytes);
@@ -133,9 +137,9 @@ fn each_method_of_a_storage_may_use_the_pool() {
     }
 }
 
-/// The heap loses the free run at its top while the pages to extend that are being committed.
+/// The thread cache loses its topmost free run while the pages that extend that run are being committed.
 #[test]
-fn a_heap_that_is_emptied_while_it_grows_keeps_nothing_extra() {
+fn a_thread_cache_that_is_flushed_while_it_grows_keeps_nothing_extra() {
     let pool = build(Pool::builder().max_idle_bytes(1 << 20), Shape::LAZY);
     drop(pool.allocate(512 << 10).unwrap());
     // It must fit the first segment, which is small on 32 bits.
@@ -213,7 +217,9 @@ fn use_buffers(pool: &Pool, random: &mut Random) {
         buffer.fill(stamp);
         Some((buffer, stamp))
     });
-    (random.below(8) == 0).then(|| pool.trim());
+    if random.below(8) == 0 {
+        pool.trim();
+    }
     assert!(held.iter().flatten().all(|(buffer, stamp)| buffer.iter().all(|byte| byte == stamp)));
 }
 
@@ -227,7 +233,9 @@ fn a_global_allocator_may_use_the_pool() {
         let work = |seed| {
             let child = pool.child("child", 2 << 20).unwrap();
             use_buffers(&child, &mut Random(seed));
-            child.try_quota(1 << 20).iter().for_each(|it| use_buffers(it, &mut Random(seed)));
+            if let Ok(quota) = child.try_quota(1 << 20) {
+                use_buffers(&quota, &mut Random(seed));
+            }
             assert!(pool.try_quota(4 << 20).is_err() && pool.snapshot().children.len() == 1);
         };
         assert!(hooked(Call::GlobalAllocator, hook, || (0..10).for_each(work)) > 100);

@@ -36,9 +36,13 @@ fn churn<B>(
     for _ in 0..steps {
         let bytes = random.log_uniform(sizes[0], sizes[1]);
         while live_bytes + bytes > max_live_bytes {
-            live_bytes -= held.swap_remove(random.below(held.len())).1;
+            let (_buffer, freed_bytes) = held.swap_remove(random.below(held.len()));
+            live_bytes -= freed_bytes;
         }
-        held.extend(allocate(bytes).map(|buffer| (buffer, bytes)).inspect(|_| live_bytes += bytes));
+        if let Some(buffer) = allocate(bytes) {
+            live_bytes += bytes;
+            held.push((buffer, bytes));
+        }
     }
 }
 
@@ -52,8 +56,9 @@ fn under_a_limit_of_twice_their_peak_the_traces_stop_calling_the_storage() {
         {
             let pool = counting(builder, Shape::LAZY);
             let calls = [6, 4].map(|passes| {
-                (0..passes)
-                    .for_each(|_| trace.replay(|bytes| pool.allocate(bytes as u64).unwrap(), drop));
+                for _ in 0..passes {
+                    trace.replay(|bytes| pool.allocate(bytes as u64).unwrap(), drop);
+                }
                 pool.storage().ledger().calls
             });
             assert!(calls[1] <= calls[0] + 4, "{name}: {calls:?}");
@@ -67,7 +72,9 @@ fn useless_holes_make_way_under_a_cap() {
     let all: Vec<_> = (0..800).map(|_| take(&pool, 256 * KIB)).collect();
     let _kept: Vec<_> = all.into_iter().skip(100).step_by(2).collect();
     let before = pool.stats().misses;
-    (0..2000).for_each(|_| drop(take(&pool, MIB)));
+    for _ in 0..2000 {
+        drop(take(&pool, MIB));
+    }
     assert!(
         pool.stats().misses <= before + 2 && pool.stats().idle_bytes <= 64 << 20,
         "{}",
@@ -79,8 +86,12 @@ fn useless_holes_make_way_under_a_cap() {
 fn a_sleeping_threads_idle_memory_makes_way_under_a_cap() {
     let pool = Pool::builder().max_idle_bytes(8 << 20).build().unwrap();
     let cycle = |bytes| drop(take(&pool, bytes));
-    // Blocks, since it is a run that would take the sleeper's pages for its own.
-    let meanwhile = || (0..1000).for_each(|_| cycle(60 * KIB));
+    // This thread allocates blocks, because a request for a run would take over the sleeper's pages.
+    let meanwhile = || {
+        for _ in 0..1000 {
+            cycle(60 * KIB);
+        }
+    };
     beside_sleepers(1, || cycle(8 * MIB), meanwhile);
     assert!(pool.stats().misses <= 3 && pool.stats().idle_bytes <= 8 << 20, "{}", pool.stats());
 }
@@ -90,19 +101,23 @@ fn runs_freed_on_another_thread_are_reused_under_a_cap() {
     let pool = Pool::builder().max_idle_bytes(8 << 20).build().unwrap();
     let (sender, receiver) = mpsc::sync_channel::<Buffer<u8>>(1);
     let consumer = thread::spawn(|| receiver.into_iter().count());
-    (0..2000).for_each(|_| sender.send(take(&pool, MIB)).unwrap());
+    for _ in 0..2000 {
+        sender.send(take(&pool, MIB)).unwrap();
+    }
     drop(sender);
     assert_eq!(consumer.join().unwrap(), 2000);
     assert!(pool.stats().misses <= 20 && pool.stats().idle_bytes <= 8 << 20, "{}", pool.stats());
 }
 
 #[test]
-fn a_cap_gives_back_the_empty_segments_of_an_eager_storage() {
+fn a_cap_gives_back_the_empty_segments_of_a_fully_committed_storage() {
     let pool = counting(Pool::builder().max_idle_bytes(8 << 20), Shape::EAGER);
     drop((0..100).map(|_| pool.allocate(700_000).unwrap()).collect::<Vec<_>>());
     assert!(pool.storage().ledger().held_bytes <= 8 << 20, "{}", pool.snapshot());
     let created = pool.storage().ledger().created;
-    (0..1000).for_each(|_| drop([100, 700_000].map(|bytes| pool.allocate(bytes).unwrap())));
+    for _ in 0..1000 {
+        drop([100, 700_000].map(|bytes| pool.allocate(bytes).unwrap()));
+    }
     assert!(pool.storage().ledger().created <= created + 2);
 }
 
@@ -111,7 +126,12 @@ fn two_large_requests_at_once_both_get_the_memory_of_sleeping_threads() {
     let (pool, start) = (Pool::builder().max_bytes(256 << 20).build().unwrap(), Barrier::new(2));
     let all_hold = Barrier::new(16);
     for _ in 0..200 {
-        let ask = || (start.wait(), pool.scratch_of::<u8>(64 * MIB), start.wait()).1.map(drop);
+        let ask = || {
+            start.wait();
+            let result = pool.scratch_of::<u8>(64 * MIB);
+            start.wait();
+            result.map(drop)
+        };
         let meanwhile = || {
             let results =
                 thread::scope(|scope| [scope.spawn(ask), scope.spawn(ask)].map(|ask| ask.join()));
@@ -119,7 +139,12 @@ fn two_large_requests_at_once_both_get_the_memory_of_sleeping_threads() {
         };
         // The sleepers leave less spare than one preempted thread can strand, so they may need to retry.
         let fill = || (0..10_000).find_map(|_| pool.scratch_of::<u8>(14 * MIB).ok());
-        beside_sleepers(16, || assert!((fill(), all_hold.wait()).0.is_some()), meanwhile);
+        let fill_and_hold = || {
+            let buffer = fill();
+            all_hold.wait();
+            assert!(buffer.is_some());
+        };
+        beside_sleepers(16, fill_and_hold, meanwhile);
     }
 }
 
@@ -142,7 +167,7 @@ fn threads_that_keep_to_their_share_of_a_budget_are_served() {
 }
 
 #[test]
-fn an_eager_storage_at_four_fifths_of_its_budget_refuses_nothing() {
+fn a_fully_committed_storage_at_four_fifths_of_its_budget_refuses_nothing() {
     let pool = counting(Pool::builder().max_bytes(4 << 30), Shape::EAGER);
     churn(200_000, 1, ((4_u64 << 30) / 5 * 4) as usize, [65 * KIB, 4 * MIB], |bytes| {
         pool.allocate(bytes as u64).ok()
@@ -181,13 +206,15 @@ fn preallocated_requests_are_hits_on_a_thread_each() {
 }
 
 #[test]
-fn workers_that_take_turns_pass_one_heap_along() {
+fn workers_that_take_turns_pass_one_thread_cache_along() {
     let pool = &Pool::new();
     thread::scope(|scope| {
         let workers = [(); 8].map(|()| {
             let ((start, started), (finish, finished)) = (mpsc::channel::<()>(), mpsc::channel());
             let job = move |()| {
-                (0..500).for_each(|_| drop([take(pool, 8 * MIB), take(pool, 24 * MIB)]));
+                for _ in 0..500 {
+                    drop([take(pool, 8 * MIB), take(pool, 24 * MIB)]);
+                }
                 finish.send(()).unwrap();
             };
             scope.spawn(move || started.into_iter().for_each(job));
@@ -219,7 +246,9 @@ fn dedicated_segments_of_two_sizes_are_used_again() {
         let pool = counting(Pool::builder(), shape);
         let _live: Vec<Allocation<Mock>> =
             (0..3).map(|_| pool.allocate_dedicated(4096).unwrap()).collect();
-        (0..100).for_each(|turn| drop(pool.allocate_dedicated(1 << 20 << (turn % 2 * 2)).unwrap()));
+        for turn in 0..100 {
+            drop(pool.allocate_dedicated(1 << 20 << (turn % 2 * 2)).unwrap());
+        }
         assert_eq!(pool.storage().ledger().created, 5);
     }
 }

@@ -54,7 +54,9 @@ fn trade(pool: &Pool, exchange: &Exchange, seed: u32) {
             _ => {}
         }
     }
-    own.into_iter().for_each(check);
+    for buffer in own {
+        check(buffer);
+    }
 }
 
 /// Waits for a quota, and grows two caches in it. Nothing may be refused.
@@ -66,7 +68,9 @@ fn serve(pool: &Pool, seed: u32) {
     for step in 0..2 * steps {
         caches[step % 2].try_extend([seed; 1000]).unwrap();
     }
-    caches.map(Some).into_iter().for_each(check);
+    for cache in caches {
+        check(Some(cache));
+    }
 }
 
 fn is_trimmed(pool: &Pool) -> bool {
@@ -107,10 +111,14 @@ fn memory_stays_flat() {
             while let Some(oldest) = threads.pop_front() {
                 oldest.join().unwrap();
                 peak = resident_bytes().unwrap_or(0).max(peak);
-                threads.extend((Instant::now() < end).then(&mut start).flatten());
+                if Instant::now() < end {
+                    threads.extend(start());
+                }
             }
         });
-        exchange.iter().for_each(|slot| check(slot.lock().unwrap().take()));
+        for slot in exchange.iter() {
+            check(slot.lock().unwrap().take());
+        }
         assert_empty(pool);
         // The timer's thread may be holding some pages.
         assert!((0..1000).any(|_| is_trimmed(limited)));

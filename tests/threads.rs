@@ -1,4 +1,4 @@
-//! Caches that must be revoked, threads that exit, and pools that go first.
+//! Caches that must be flushed, threads that exit, and pools that go first.
 
 use std::{
     cell::RefCell,
@@ -23,7 +23,7 @@ fn a_request_recovers_the_caches_of_sleeping_threads() {
 #[test]
 fn trim_recovers_the_caches_of_sleeping_threads() {
     let pool = Pool::new();
-    // More threads than one revocation flags at a time.
+    // More threads than one flush flags at a time.
     beside_sleepers(
         100,
         || drop((pool.scratch(10), pool.scratch(100_000))),
@@ -47,7 +47,9 @@ fn a_sleeping_threads_runs_are_reused_before_the_pool_grows() {
 fn a_thread_that_only_frees_hoards_little() {
     let (pool, (sender, receiver)) = (Pool::new(), mpsc::sync_channel::<Buffer>(1));
     let consumer = thread::spawn(|| receiver.into_iter().count());
-    (0..2000).for_each(|_| sender.send(pool.scratch(1 << 18).unwrap()).unwrap());
+    for _ in 0..2000 {
+        sender.send(pool.scratch(1 << 18).unwrap()).unwrap();
+    }
     drop(sender);
     assert_eq!(consumer.join().unwrap(), 2000);
     assert!(pool.stats().peak_reserved_bytes <= 16 << 20, "{}", pool.stats());
@@ -61,10 +63,17 @@ fn thousands_of_threads_hold_a_buffer_each() {
         let (pool, all) = (Pool::new(), Barrier::new(THREADS + 1));
         thread::scope(|scope| {
             for _ in 0..THREADS {
-                let hold = || (pool.zeroed(16), all.wait(), all.wait()).0.unwrap();
+                let hold = || {
+                    let buffer = pool.zeroed(16);
+                    all.wait();
+                    all.wait();
+                    buffer.unwrap()
+                };
                 thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, hold).unwrap();
             }
-            let live = (all.wait(), pool.stats().live_buffers, all.wait()).1;
+            all.wait();
+            let live = pool.stats().live_buffers;
+            all.wait();
             assert_eq!(live, THREADS as u64);
         });
     });
@@ -130,7 +139,7 @@ fn buffers_outlive_the_pool_and_the_last_releases_everything() {
 
 #[test]
 fn one_thread_uses_many_pools_in_turn() {
-    // More than have a slot that the quickest paths know.
+    // More threads than the fast paths have slots for.
     let pools: Vec<Pool> = (0..300).map(|_| Pool::new()).collect();
     for round in 0..20_u8 {
         let held: Vec<_> = pools.iter().map(|pool| pool.copied(&[round; 100]).unwrap()).collect();

@@ -94,7 +94,9 @@ impl<'a> Worker<'a> {
 
     /// Begins another text.
     pub fn restart(&mut self) {
-        std::mem::take(&mut self.caches).into_iter().rev().for_each(|cache| self.give(cache));
+        for cache in std::mem::take(&mut self.caches).into_iter().rev() {
+            self.give(cache);
+        }
         self.position = 0;
     }
 
@@ -123,7 +125,7 @@ impl<'a> Worker<'a> {
             let [norm_1, into_attention, out_of_attention, norm_2, into_mlp, out_of_mlp] = layer;
             let mut y = self.norm(pass, &x, norm_1);
             y = self.linear(pass, y, into_attention);
-            self.dispatch(pass, &kernels.append, (cache, 2 * width), &[&y], true);
+            self.dispatch(pass, &kernels.append, cache, 2 * width, &[&y], true);
             y = self.replace(pass, &kernels.score, cache_len / (2 * head), y, &[cache], true);
             y = self.replace(pass, &kernels.attend, width, y, &[cache], true);
             y = self.linear(pass, y, out_of_attention);
@@ -145,8 +147,10 @@ impl<'a> Worker<'a> {
 
         encoder.copy_buffer_to_buffer(&logits.buffer, 0, &self.staging.buffer, 0, None);
         self.give(logits);
-        (self.caches, self.position) = (caches, self.position + 1);
-        let (submission_index, staging) = (queue.submit([encoder.finish()]), &self.staging.buffer);
+        self.caches = caches;
+        self.position += 1;
+        let submission_index = queue.submit([encoder.finish()]);
+        let staging = &self.staging.buffer;
         let (sender, mapped) = mpsc::sync_channel(1);
         staging.map_async(wgpu::MapMode::Read, .., move |outcome| sender.send(outcome).unwrap());
         device.poll(wgpu::PollType::Wait { submission_index, timeout: None }).unwrap();
@@ -175,7 +179,7 @@ impl<'a> Worker<'a> {
         self.replace(pass, &self.model.kernels.linear, bias.len, x, &[w, bias], false)
     }
 
-    /// Like `run`, with a first input that is then free.
+    /// Like `run`, but frees the first input, `x`, afterwards.
     fn replace(
         &mut self,
         pass: &mut ComputePass,
@@ -201,7 +205,7 @@ impl<'a> Worker<'a> {
         with_shape: bool,
     ) -> Tensor {
         let y = self.take(len);
-        self.dispatch(pass, kernel, (&y, len), inputs, with_shape);
+        self.dispatch(pass, kernel, &y, len, inputs, with_shape);
         y
     }
 
@@ -209,16 +213,17 @@ impl<'a> Worker<'a> {
         &mut self,
         pass: &mut ComputePass,
         kernel: &ComputePipeline,
-        (output, invocations): (&Tensor, usize),
+        output: &Tensor,
+        invocations: usize,
         inputs: &[&Tensor],
         with_shape: bool,
     ) {
         let create = || {
             let tensors = (0..).zip([output].into_iter().chain(inputs.iter().copied()));
             let entries: Vec<_> = (tensors.chain(with_shape.then_some((4, &self.shape))))
-                .map(|(binding, it)| BindGroupEntry {
+                .map(|(binding, tensor)| BindGroupEntry {
                     binding,
-                    resource: it.buffer.as_entire_binding(),
+                    resource: tensor.buffer.as_entire_binding(),
                 })
                 .collect();
             let layout = &kernel.get_bind_group_layout(0);
@@ -229,7 +234,9 @@ impl<'a> Worker<'a> {
         pass.set_pipeline(kernel);
         if self.reuses {
             let mut ids = [output.id; 4];
-            ids[1..].iter_mut().zip(inputs).for_each(|(id, input)| *id = input.id);
+            for (id, input) in ids[1..].iter_mut().zip(inputs) {
+                *id = input.id;
+            }
             let key = (std::ptr::from_ref(kernel).addr(), ids);
             pass.set_bind_group(0, &*self.groups.entry(key).or_insert_with(create), &[]);
         } else {

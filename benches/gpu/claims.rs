@@ -43,7 +43,7 @@ pub fn print() {
         let on_host = pool.sibling_blocks(32).build(len).unwrap();
         let wgsl = ring.wgsl("p", 0, 0, "u32") + WGSL;
         let [claim, count, look_up] =
-            ["claim", "count", "look_up"].map(|it| gpu::pipeline(&device, &wgsl, it));
+            ["claim", "count", "look_up"].map(|name| gpu::pipeline(&device, &wgsl, name));
         let [blocks, counter] = [len, 1].map(|len| pool.dedicated().zeroed_of::<u32>(len).unwrap());
         let recorded = |kernel, bindings: &[_]| {
             let mut encoder = pool.encoder();
@@ -64,14 +64,14 @@ pub fn print() {
             let bare = micros(&mut || counting().commit().unwrap());
             let claimed =
                 micros(&mut || recorded(&claim, &[Write(&ring), Write(&blocks)]).commit().unwrap());
-            assert_eq!(ring.stats().map(|it| [it.free, it.refused]), Ok([0, 0]));
+            assert_eq!(ring.stats().map(|stats| [stats.free, stats.refused]), Ok([0, 0]));
             held.clear();
             // The shaders count their wants, and the host claims that many and sends the indices.
             let by_host = micros(&mut || {
                 let wanted = counting().submit_and_read(&counter).wait().unwrap()[0];
                 on_host.claim_batch(wanted as usize, &mut held);
                 let indices: Vec<u32> =
-                    held.iter().map(|it| on_host.index_of(it).unwrap() as u32).collect();
+                    held.iter().map(|block| on_host.index_of(block).unwrap() as u32).collect();
                 let (granted, mut encoder) = (pool.copied(&indices).unwrap(), pool.encoder());
                 let bindings = [Unused, Write(&blocks), Unused, Write(&granted)];
                 encoder

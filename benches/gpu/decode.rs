@@ -29,35 +29,53 @@ struct Run {
     last_logits: Vec<f32>,
 }
 
+/// One thread's part of a run.
+struct Timed {
+    start: Instant,
+    end: Instant,
+    logits: Vec<f32>,
+}
+
 /// Each of `threads` new threads decodes `texts` texts, from an empty pool or free list.
 fn run(
     way: usize,
-    (device, queue): &(wgpu::Device, wgpu::Queue),
-    (threads, texts, steps): (usize, usize, usize),
+    gpu: &(wgpu::Device, wgpu::Queue),
+    threads: usize,
+    texts: usize,
+    steps: usize,
 ) -> Run {
+    let (device, queue) = gpu;
     let weights = Weights::random();
     let time = |work: &(dyn Fn() -> Vec<f32> + Sync)| {
         let barrier = Barrier::new(threads);
-        let timed = || (barrier.wait(), Instant::now(), work(), Instant::now());
+        let timed = || {
+            barrier.wait();
+            let start = Instant::now();
+            let logits = work();
+            Timed { start, end: Instant::now(), logits }
+        };
         let runs: Vec<_> = thread::scope(|scope| {
             let workers: Vec<_> = (0..threads).map(|_| scope.spawn(timed)).collect();
             workers.into_iter().map(|worker| worker.join().unwrap()).collect()
         });
-        let (start, end) = (runs.iter().map(|it| it.1).min(), runs.iter().map(|it| it.3).max());
-        let micros = (end.unwrap() - start.unwrap()).as_secs_f64() * 1e6;
-        (micros / (threads * texts * steps) as f64, runs[0].2.clone())
+        let start = runs.iter().map(|run| run.start).min().unwrap();
+        let end = runs.iter().map(|run| run.end).max().unwrap();
+        let micros = (end - start).as_secs_f64() * 1e6;
+        (micros / (threads * texts * steps) as f64, runs[0].logits.clone())
     };
-    let last =
-        |text: &mut dyn FnMut() -> Option<Vec<f32>>| (0..texts).fold(None, |_, _| text()).unwrap();
+
     if way == 0 {
         let pool = GpuPool::builder(device, queue).max_bytes(1 << 30).build().unwrap();
         let model = Model::new(device, &pool, &weights).unwrap();
         let (step_micros, last_logits) = time(&|| {
-            last(&mut || {
+            let mut logits = Vec::new();
+            for _ in 0..texts {
                 let mut sequence = Sequence::default();
-                (0..steps)
-                    .fold(None, |_, token| model.step(&mut sequence, token).unwrap().wait().ok())
-            })
+                for token in 0..steps {
+                    logits = model.step(&mut sequence, token).unwrap().wait().unwrap();
+                }
+            }
+            logits
         });
         let (buffers, groups) = (pool.buffers_created(), pool.bind_groups_created());
         return Run { step_micros, buffers, groups, last_logits };
@@ -65,10 +83,14 @@ fn run(
     let model = by_hand::Model::new(device, queue, &weights);
     let (step_micros, last_logits) = time(&|| {
         let mut worker = Worker::new(&model, way == 1);
-        last(&mut || {
+        let mut logits = Vec::new();
+        for _ in 0..texts {
             worker.restart();
-            (0..steps).fold(None, |_, token| Some(worker.step(token)))
-        })
+            for token in 0..steps {
+                logits = worker.step(token);
+            }
+        }
+        logits
     });
     let [buffers, groups] = CREATED.each_ref().map(|count| count.swap(0, Relaxed).into());
     Run { step_micros, buffers, groups, last_logits }
@@ -78,7 +100,7 @@ pub fn print() {
     match pollster::block_on(gpu::device(32)) {
         Ok(device) => {
             let [pool, by_hand, plain] =
-                [0, 1, 2].map(|way| run(way, &device, (1, 2, 40)).last_logits);
+                [0, 1, 2].map(|way| run(way, &device, 1, 2, 40).last_logits);
             assert!(pool == by_hand && pool == plain, "the three ways do different work");
         }
         Err(reason) => println!("SKIPPED the check that all three give the same logits: {reason}"),
@@ -86,7 +108,7 @@ pub fn print() {
     println!("| threads | way | µs a step | ÷ the free list | buffers | bind groups |");
     println!("| --- | --- | --- | --- | --- | --- |");
     for threads in [1, 4] {
-        let round = |_| [0, 1, 2].map(|way| run(way, &gpu::noop(256), (threads, TEXTS, STEPS)));
+        let round = |_| [0, 1, 2].map(|way| run(way, &gpu::noop(256), threads, TEXTS, STEPS));
         let rounds: Vec<[Run; 3]> = (0..ROUNDS).map(round).collect();
         for (way, name) in WAYS.iter().enumerate() {
             let of = |figure: &dyn Fn(&[Run; 3]) -> f64| median(rounds.iter().map(figure));

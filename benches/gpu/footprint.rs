@@ -38,6 +38,6 @@ pub fn print() {
         [recorded, plain]
     });
     let [recorded, plain] =
-        [0, 1].map(|way| ratios.iter().map(|it| it[way]).sum::<f64>() / ratios.len() as f64);
+        [0, 1].map(|way| ratios.iter().map(|ratio| ratio[way]).sum::<f64>() / ratios.len() as f64);
     println!("| arithmetic mean | | {recorded:.2} | | {plain:.2} | |");
 }

@@ -10,7 +10,9 @@ use crate::median;
 fn nanoseconds<T>(pairs: u32, allocate: impl Fn() -> T) -> f64 {
     median((0..15).map(|_| {
         let start = Instant::now();
-        (0..pairs).for_each(|_| drop(black_box(allocate())));
+        for _ in 0..pairs {
+            drop(black_box(allocate()));
+        }
         start.elapsed().as_secs_f64() * 1e9 / f64::from(pairs)
     }))
 }

@@ -65,7 +65,7 @@ fn and_under_a_limit_on_data() {
 
 #[test]
 #[allow(unsafe_code)]
-fn a_heap_gives_up_its_free_memory_when_there_is_none_for_its_records() {
+fn a_thread_cache_gives_up_its_free_memory_when_there_is_none_for_its_records() {
     isolated_on_linux(|| {
         let mut held = Vec::with_capacity(500);
         drop(try_take(12 * MIB).zip(try_take(100 * MIB)));

@@ -10,9 +10,10 @@ use crate::{Face, KIB, MIB, Resident};
 fn with_huge_pages(test: impl FnOnce()) {
     isolated_on_linux(|| {
         let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
-        match setting.is_ok_and(|setting| !setting.contains("[never]")) {
-            true => test(),
-            false => skip("the system has no huge pages"),
+        if setting.is_ok_and(|setting| !setting.contains("[never]")) {
+            test();
+        } else {
+            skip("the system has no huge pages");
         }
     });
 }
@@ -48,7 +49,9 @@ fn a_setting_forces_them_on_or_off() {
 
         let always = Face::of(Pool::builder().huge_pages(HugePages::Always));
         let mut sparse = always.zeroed(128 * MIB);
-        sparse.iter_mut().step_by(MIB).for_each(|byte| *byte = 1);
+        for byte in sparse.iter_mut().step_by(MIB) {
+            *byte = 1;
+        }
         assert!(huge_mib() >= before + 120);
     });
 }

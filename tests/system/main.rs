@@ -19,7 +19,7 @@ static ALLOC: PoolAlloc = PoolAlloc::new();
 
 type Bytes = Box<dyn DerefMut<Target = [u8]>>;
 
-/// One of the two ways to host memory.
+/// One of the two interfaces to host memory: a `Pool`, or the global `PoolAlloc`.
 #[derive(Debug)]
 enum Face {
     Pool(Pool),
@@ -88,5 +88,11 @@ impl Resident {
 
 /// Whether `condition` comes true. The wait is long enough for any machine.
 fn eventually(mut condition: impl FnMut() -> bool) -> bool {
-    (0..6000).any(|_| (thread::sleep(Duration::from_millis(5)), condition()).1)
+    for _ in 0..6000 {
+        thread::sleep(Duration::from_millis(5));
+        if condition() {
+            return true;
+        }
+    }
+    false
 }

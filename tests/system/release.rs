@@ -19,7 +19,10 @@ fn a_peak_goes_in_a_program_that_makes_a_few_small_calls() {
         let start = Resident::now();
         drop(Face::Global.all_written(512, MIB));
         assert!(ALLOC.stats().reserved_bytes >= 512 << 20);
-        assert!(eventually(|| (black_box(Box::new(1)), ALLOC.stats().reserved_bytes).1 == 0));
+        assert!(eventually(|| {
+            let _small = black_box(Box::new(1));
+            ALLOC.stats().reserved_bytes == 0
+        }));
         start.assert_grown_at_most(4);
     });
 }
@@ -108,7 +111,10 @@ fn after_a_fork_the_calls_take_over_from_the_thread() {
                 libc::waitpid(child, &mut status, 0);
             } else {
                 drop(Face::Global.all_written(16, MIB));
-                let went = eventually(|| (black_box(Box::new(1)), ALLOC.stats().idle_bytes).1 == 0);
+                let went = eventually(|| {
+                    let _small = black_box(Box::new(1));
+                    ALLOC.stats().idle_bytes == 0
+                });
                 libc::_exit((!went).into());
             }
         }

@@ -13,7 +13,9 @@ const STEP: usize = 64 * KIB;
 
 /// Appends steps that each hold their own number.
 fn push_steps(vector: &mut Vec<u8>, steps: usize) {
-    (0..steps).for_each(|_| vector.resize(vector.len() + STEP, (vector.len() / STEP) as u8));
+    for _ in 0..steps {
+        vector.resize(vector.len() + STEP, (vector.len() / STEP) as u8);
+    }
 }
 
 fn assert_steps(vector: &[u8]) {
@@ -24,11 +26,15 @@ fn assert_steps(vector: &[u8]) {
 fn assert_peak_near_the_data(count: usize, mib: usize) {
     let (peak, mut vectors) = (ResidentPeak::start(), vec![Vec::new(); count]);
     for _ in 0..mib * MIB / STEP {
-        vectors.iter_mut().for_each(|vector| push_steps(vector, 1));
+        for vector in vectors.iter_mut() {
+            push_steps(vector, 1);
+        }
     }
     let peak_mib = peak.bytes().unwrap() as usize / MIB;
     assert!(peak_mib <= count * mib + 32, "{peak_mib} MiB for {count} of {mib}");
-    vectors.iter().for_each(|vector| assert_steps(vector));
+    for vector in vectors.iter() {
+        assert_steps(vector);
+    }
 }
 
 #[test]
@@ -52,8 +58,14 @@ fn vectors_that_grow_and_shrink_at_random_keep_their_contents_and_leave_nothing(
                 match random.below(8) {
                     0 => _ = ALLOC.trim_to(random.log_uniform(1, 64 * MIB) as u64),
                     1 => *vector = Vec::new(),
-                    2 | 3 => (vector.truncate(steps * STEP), vector.shrink_to_fit()).1,
-                    _ => (vector.reserve_exact(steps * STEP), push_steps(vector, steps)).1,
+                    2 | 3 => {
+                        vector.truncate(steps * STEP);
+                        vector.shrink_to_fit();
+                    }
+                    _ => {
+                        vector.reserve_exact(steps * STEP);
+                        push_steps(vector, steps);
+                    }
                 }
                 assert_steps(black_box(vector));
             }

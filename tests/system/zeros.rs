@@ -33,14 +33,16 @@ fn many_buffers_with_a_header_each_stay_sparse() {
     isolated(|| {
         Face::each(|face, start| {
             let mut buffers: Vec<_> = (0..1000).map(|_| face.zeroed(MIB)).collect();
-            buffers.iter_mut().for_each(|buffer| buffer[..100].fill(1));
+            for buffer in buffers.iter_mut() {
+                buffer[..100].fill(1);
+            }
             start.assert_grown_at_most(12);
         });
     });
 }
 
 #[test]
-fn zeros_are_lazy_the_second_time_too() {
+fn zeros_are_committed_on_demand_the_second_time_too() {
     isolated(|| {
         Face::each(|face, start| {
             for (bytes, round) in [(1024 * MIB, 0..3), (20 * MIB, 0..3)] {
@@ -67,7 +69,9 @@ fn reading_zeros_earns_no_huge_pages_and_brings_in_nothing() {
                 let read = |_| {
                     let mut table = face.zeroed(8 * MIB);
                     assert!(table.iter().step_by(4 * KIB).all(|&byte| byte == 0));
-                    table.iter_mut().step_by(MIB).for_each(|byte| *byte = 1);
+                    for byte in table.iter_mut().step_by(MIB) {
+                        *byte = 1;
+                    }
                     black_box(table)
                 };
                 let _tables: Vec<_> = (0..64).map(read).collect();
@@ -109,7 +113,9 @@ fn zeros_are_zero_where_the_system_ignores_advice_or_hides_what_is_resident() {
                 let _keeps_the_segment = face.written(MIB);
                 for trims in [true, false] {
                     drop(face.written(MIB));
-                    trims.then(|| face.trim_to(0));
+                    if trims {
+                        face.trim_to(0);
+                    }
                     assert!(face.zeroed(MIB).iter().all(|&byte| byte == 0));
                 }
             });

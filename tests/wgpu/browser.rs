@@ -14,7 +14,7 @@ fn invalid(device: &wgpu::Device, pool: &GpuPool) -> (Encoder, Temp) {
 
 fn names_the_dispatch<T: std::fmt::Debug>(outcome: Result<T, GpuError>) {
     assert!(
-        matches!(&outcome, Err(GpuError::Rejected(it)) if it.contains("workgroup")),
+        matches!(&outcome, Err(GpuError::Rejected(message)) if message.contains("workgroup")),
         "{outcome:?}"
     );
 }

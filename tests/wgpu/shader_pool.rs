@@ -72,8 +72,8 @@ async fn churn(
         let distinct: HashSet<_> =
             owned.iter().filter(|&&block| (block as usize) < blocks).collect();
         let stats = ring.stats_async().await.unwrap();
-        let counted =
-            [stats.free, stats.unpublished, stats.refused, stats.misused].map(|it| it as usize);
+        let counted = [stats.free, stats.unpublished, stats.refused, stats.misused]
+            .map(|count| count as usize);
         if distinct.len() != owned.len() || bad_stamps.read_async().await.unwrap() != [0] {
             return Err(format!("round {round}: a block has two owners"));
         } else if owned.len() + claimable + unpublished != blocks {

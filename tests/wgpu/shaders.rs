@@ -13,9 +13,12 @@ async fn sums_are_right_and_neighbours_unchanged() {
             let kernel = add(&device, read_only, false);
             for len in [0, 1, 8, 9, 65] {
                 let [a, b] = [1.0_f32, 2.0].map(|value| pool.copied(&vec![value; len]).unwrap());
-                let outputs = [(); 3].map(|()| match read_only {
-                    true => pool.apart_from(&[&a, &b]).copied(&vec![9.0_f32; len]).unwrap(),
-                    false => pool.copied(&vec![9.0; len]).unwrap(),
+                let outputs = [(); 3].map(|()| {
+                    if read_only {
+                        pool.apart_from(&[&a, &b]).copied(&vec![9.0_f32; len]).unwrap()
+                    } else {
+                        pool.copied(&vec![9.0; len]).unwrap()
+                    }
                 });
                 let group = bind!(pool, kernel, tensor, &a, &b, &outputs[1]).unwrap();
                 let mut encoder = pool.encoder();
@@ -115,7 +118,11 @@ async fn one_binding_covers_a_block_pool_and_retains_the_pages_in_use() {
          }}"
     );
     let gather = gpu::pipeline(&device, &wgsl, "main");
-    let page = |value| blocks.claim().inspect(|page| page.write(&[value]).unwrap()).unwrap();
+    let page = |value| {
+        let page = blocks.claim().unwrap();
+        page.write(&[value]).unwrap();
+        page
+    };
     let (_other, mut pages) = (page(9.0), [1.0, 2.0, 3.0].map(page));
     pages.reverse();
     let table = pages.each_ref().map(|page| blocks.index_of(page).unwrap() as u32);

@@ -32,9 +32,9 @@ async fn what_an_encoder_has_finished_with_goes_to_no_upload_and_no_other_encode
         let (x, [mut first, mut second]) =
             (pool.zeroed(len).unwrap(), [pool.encoder(), pool.encoder()]);
         let (y, z) = (chain(&mut first, &increment, &x, 5), chain(&mut second, &increment, &x, 7));
-        let placed = [pool.apart_from(&[]), pool.dedicated()].map(|it| [it; 4]);
+        let placed = [pool.apart_from(&[]), pool.dedicated()].map(|placed| [placed; 4]);
         let uploads =
-            placed.as_flattened().iter().map(|it| it.copied(&vec![9.0_f32; len]).unwrap());
+            placed.as_flattened().iter().map(|placed| placed.copied(&vec![9.0_f32; len]).unwrap());
         let uploads: Vec<_> = uploads.collect();
         // Nor is an empty buffer destroyed under the commands that name it.
         pool.trim();
@@ -144,7 +144,7 @@ async fn a_retained_range_is_not_reused() {
     }
 }
 
-/// More tensors than one look covers, of all sizes, with random lifetimes, in a tight budget.
+/// More tensors than one poll covers, of all sizes, with random lifetimes, in a tight budget.
 #[async_test]
 async fn a_random_graph_gives_the_right_results() {
     let (device, _, pool) =

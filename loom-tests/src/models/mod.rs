@@ -32,7 +32,8 @@ use crate::base::sync::{
     membarrier::{self, System},
 };
 
-/// Runs `body` in every way that takes up to `upsets` upsets: preemptions, or loads of an old value.
+/// Runs `body` under every schedule with at most `upsets` upsets. An upset is a preemption, or a load
+/// that returns an outdated value.
 fn check(upsets: usize, body: impl Fn() + Send + Sync + 'static) {
     check_on(System::Membarrier, upsets, body);
 }
@@ -45,7 +46,7 @@ fn check_on(system: System, upsets: usize, body: impl Fn() + Send + Sync + 'stat
         let mut model = loom::model::Builder::new();
         model.preemption_bound = Some(upsets - stale_loads);
         model.max_branches = 20_000;
-        // loom passes in silence when one of these cuts it short.
+        // If one of these limits stopped the search early, loom would still report success.
         (model.max_duration, model.max_permutations) = (None, None);
         let body = Arc::clone(&body);
         model.check(move || {
@@ -60,7 +61,11 @@ fn check_on(system: System, upsets: usize, body: impl Fn() + Send + Sync + 'stat
 }
 
 fn spawn<R: 'static>(work: impl FnOnce() -> R + 'static) -> JoinHandle<R> {
-    loom::thread::spawn(|| (work(), locals::destroy()).0)
+    loom::thread::spawn(|| {
+        let result = work();
+        locals::destroy();
+        result
+    })
 }
 
 /// Runs `work` on `threads` threads, this one being number 0. The `Rc` is invisible to loom, and so
@@ -80,7 +85,7 @@ fn race<T: 'static, R: 'static>(
 }
 
 /// The non-atomic contents of a block or a page. loom fails an access that is not ordered after the
-/// last, and the flag fails a second owner that is.
+/// previous one. The flag catches two owners at once, even if their accesses are ordered.
 struct Payload(UnsafeCell<bool>);
 
 impl Payload {

@@ -35,7 +35,7 @@ macro_rules! atomic {
                 if STALE_LOADS.get() == 0 {
                     let unlike = $unlike(self.newest.get());
                     let _ = self.inner.compare_exchange(unlike, unlike, order, order);
-                    // loom can take one thread's two stores for unordered, and offer the older even so.
+                    // loom may treat two stores by one thread as unordered, and still return the older value.
                     return self.newest.get();
                 }
                 let value = self.inner.load(order);
@@ -55,7 +55,9 @@ macro_rules! atomic {
                 success: Ordering,
                 failure: Ordering,
             ) -> Result<$type, $type> {
-                self.inner.compare_exchange(old, new, success, failure).inspect(|_| self.newest.set(new))
+                let previous = self.inner.compare_exchange(old, new, success, failure)?;
+                self.newest.set(new);
+                Ok(previous)
             }
 
             pub(crate) fn fetch_update(

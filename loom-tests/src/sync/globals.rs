@@ -6,7 +6,8 @@ use std::{any::Any, cell::RefCell, mem::ManuallyDrop, ops::Deref};
 // loom runs all of a model's threads on one real thread.
 std::thread_local!(static VALUE: RefCell<Option<ManuallyDrop<Box<dyn Any>>>> = const { RefCell::new(None) });
 
-/// The shipped code has one. The first pool makes it, before there is a second thread.
+/// A lazily created global. One slot is enough, because the shipped code has only one global. The first
+/// pool creates it, before a model starts a second thread.
 pub(crate) struct Global<T>(pub(crate) fn() -> T);
 
 impl<T: 'static> Deref for Global<T> {
@@ -25,7 +26,7 @@ impl<T: 'static> Deref for Global<T> {
     }
 }
 
-/// Forgets what a failed execution left, whose atomics loom no longer knows.
+/// Leaks any value that a failed execution left behind, since loom no longer tracks its atomics.
 pub(crate) fn boot() {
     VALUE.take();
 }

@@ -1,7 +1,8 @@
 //! `membarrier` in loom's terms.
 //!
-//! The call orders itself against each `light` of each other thread, one way or the other, and two
-//! `light`s order nothing. A read-modify-write on a word for each thread does exactly that.
+//! A `heavy` barrier is ordered before or after each `light` barrier of every other thread. Two `light`
+//! barriers are not ordered with each other. To model that, each thread has an atomic word: `light` does a
+//! read-modify-write on its own thread's word, and `heavy` does one on every word.
 
 use std::{
     cell::{Cell, RefCell},
@@ -53,7 +54,9 @@ pub(crate) fn light() {
 pub(crate) fn heavy() -> bool {
     match SYSTEM.get() {
         System::Membarrier => {
-            WORDS.with_borrow(Vec::clone).iter().for_each(|word| _ = word.fetch_add(1, AcqRel));
+            for word in WORDS.with_borrow(Vec::clone).iter() {
+                word.fetch_add(1, AcqRel);
+            }
             true
         }
         System::Missing | System::Refusing => {

@@ -19,7 +19,7 @@ pub(crate) use self::atomics::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 pub(crate) use self::gauge::Gauge;
 pub(crate) use self::locals::model_local as thread_local;
 
-/// loom's cell, whose end counts as a write, so that freeing it must come after every use.
+/// loom's cell, except that dropping it counts as a write. So loom checks that the drop follows every use.
 pub(crate) struct UnsafeCell<T>(loom::cell::UnsafeCell<T>);
 
 impl<T> UnsafeCell<T> {
@@ -44,7 +44,7 @@ impl<T> Drop for UnsafeCell<T> {
     }
 }
 
-/// Stands still, so a heap is spared revocation for as long as a model runs.
+/// This clock never advances, so no thread cache is flushed for being idle while a model runs.
 pub(crate) struct Clock;
 
 impl Clock {
@@ -70,7 +70,11 @@ std::thread_local! {
 
 impl Timer {
     pub(crate) fn start(period: Duration, mut work: impl FnMut() + 'static) -> io::Result<Self> {
-        let thread = loom::thread::spawn(move || (work(), drop(work), locals::destroy()).0);
+        let thread = loom::thread::spawn(move || {
+            work();
+            drop(work);
+            locals::destroy();
+        });
         TIMERS.with_borrow_mut(|timers| timers.push(thread));
         Ok(Self(period))
     }
@@ -84,7 +88,9 @@ impl Timer {
     pub(crate) fn stop(&self) {}
 
     pub(crate) fn join_all() {
-        TIMERS.take().into_iter().for_each(|thread| thread.join().unwrap());
+        for thread in TIMERS.take() {
+            thread.join().unwrap();
+        }
     }
 }
 

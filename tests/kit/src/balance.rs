@@ -5,7 +5,8 @@ use tensorpool::Pool;
 /// Asserts that nothing is live, and that a trim leaves nothing reserved.
 #[track_caller]
 pub fn assert_empty(pool: &Pool) {
-    // `Stats` keeps the live bytes between zero and the reserved ones, which would hide an error.
+    // `Stats` clamps the live bytes between zero and the reserved bytes, which would hide a miscount in an
+    // empty pool. So the counters are checked with one byte live.
     let probe = pool.scratch_of::<u8>(1).unwrap();
     let stats = pool.stats();
     assert_eq!((stats.live_buffers, stats.live_bytes), (1, 1), "{stats}");

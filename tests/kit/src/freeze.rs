@@ -82,14 +82,18 @@ pub fn trials(round: impl Fn(&mut Random) + Sync) -> Outcome {
             name.send(unsafe { libc::pthread_self() } as usize).unwrap();
             let mut random = Random(1);
             while !done.load(SeqCst) {
-                (0..ROUNDS).for_each(|_| round(&mut random));
+                for _ in 0..ROUNDS {
+                    round(&mut random);
+                }
                 rounds.fetch_add(1, SeqCst);
             }
         });
         scope.spawn(move || {
             let mut random = Random(2);
             for () in started {
-                (0..ROUNDS).for_each(|_| round(&mut random));
+                for _ in 0..ROUNDS {
+                    round(&mut random);
+                }
                 finish.send(()).unwrap();
             }
         });
@@ -108,9 +112,11 @@ pub fn trials(round: impl Fn(&mut Random) + Sync) -> Outcome {
             wait_until(&|| FROZEN_AT.load(SeqCst) != 0);
             start.send(()).unwrap();
             let result = finished.recv_timeout(PATIENCE);
-            let (count, stuck) = match object_of(FROZEN_AT.swap(0, SeqCst)) == object_of(handler) {
-                true => (&mut outcome.trials, &mut outcome.stuck),
-                false => (&mut outcome.in_library, &mut outcome.stuck_in_library),
+            let froze_in_program = object_of(FROZEN_AT.swap(0, SeqCst)) == object_of(handler);
+            let (count, stuck) = if froze_in_program {
+                (&mut outcome.trials, &mut outcome.stuck)
+            } else {
+                (&mut outcome.in_library, &mut outcome.stuck_in_library)
             };
             *count += 1;
             match result {

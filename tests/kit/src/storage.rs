@@ -165,14 +165,15 @@ impl<const HOST: bool> Mock<HOST> {
 
     fn check_room(&self, bytes: u64) -> Result<(), StorageError> {
         let ledger = self.ledger();
-        match ledger.capacity_bytes.is_some_and(|capacity| ledger.held_bytes + bytes > capacity) {
-            true => Err(StorageError::new(StorageErrorKind::OutOfMemory, "the storage is full")),
-            false => Ok(()),
+        if ledger.capacity_bytes.is_some_and(|capacity| ledger.held_bytes + bytes > capacity) {
+            return Err(StorageError::new(StorageErrorKind::OutOfMemory, "the storage is full"));
         }
+        Ok(())
     }
 
     fn check_granularity(&self, range: &Range<u64>) {
-        let unit = self.shape.granularity.expect("an eager storage is never asked to commit");
+        let unit =
+            self.shape.granularity.expect("a fully committed storage is never asked to commit");
         assert!(
             range.start.is_multiple_of(unit) && range.end.is_multiple_of(unit),
             "{range:?} splits a unit"

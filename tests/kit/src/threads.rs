@@ -20,7 +20,11 @@ pub fn beside_sleepers(count: usize, each: impl Fn() + Sync, meanwhile: impl FnO
     };
     thread::scope(|scope| {
         for _ in 0..count {
-            scope.spawn(|| finish((catch_unwind(AssertUnwindSafe(&each)), barrier.wait()).0));
+            scope.spawn(|| {
+                let outcome = catch_unwind(AssertUnwindSafe(&each));
+                barrier.wait();
+                finish(outcome)
+            });
         }
         barrier.wait();
         finish(catch_unwind(AssertUnwindSafe(meanwhile)));
@@ -30,7 +34,10 @@ pub fn beside_sleepers(count: usize, each: impl Fn() + Sync, meanwhile: impl FnO
 /// Runs `body` on a thread of its own, and fails if that is still going after a minute.
 pub fn without_hanging(body: impl FnOnce() + Send + 'static) {
     let (alive, ended) = mpsc::channel::<()>();
-    let worker = thread::spawn(move || (body(), drop(alive)).0);
+    let worker = thread::spawn(move || {
+        body();
+        drop(alive);
+    });
     assert_ne!(ended.recv_timeout(Duration::from_secs(60)), Err(RecvTimeoutError::Timeout));
     worker.join().unwrap_or_else(|panic| resume_unwind(panic));
 }

@@ -1,4 +1,4 @@
-//! What wgpu would answer with a panic.
+//! Calls that would make wgpu panic must return errors instead.
 
 use std::{
     ops::Bound,
@@ -171,7 +171,8 @@ fn a_device_out_of_memory_is_an_error_and_the_pool_goes_on() {
         assert_eq!(pool.copied(&[1_u32]).unwrap().read().unwrap(), [1]);
         process::cap_address_space(700 << 20);
         let mut held = Vec::new();
-        let error = (0..100).find_map(|_| pool.scratch(25 * MIB).map(|it| held.push(it)).err());
+        let error =
+            (0..100).find_map(|_| pool.scratch(25 * MIB).map(|tensor| held.push(tensor)).err());
         let Some(GpuError::Alloc(AllocError::Storage(cause))) = error else { panic!("{error:?}") };
         assert_eq!(cause.kind(), StorageErrorKind::OutOfMemory);
         drop(held);
@@ -212,10 +213,16 @@ fn a_users_callback_fails_no_submit_and_hangs_no_read_back() {
     let buffer = mappable(&device, 4);
     for users_first in [true, false] {
         let map = || buffer.map_async(wgpu::MapMode::Read, .., |_| resume_unwind(Box::new(())));
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| (users_first.then(map), tensor.read_async()).1));
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            if users_first {
+                map();
+            }
+            tensor.read_async()
+        }));
         if let Ok(pending) = outcome {
-            (!users_first).then(map);
+            if !users_first {
+                map();
+            }
             let read = pollster::block_on(pending);
             assert!(read == Ok(vec![1]) || matches!(read, Err(GpuError::Rejected(_))), "{read:?}");
         }

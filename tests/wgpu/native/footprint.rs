@@ -100,10 +100,10 @@ fn a_tensor_that_fits_a_binding_does_not_double_past_it() {
     assert_eq!(halves.len(), MIB / 2 - 4);
 }
 
-/// The new buffer gets the number of the old, which the request was to avoid.
+/// The new buffer reuses the segment number of the old one, which the request had to avoid.
 #[test]
 fn an_intermediate_replaces_a_much_larger_empty_buffer() {
-    let pool = noop_pool(32).1;
+    let (_, pool) = noop_pool(32);
     let mut encoder = pool.encoder();
     drop(pool.scratch(16 * MIB).unwrap());
     let temp = encoder.temp(7 * MIB);

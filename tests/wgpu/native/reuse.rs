@@ -15,7 +15,9 @@ fn check_recorded_copy(take: impl Fn() -> GpuTensor + Sync, encoder: impl Fn() -
     thread::scope(|scope| {
         scope.spawn(|| {
             drop(a);
-            (0..8).for_each(|_| take().write(&[2.0; 4]).unwrap());
+            for _ in 0..8 {
+                take().write(&[2.0; 4]).unwrap();
+            }
             encoder().submit().unwrap();
         });
     });
@@ -26,7 +28,8 @@ fn check_recorded_copy(take: impl Fn() -> GpuTensor + Sync, encoder: impl Fn() -
 #[test]
 fn a_recorded_copy_reads_what_was_written() {
     for alignment in [32, 256] {
-        let (pool, blocks) = (noop_pool(alignment).1, noop_blocks(alignment, 3).1);
+        let (_, pool) = noop_pool(alignment);
+        let (_, blocks) = noop_blocks(alignment, 3);
         check_recorded_copy(|| pool.scratch(4).unwrap(), || pool.encoder());
         check_recorded_copy(|| blocks.claim().unwrap(), || blocks.encoder());
         assert_eq!((pool.stats().live_buffers, blocks.available()), (0, 3));
@@ -124,7 +127,8 @@ fn a_full_pool_collects_tensors_that_wait_in_a_users_callback() {
 
 #[test]
 fn tensors_and_encoders_outlive_their_pool() {
-    let (pool, blocks) = (noop_pool(32).1, noop_blocks(32, 1).1);
+    let (_, pool) = noop_pool(32);
+    let (_, blocks) = noop_blocks(32, 1);
     let (tensor, block) = (pool.copied(&[1.0; 4]).unwrap(), blocks.claim().unwrap());
     let mut encoder = pool.encoder();
     drop((pool, blocks));
@@ -148,9 +152,14 @@ fn a_first_dynamic_dispatch_does_not_wipe_a_racing_upload() {
         let group = bind!(blocks, kernel, dynamic, first, first, first).unwrap();
         kernel.dispatch(&mut encoder, &group, &[first, first, first], 1).unwrap();
         thread::scope(|scope| {
-            scope.spawn(|| (start.wait(), encoder.submit().unwrap()));
+            scope.spawn(|| {
+                start.wait();
+                encoder.submit().unwrap()
+            });
             start.wait();
-            held.iter().take(20).for_each(|block| block.write(&[1.0]).unwrap());
+            for block in held.iter().take(20) {
+                block.write(&[1.0]).unwrap();
+            }
         });
         assert!(held.iter().take(20).all(|block| block.read().unwrap() == [1.0]));
     }

@@ -44,7 +44,11 @@ fn results_stay_right_and_metadata_flat() {
             thread::scope(|scope| {
                 for (thread, first) in (0..THREADS).zip(&mut seeds) {
                     let pool = if thread % 2 == 0 { &pool } else { &tenant };
-                    scope.spawn(move || (first..first + 10).for_each(|seed| job(pool, seed)));
+                    scope.spawn(move || {
+                        for seed in first..first + 10 {
+                            job(pool, seed);
+                        }
+                    });
                 }
             });
         }

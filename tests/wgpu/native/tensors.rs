@@ -9,7 +9,8 @@ fn ramp(len: usize) -> Vec<u32> {
 #[test]
 fn small_tensors_pack_at_the_devices_alignment() {
     for alignment in [32, 64, 256] {
-        let (pool, blocks) = (noop_pool(alignment).1, noop_blocks(alignment, 8).1);
+        let (_, pool) = noop_pool(alignment);
+        let (_, blocks) = noop_blocks(alignment, 8);
         let tensors: Vec<_> = (1..=8).map(|len| pool.scratch(len).unwrap()).collect();
         let mut claimed: Vec<GpuTensor> = Vec::new();
         assert_eq!(blocks.claim_batch(9, &mut claimed), 8);
@@ -39,7 +40,7 @@ fn uniform_alignment_counts_only_for_uniform_pools() {
 
 #[test]
 fn recycled_memory_reads_as_zero_and_a_later_upload_survives() {
-    let pool = noop_pool(32).1;
+    let (_, pool) = noop_pool(32);
     // One length is cleared by an upload, the other by a command.
     for (len, grown) in [(1000, 1024), (MIB - 7, MIB)] {
         let offset = pool.copied(&vec![f32::NAN; grown]).unwrap().offset();
@@ -56,7 +57,7 @@ fn recycled_memory_reads_as_zero_and_a_later_upload_survives() {
 
 #[test]
 fn whole_tensors_of_any_length_go_up_and_come_back() {
-    let pool = noop_pool(32).1;
+    let (_, pool) = noop_pool(32);
     for len in 0..70 {
         let bytes: Vec<u8> = (1..=len).collect();
         let (from, to) = (pool.copied(&bytes).unwrap(), pool.zeroed_of::<u8>(len.into()).unwrap());
@@ -69,7 +70,7 @@ fn whole_tensors_of_any_length_go_up_and_come_back() {
 
 #[test]
 fn a_slice_keeps_its_allocation_and_cannot_grow_into_its_neighbours() {
-    let pool = noop_pool(32).1;
+    let (_, pool) = noop_pool(32);
     let mut middle = pool.copied(&ramp(100)).unwrap().slice(10..90).unwrap().slice(1..=3).unwrap();
     let _other = pool.zeroed(100).unwrap();
     assert_eq!((middle.read().unwrap(), middle.capacity()), (vec![11, 12, 13], 3));
@@ -80,7 +81,7 @@ fn a_slice_keeps_its_allocation_and_cannot_grow_into_its_neighbours() {
 
 #[test]
 fn copies_within_one_buffer_behave_like_memmove() {
-    let pool = noop_pool(32).1;
+    let (_, pool) = noop_pool(32);
     // The longer needs several passes through the bounce buffer.
     for len in [10, 2 * MIB + 5] {
         for (from, to) in [(0, 3), (3, 0), (3, 3), (0, len)] {
@@ -98,7 +99,7 @@ fn copies_within_one_buffer_behave_like_memmove() {
 
 #[test]
 fn read_backs_reuse_their_staging() {
-    let pool = noop_pool(32).1;
+    let (_, pool) = noop_pool(32);
     let tensors = [10, 100_000, 3000].map(|len| pool.copied(&ramp(len)).unwrap());
     let round = || {
         let pending = tensors.each_ref().map(GpuTensor::read_async);
@@ -114,7 +115,7 @@ fn read_backs_reuse_their_staging() {
 
 #[test]
 fn a_read_back_outlives_its_tensor_and_can_be_abandoned() {
-    let pool = noop_pool(32).1;
+    let (_, pool) = noop_pool(32);
     let tensor = pool.copied(&[7_u32; 4]).unwrap();
     drop(tensor.read_async());
     let pending = tensor.read_async();
@@ -147,7 +148,7 @@ fn empty_tensors_are_harmless_even_in_a_full_pool() {
 
 #[test]
 fn a_dedicated_tensor_has_its_buffer_to_itself() {
-    let pool = noop_pool(32).1;
+    let (_, pool) = noop_pool(32);
     let before = pool.scratch(10).unwrap();
     let alone = pool.dedicated().zeroed(10).unwrap();
     let after: Vec<_> = (0..1000).map(|_| pool.scratch(10).unwrap()).collect();
@@ -157,7 +158,7 @@ fn a_dedicated_tensor_has_its_buffer_to_itself() {
 
 #[test]
 fn preallocate_makes_hits_and_trim_destroys_empty_buffers() {
-    let pool = noop_pool(256).1;
+    let (_, pool) = noop_pool(256);
     let lens = [1024, 1024, 3 * MIB, 3 * MIB];
     pool.preallocate(&lens).unwrap();
     let created = pool.buffers_created();

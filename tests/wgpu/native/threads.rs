@@ -10,7 +10,10 @@ use super::*;
 type Submit<'a> = Box<dyn FnOnce() -> ReadBack<f32> + 'a>;
 
 fn submit<'a>(encoder: Encoder, result: GpuTensor) -> Submit<'a> {
-    Box::new(move || (encoder.submit().unwrap(), result.read_async()).1)
+    Box::new(move || {
+        encoder.submit().unwrap();
+        result.read_async()
+    })
 }
 
 /// Runs 2,000 jobs on 4 threads, and counts the wrong results. `record` drops its inputs, and each
@@ -109,7 +112,10 @@ fn four_threads_reuse_intermediates_with_no_wrong_result() {
     let by_owner = |encoder: wgpu::CommandEncoder, c: GpuTensor| -> Submit<'_> {
         Box::new({
             let queue = &queue;
-            move || (queue.submit([encoder.finish()]), c.read_async()).1
+            move || {
+                queue.submit([encoder.finish()]);
+                c.read_async()
+            }
         })
     };
     for way in ["read", "keep", "pass", "grow", "borrowed encoder", "borrowed pass"] {

@@ -72,10 +72,12 @@ impl<'a> Shader<'a> {
 
     /// Runs a function or an entry point.
     pub(super) fn call(&self, name: &str, arguments: &[u32]) -> Option<u32> {
-        let entry_points = self.module.entry_points.iter().map(|it| &it.function);
-        let mut functions = self.module.functions.iter().map(|it| it.1).chain(entry_points);
-        let function =
-            functions.find(|it| it.name.as_deref() == Some(name)).expect("it is declared");
+        let entry_points = self.module.entry_points.iter().map(|entry| &entry.function);
+        let mut functions =
+            self.module.functions.iter().map(|(_, function)| function).chain(entry_points);
+        let function = functions
+            .find(|function| function.name.as_deref() == Some(name))
+            .expect("it is declared");
         let arguments = arguments.iter().copied().map(Value::Number).collect();
         let frame = Frame { function, arguments, values: RefCell::default() };
         self.run(&frame, &function.body).flatten()
@@ -88,14 +90,16 @@ impl<'a> Shader<'a> {
         block.iter().find_map(|statement| {
             match *statement {
                 Statement::Emit(ref range) => {
-                    range.clone().for_each(|it| _ = remember(it, value(it)))
+                    for expression in range.clone() {
+                        remember(expression, value(expression));
+                    }
                 }
                 Statement::If { condition, ref accept, ref reject } => {
                     return self
                         .run(frame, if value(condition).number() != 0 { accept } else { reject });
                 }
                 Statement::Return { value: result } => {
-                    return Some(result.map(|it| value(it).number()));
+                    return Some(result.map(|expression| value(expression).number()));
                 }
                 Statement::Store { pointer, value: new } => {
                     self.store(value(pointer), value(new).number())

@@ -26,7 +26,9 @@ fn check_ring(blocks: u32, fault: (&str, &str), model: fn(&Rc<Shader<'static>>) 
     let module: &naga::Module = Box::leak(Box::new(naga::front::wgsl::parse_str(&wgsl).unwrap()));
     check(3, move || {
         let pool = Rc::new(Shader::new(module));
-        (0..blocks).for_each(|block| _ = pool.call("reset_block", &[block]));
+        for block in 0..blocks {
+            pool.call("reset_block", &[block]);
+        }
         let mut all = model(&pool);
         pool.call("publish_frees", &[]);
         all.extend((0..=blocks).map(|_| claim(&pool)));
@@ -47,7 +49,11 @@ fn three_claim_two(pool: &Rc<Shader<'static>>) -> Vec<u32> {
 fn claims_mix_with_frees(pool: &Rc<Shader<'static>>) -> Vec<u32> {
     race(pool, 2, |pool, _| {
         let blocks = [claim(pool), claim(pool)];
-        blocks.into_iter().filter(|&block| block != NONE).for_each(|block| free(pool, block));
+        for block in blocks {
+            if block != NONE {
+                free(pool, block);
+            }
+        }
     });
     assert_eq!(pool.get("tail").wrapping_sub(pool.get("limit")), 2, "each block went round once");
     Vec::new()
@@ -55,11 +61,13 @@ fn claims_mix_with_frees(pool: &Rc<Shader<'static>>) -> Vec<u32> {
 
 fn two_free_one(pool: &Rc<Shader<'static>>) -> Vec<u32> {
     let block = claim(pool);
-    let owned = race(
-        pool,
-        3,
-        move |pool, index| if index == 0 { claim(pool) } else { (free(pool, block), NONE).1 },
-    );
+    let owned = race(pool, 3, move |pool, index| {
+        if index == 0 {
+            return claim(pool);
+        }
+        free(pool, block);
+        NONE
+    });
     assert_eq!(pool.get("misused"), 1, "one free too many");
     owned
 }

@@ -15,8 +15,10 @@ const WGSL: &str = "
 @compute @workgroup_size(1) fn produce() { c[0] = a[0] + b[0]; }
 @compute @workgroup_size(1) fn consume() { _ = a[0]; }";
 
-/// Runs a trace `passes` times, and returns the buffers created in each. Each tensor is the output of a dispatch that reads the two newest live ones, and
-/// the input of another just before it is dropped.
+/// Runs a trace `passes` times, and returns the buffers created in each.
+///
+/// Each tensor is the output of a dispatch that reads the two newest live ones. Another dispatch reads it
+/// just before it is dropped.
 pub fn replay(
     device: &wgpu::Device,
     pool: &GpuPool,
@@ -38,7 +40,7 @@ fn replay_once(
 ) -> Result<(), GpuError> {
     let (mut encoder, mut made) = (pool.encoder(), 0);
     let none = encoder.temp_of(0);
-    // By age, with their slots.
+    // The live tensors with their slots, oldest first.
     let mut live: Vec<(u32, Temp<u8>)> = Vec::new();
     for &event in &trace.events {
         match event {
@@ -54,8 +56,9 @@ fn replay_once(
                 }
             }
             Event::Free { slot } => {
-                let index = live.iter().rposition(|it| it.0 == slot).expect("the trace is checked");
-                encoder.dispatch(consume, &[Bind::Read(&live.remove(index).1)], [1; 3])?;
+                let index = live.iter().rposition(|&(live_slot, _)| live_slot == slot);
+                let (_, tensor) = live.remove(index.expect("the trace is checked"));
+                encoder.dispatch(consume, &[Bind::Read(&tensor)], [1; 3])?;
             }
         }
     }

@@ -93,7 +93,9 @@ impl Model {
     }
 
     fn free_all(&mut self) {
-        (0..self.held.len()).for_each(|index| self.free(index as u8, index % 16 == 1));
+        for index in 0..self.held.len() {
+            self.free(index as u8, index % 16 == 1);
+        }
     }
 }
 
@@ -112,11 +114,16 @@ pub fn check_pool(input: &[u8]) {
                 model.allocate(&pool, size.bytes(22), kind, there)
             }
             Op::AllocateMany { size, count } => {
-                (0..count / 4)
-                    .for_each(|_| model.allocate(&pool, size.bytes(15), Kind::Zeroed, false));
+                for _ in 0..count / 4 {
+                    model.allocate(&pool, size.bytes(15), Kind::Zeroed, false);
+                }
             }
             Op::Free { choice, there } => model.free(choice, there),
-            Op::FreeMany(count) => (0..count).for_each(|choice| model.free(choice, false)),
+            Op::FreeMany(count) => {
+                for choice in 0..count {
+                    model.free(choice, false);
+                }
+            }
             Op::Resize { choice, size } => {
                 if let Some(mut held) = pick(&mut model.held, choice) {
                     let len = size.bytes(22) as usize;

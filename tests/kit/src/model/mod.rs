@@ -40,7 +40,10 @@ impl Size {
 
 /// Removes one of `held`, if there is any.
 fn pick<T>(held: &mut Vec<T>, choice: u8) -> Option<T> {
-    (!held.is_empty()).then(|| held.swap_remove(usize::from(choice) % held.len()))
+    if held.is_empty() {
+        return None;
+    }
+    Some(held.swap_remove(usize::from(choice) % held.len()))
 }
 
 /// Compares by `memcmp`, which stays quick under a sanitizer.
@@ -96,7 +99,7 @@ impl Accounts {
         assert!(stats.peak_reserved_bytes <= max_bytes, "{stats}");
     }
 
-    /// On a lazy storage, a refusal must mean that the pages in use leave no room.
+    /// If the storage commits on demand, a refusal must mean that the pages in use leave no room.
     fn check_refusal(&self, error: &AllocError, bytes: u64, snapshot: &Snapshot) {
         let &AllocError::BudgetExhausted { requested_bytes, live_bytes, max_bytes, .. } = error
         else {
@@ -115,7 +118,7 @@ impl Accounts {
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// A second thread that sleeps between jobs, so that the pool has another cache to revoke.
+/// A second thread that sleeps between jobs, so that the pool has another cache to flush.
 #[derive(Default)]
 struct Elsewhere(Option<(mpsc::Sender<Job>, thread::JoinHandle<()>)>);
 
@@ -131,7 +134,12 @@ impl Elsewhere {
         }
         let (jobs, _) = self.0.get_or_insert_with(|| {
             let (jobs, queue) = mpsc::channel::<Job>();
-            (jobs, thread::spawn(move || queue.into_iter().for_each(|job| job())))
+            let worker = thread::spawn(move || {
+                for job in queue {
+                    job();
+                }
+            });
+            (jobs, worker)
         });
         let (done, result) = mpsc::channel();
         jobs.send(Box::new(move || done.send(job()).unwrap())).unwrap();

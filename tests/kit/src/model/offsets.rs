@@ -105,14 +105,18 @@ impl Model {
     }
 
     fn free_all(&mut self) {
-        (0..self.held.len()).for_each(|index| self.free(index as u8, index % 16 == 1));
+        for index in 0..self.held.len() {
+            self.free(index as u8, index % 16 == 1);
+        }
     }
 
     fn apply(&mut self, pool: &OffsetPool<Mock>, op: Op) {
         match op {
             Op::Allocate { size, there } => self.allocate(pool, size.bytes(34), there),
             Op::AllocateMany { size, count } => {
-                (0..count / 4).for_each(|_| self.allocate(pool, size.bytes(19), false))
+                for _ in 0..count / 4 {
+                    self.allocate(pool, size.bytes(19), false);
+                }
             }
             Op::Apart { size, from } => {
                 let (bytes, count) = (size.bytes(24), self.held.len());
@@ -135,7 +139,11 @@ impl Model {
                 }
             }
             Op::Free { choice, there } => self.free(choice, there),
-            Op::FreeMany(count) => (0..count).for_each(|choice| self.free(choice, false)),
+            Op::FreeMany(count) => {
+                for choice in 0..count {
+                    self.free(choice, false);
+                }
+            }
             Op::Preallocate(size) => {
                 self.accounts.failures += u64::from(pool.preallocate(&[size.bytes(26); 3]).is_err())
             }
@@ -173,8 +181,14 @@ pub fn check_offsets(input: &[u8]) {
         let page = shape.alignment.max(32).max(shape.granularity.unwrap_or(0));
         return assert!(max_bytes.min(shape.max_segment_bytes) < page.max(4096));
     };
-    let (held, occupied, accounts, elsewhere) = Default::default();
-    let mut model = Model { storage: storage.clone(), shape, held, occupied, accounts, elsewhere };
+    let mut model = Model {
+        storage: storage.clone(),
+        shape,
+        held: Vec::new(),
+        occupied: Default::default(),
+        accounts: Default::default(),
+        elsewhere: Default::default(),
+    };
     for op in ops {
         model.apply(&pool, op);
         model.accounts.check(pool.stats(), max_bytes);
