@@ -56,20 +56,54 @@ fn no_earlier_contents_show_through_zeroed_or_growth() {
 }
 
 #[test]
-fn the_length_changes_within_the_capacity() {
+fn the_length_changes_as_a_vectors_does() {
     let mut buffer = Pool::new().copied(&[1_u32, 2, 3]).unwrap();
     assert_eq!(buffer.capacity(), 16);
     buffer.truncate(2);
     buffer.extend_from_slice(&[7]).unwrap();
     buffer.resize(5, 9).unwrap();
-    for error in
-        [buffer.resize(17, 0), buffer.resize(usize::MAX, 0), buffer.extend_from_slice(&[0; 12])]
-    {
-        assert!(matches!(error, Err(AllocError::TooLarge { limit_bytes: 64, .. })));
-    }
+    assert_eq!(buffer.resize(usize::MAX, 0), Err(AllocError::Overflow));
     assert_eq!(buffer, [1, 2, 7, 9, 9]);
+    buffer.resize(100_000, 4).unwrap();
+    buffer.extend_from_slice(&[5; 100_000]).unwrap();
+    assert!(buffer.starts_with(&[1, 2, 7, 9, 9, 4]) && buffer.len() == 200_000);
+    assert_eq!(buffer[99_999..100_001], [4, 5]);
     buffer.clear();
-    assert!(buffer.is_empty() && buffer.capacity() == 16);
+    assert!(buffer.is_empty() && buffer.capacity() >= 200_000);
+}
+
+#[test]
+fn growth_that_is_refused_changes_nothing() {
+    let pool = Pool::builder().max_bytes(1 << 20).build().unwrap();
+    let mut buffer = pool.copied(&[1_u8, 2]).unwrap();
+    assert!(buffer.resize(2 << 20, 0).is_err() && buffer.extend_from_slice(&[0; 1 << 20]).is_err());
+    assert_eq!(buffer, [1, 2]);
+}
+
+#[test]
+fn any_alignment_is_served_with_zeros_too() {
+    #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+    #[repr(C, align(128))]
+    struct Wide([u8; 128]);
+
+    let pool = Pool::new();
+    for alignment in [64, 128, 4096, 1 << 16] {
+        for _ in 0..3 {
+            let mut bytes = pool.zeroed_aligned::<u8>(100_000, alignment).unwrap();
+            assert!(bytes.as_ptr().addr().is_multiple_of(alignment));
+            assert!(bytes.iter().all(|&byte| byte == 0));
+            bytes.fill(1);
+        }
+    }
+    let mut wide = pool.zeroed_of::<Wide>(3).unwrap();
+    wide.resize(5000, Wide([0; 128])).unwrap();
+    assert!(wide.as_ptr().is_aligned() && wide.iter().all(|it| *it == Wide([0; 128])));
+    let others = [
+        pool.copied(&wide[..2]).unwrap(),
+        pool.scratch_of(1).unwrap(),
+        pool.with_capacity(1).unwrap(),
+    ];
+    assert!(others.iter().all(|buffer| buffer.as_ptr().is_aligned()));
 }
 
 #[test]
@@ -94,7 +128,7 @@ fn empty_requests_succeed_in_a_full_pool_and_count_for_nothing() {
     let before = pool.stats();
     let mut empty = pool.zeroed(0).unwrap();
     empty.fill(1.0);
-    assert!(empty.as_ptr().addr().is_multiple_of(64) && empty.resize(1, 0.0).is_err());
+    assert!(empty.as_ptr().addr().is_multiple_of(64));
     assert_eq!(pool.scratch_of::<()>(usize::MAX).unwrap().len(), usize::MAX);
     assert!(pool.copied::<u8>(&[]).unwrap().into_vec().is_empty());
     drop(empty);
@@ -103,16 +137,13 @@ fn empty_requests_succeed_in_a_full_pool_and_count_for_nothing() {
 
 #[test]
 fn each_kind_of_bad_request_has_its_error() {
-    #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-    #[repr(C, align(128))]
-    struct Wide([u8; 128]);
-
     let pool = Pool::new();
     assert_eq!(pool.zeroed(usize::MAX / 4 + 1).unwrap_err(), AllocError::Overflow);
     assert_eq!(pool.scratch_of::<u8>(isize::MAX as usize + 1).unwrap_err(), AllocError::Overflow);
     assert_eq!(pool.preallocate(&[1, usize::MAX]).unwrap_err(), AllocError::Overflow);
     assert!(matches!(pool.scratch_of::<u8>(isize::MAX as usize), Err(AllocError::TooLarge { .. })));
-    assert!(matches!(pool.zeroed_of::<Wide>(1), Err(AllocError::Alignment { required: 128, .. })));
+    let too_coarse = pool.zeroed_aligned::<u8>(1, 1 << 31);
+    assert!(matches!(too_coarse, Err(AllocError::Alignment { supported: 0x4000_0000, .. })));
     assert!(matches!(Pool::builder().max_bytes(0).build(), Err(AllocError::InvalidConfig(_))));
     assert_eq!((pool.stats().reserved_bytes, pool.zeroed(1).unwrap()[0]), (0, 0.0));
 }

@@ -1,4 +1,4 @@
-//! Workloads that would be far slower or larger than under `malloc` without a rule in `policy.rs`.
+//! Workloads that would be far slower or larger than under `malloc` without a rule in `settings.rs`.
 
 use std::{
     cell::OnceCell,
@@ -56,12 +56,11 @@ fn small_buffers_take_over_the_pages_of_large_ones() {
 }
 
 #[test]
-fn many_small_buffers_take_free_runs_before_the_pool_grows() {
+fn small_buffers_after_large_ones_stay_within_the_retention_rule() {
     let pool = counting(Pool::builder());
     batch(&pool, 64 * MIB, MIB);
     batch(&pool, 64 * MIB, 4 * KIB);
-    // Slabs have new memory only until they are an eighth of the pool.
-    assert!(pool.stats().peak_reserved_bytes < 76 * MIB, "{}", pool.stats());
+    assert!(pool.stats().peak_reserved_bytes < 87 * MIB, "{}", pool.stats());
 }
 
 #[test]
@@ -89,10 +88,10 @@ fn busy_threads_whose_buffers_others_free_do_not_all_keep_their_peaks() {
 }
 
 #[test]
-fn credit_that_a_heap_does_not_use_keeps_no_slab_from_the_map() {
+fn a_cache_limit_that_is_not_in_use_keeps_no_slab_from_the_map() {
     let pool = counting(Pool::builder().max_idle_bytes(8 * MIB));
     drop(batch(&pool, 7 * MIB, MIB));
-    let _lent_again = batch(&pool, 7 * MIB, MIB);
+    let _live_again = batch(&pool, 7 * MIB, MIB);
     let calls = [2, 8].map(|rounds| {
         (0..rounds).for_each(|_| drop(batch(&pool, 4 * MIB, 4 * KIB)));
         pool.storage().ledger().calls

@@ -52,6 +52,10 @@ fn exercise(pool: &Pool) {
     while let Some(buffer) = held.pop() {
         let _ = catch_unwind(|| drop(buffer));
     }
+    // Closing an account frees its cached blocks, for which an idle cap may have no room.
+    for face in faces {
+        let _ = catch_unwind(|| drop(face));
+    }
 }
 
 #[test]

@@ -21,7 +21,7 @@ proptest! {
     }
 
     #[test]
-    fn children_quotas_and_growing_buffers(input in vec(any::<u8>(), 0..1500)) {
+    fn trees_of_children_and_quotas(input in vec(any::<u8>(), 0..1500)) {
         model::check_serving(&input);
     }
 

@@ -1,19 +1,35 @@
-//! The accounts of children and quotas: a tree of caps, with the pool's budget at its root.
+//! One tree of limits: the pool's budget at the root, and its children and quotas below.
 //!
-//! A buffer counts against its account and each ancestor, up to the nearest quota or else to the last
-//! child. A quota counts in full against the same *limits* of its parent, and then the root. What a
-//! buffer outside any quota takes from the root is not its size but pages, which the engine charges.
+//! Whatever is charged, is charged in one way: [`Account::try_charge`] adds it to each limit from the
+//! account upwards, as far as the nearest quota or else the root. A quota has paid its parent in advance.
 //!
-//! `used = what live buffers and quotas count for + the room in tabs`, and it never exceeds the cap.
+//! | what | is charged | for |
+//! | --- | --- | --- |
+//! | a run | its account | its pages, while it is live |
+//! | a slab | its account | its pages, while it is open |
+//! | a quota | its parent | its whole size |
+//! | a free run in a thread's cache | nobody | |
+//!
+//! So the pages that cannot be released never add up to more than the budget, and a request that fits its
+//! quota can always be served once the free runs have been flushed and released.
+//!
+//! Two things stay charged although no buffer needs them, so that hits stay cheap: a thread's [`Reservation`]
+//! and an account's cached blocks. Both are *loans*. A request that meets a limit recalls the loans under it.
 
-mod ledger;
+mod blocks;
+mod charge;
+mod counts;
+mod limit;
+mod moves;
+mod queue;
 mod record;
-mod tab;
-mod watch;
+mod reservation;
+mod tree;
 
 pub(crate) use self::{
-    ledger::{Accounts, Debit},
-    record::{Account, AccountId, Counts, Terms},
-    tab::Tabs,
-    watch::wake,
+    charge::{Charge, Moving},
+    queue::{Queue, Ticket},
+    record::{Account, Kind},
+    reservation::Reservation,
+    tree::Accounts,
 };

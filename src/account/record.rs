@@ -1,111 +1,189 @@
-//! The record of one account. It outlives the account, and is used again for a later one.
+//! One account: the pool itself, a child or a quota.
+//!
+//! An account lives while it has *references*: one for all its handles together, and one for each live run,
+//! open slab, empty buffer and account directly below it. Whoever uses an account has one of those, or has one
+//! to an account below it. Its record outlives it, and is used again for a later account.
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::{
+    iter,
+    ptr::{self, NonNull},
+    sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release},
+};
 
-use super::watch::Watch;
-use crate::base::sync::{AtomicU64, Gauge, UnsafeCell};
+use super::{
+    blocks::Blocks,
+    counts::Counts,
+    limit::{ByteLimit, UNLIMITED},
+    moves::Moves,
+};
+use crate::{
+    base::{
+        containers::OnceBox,
+        error::AllocError,
+        sync::{AtomicU64, Gauge, UnsafeCell},
+    },
+    front_end::SizeClasses,
+    pages::{Address, Tenant},
+};
 
-/// An account's number in its pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct AccountId(pub(crate) u32);
-
-impl AccountId {
-    /// The pool itself.
-    pub(crate) const ROOT: Self = Self(0);
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Root,
+    /// A cap on a tenant of its own.
+    Child {
+        name: String,
+        tenant: Tenant,
+    },
+    /// Bytes that its parent has been charged for already. It belongs to its parent's tenant.
+    Quota,
 }
 
-/// What an account is opened with.
-pub(crate) struct Terms {
-    pub(crate) parent: AccountId,
-    pub(crate) max_bytes: u64,
-    /// A quota has none.
-    pub(crate) name: Option<String>,
+/// What stays the same from an account's start to its end.
+struct Terms {
+    kind: Kind,
+    tenant: Tenant,
+    parent: Option<NonNull<Account>>,
+    /// The parent, unless that is the root.
+    counted_parent: Option<NonNull<Account>>,
+    /// The lowest account whose limit a charge to this one counts against. It may be this one.
+    first_limit: Option<NonNull<Account>>,
+    /// The lowest such account above this one.
+    next_limit: Option<NonNull<Account>>,
+    is_in_a_quota: bool,
+    blocks: OnceBox<Blocks>,
 }
 
-/// Totals over an account and all below it. They lag by what is on tabs.
-#[derive(Default)]
-pub(crate) struct Counts {
-    pub(crate) hits: Gauge,
-    pub(crate) misses: Gauge,
-    pub(crate) returns: Gauge,
-    pub(crate) failures: Gauge,
-    /// Apart from the counts above, which a reader could catch between two large steps.
-    pub(crate) live_buffers: Gauge,
-    pub(crate) live_bytes: Gauge,
-    /// What the live buffers count for, and the room in tabs.
-    pub(crate) cost_bytes: Gauge,
-    pub(crate) peak_cost_bytes: Gauge,
-    /// For the quotas that count against this account.
-    pub(crate) set_aside_bytes: Gauge,
-    pub(crate) waiting_quotas: Gauge,
-    pub(super) tabs: Gauge,
+impl Terms {
+    fn none() -> Self {
+        Self {
+            kind: Kind::Root,
+            tenant: Tenant::ROOT,
+            parent: None,
+            counted_parent: None,
+            first_limit: None,
+            next_limit: None,
+            is_in_a_quota: false,
+            blocks: OnceBox::new(),
+        }
+    }
 }
-
-/// One hold, above any number of tabs.
-const HOLD: u64 = 1 << 32;
-/// What a tab adds to the references: more than the buffers that it may have lent and not reported.
-pub(super) const TAB_REFERENCES: u64 = 1 << 40;
 
 pub(crate) struct Account {
-    pub(crate) id: AccountId,
-    parent: Gauge,
-    max_bytes: Gauge,
-    is_quota: Gauge,
-    name: UnsafeCell<String>,
-    used: AtomicU64,
-    handles: AtomicU64,
-    /// One for all handles, one for each buffer and each account below, and those of tabs.
+    /// Zero for the root.
+    id: u32,
+    pool: Address,
+    /// Written only while the account has no reference.
+    terms: UnsafeCell<Terms>,
     references: AtomicU64,
-    /// The tabs whose room counts against this account, and the holds that keep new ones from opening.
-    tabs: AtomicU64,
-    pub(crate) counts: Counts,
-    pub(crate) watch: Watch,
+    handles: AtomicU64,
+    /// How many accounts are directly below this one.
+    children: Gauge,
+    limit: ByteLimit,
+    moves: Moves,
+    counts: Counts,
 }
 
-// SAFETY: the name is written only while the record has no reference, and read only with one.
+// SAFETY: the terms are written only while no other thread can read them, and they point only to accounts.
 unsafe impl Sync for Account {}
+// SAFETY: as above.
+unsafe impl Send for Account {}
+
+// No panic can leave the terms half written.
+impl std::panic::RefUnwindSafe for Account {}
 
 /// The account's life.
 impl Account {
-    pub(super) fn new(id: AccountId, max_bytes: u64) -> Self {
-        let [used, handles, references, tabs] = [0; 4].map(AtomicU64::new);
-        let (parent, cap, is_quota, counts) = Default::default();
-        let (name, watch) = (UnsafeCell::new(String::new()), Watch::new());
-        let account = Self {
+    /// A vacant record.
+    pub(super) fn new(id: u32, pool: Address) -> Self {
+        Self {
             id,
-            parent,
-            max_bytes: cap,
-            is_quota,
-            name,
-            used,
-            handles,
-            references,
-            tabs,
-            counts,
-            watch,
-        };
-        account.max_bytes.set(max_bytes);
-        account
+            pool,
+            terms: UnsafeCell::new(Terms::none()),
+            references: AtomicU64::new(0),
+            handles: AtomicU64::new(0),
+            children: Gauge::default(),
+            limit: ByteLimit::new(),
+            moves: Moves::new(),
+            counts: Counts::default(),
+        }
     }
 
     /// Starts an account with one handle.
     ///
     /// # Safety
     ///
-    /// The caller made this record or took it as vacant.
-    pub(super) unsafe fn open(&self, terms: Terms) {
-        self.parent.set(terms.parent.0.into());
-        self.max_bytes.set(terms.max_bytes);
-        self.is_quota.set(terms.name.is_none().into());
+    /// The record is vacant and the caller's, and never moves again.
+    pub(super) unsafe fn open(&self, parent: Option<&Self>, kind: Kind, max_bytes: u64) {
+        let mut terms = Terms::none();
+        if let Some(parent) = parent {
+            parent.retain();
+            parent.children.add(1);
+            terms.parent = Some(parent.into());
+            terms.counted_parent = terms.parent.filter(|_| !parent.is_root());
+            terms.tenant = parent.tenant();
+            terms.is_in_a_quota = kind == Kind::Quota || parent.is_in_a_quota();
+            if let Kind::Child { tenant, .. } = kind {
+                terms.tenant = tenant;
+                terms.next_limit = parent.terms().first_limit;
+            }
+        }
+        terms.first_limit =
+            if max_bytes < UNLIMITED { Some(self.into()) } else { terms.next_limit };
+        terms.kind = kind;
         // SAFETY: nobody has a reference.
-        self.name.with_mut(|name| unsafe { *name = terms.name.unwrap_or_default() });
-        let Counts { hits, misses, returns, failures, peak_cost_bytes, .. } = &self.counts;
-        [hits, misses, returns, failures, peak_cost_bytes].iter().for_each(|count| count.set(0));
+        self.terms.with_mut(|old| unsafe { *old = terms });
+        self.limit.set_max_bytes(max_bytes);
         self.handles.store(1, Relaxed);
         // Release: pairs with `try_retain`, for the terms.
         self.references.store(1, Release);
+    }
+
+    /// Makes the record vacant, and frees its slabs' records. The reference to the parent is now the caller's.
+    ///
+    /// # Safety
+    ///
+    /// The caller has released the last reference, and uses nothing that it borrowed from the account again.
+    pub(super) unsafe fn end(&self) {
+        if let Some(parent) = self.parent() {
+            parent.children.subtract(1);
+        }
+        self.counts.reset();
+        // SAFETY: nobody has a reference.
+        self.terms.with_mut(|terms| unsafe { *terms = Terms::none() });
+    }
+
+    /// Adds a reference, and says whether it is the first. Only the root can be without one and still in use.
+    #[inline(always)]
+    pub(crate) fn retain(&self) -> bool {
+        self.references.fetch_add(1, Relaxed) == 0
+    }
+
+    /// Adds a reference, unless the account has ended.
+    pub(super) fn try_retain(&self) -> bool {
+        let one_more = |count| (count > 0).then_some(count + 1);
+        // Acquire: pairs with `open`.
+        self.references.fetch_update(Acquire, Relaxed, one_more).is_ok()
+    }
+
+    /// Ends a reference, and says whether it was the last. It takes a pointer because otherwise another
+    /// thread may free the account before this call returns.
+    ///
+    /// # Safety
+    ///
+    /// The caller has a reference, which ends here.
+    #[inline(always)]
+    pub(crate) unsafe fn release(this: NonNull<Self>) -> bool {
+        // SAFETY: the reference keeps the account alive up to the change.
+        let references = unsafe { &this.as_ref().references };
+        // Pairs with the other releases, so that every use of the account comes before its end.
+        references.fetch_sub(1, AcqRel) == 1
+    }
+
+    /// For a caller that has one reference.
+    pub(crate) fn has_other_references(&self) -> bool {
+        self.references.load(Relaxed) > 1
     }
 
     pub(crate) fn add_handle(&self) {
@@ -114,97 +192,225 @@ impl Account {
 
     /// Says whether it was the last.
     pub(crate) fn drop_handle(&self) -> bool {
-        // Every tab that a handle opened comes before the closing.
+        // Pairs with the other handles' drops, so that the last sees every loan that they started.
         self.handles.fetch_sub(1, AcqRel) == 1
     }
+}
 
-    /// Adds references, for a caller that has one. A tab's count wraps, and its own references cover that.
-    pub(crate) fn retain(&self, count: u64) {
-        self.references.fetch_add(count, Relaxed);
+/// Its place in the tree.
+impl Account {
+    #[inline(always)]
+    fn terms(&self) -> &Terms {
+        // SAFETY: the caller has a reference, so nobody writes the terms.
+        self.terms.with(|terms| unsafe { &*terms })
     }
 
-    /// Adds a reference, unless the account has ended.
-    pub(super) fn try_retain(&self) -> bool {
-        let one_more = |count| (count > 0).then_some(count + 1);
-        self.references.fetch_update(Acquire, Relaxed, one_more).is_ok()
+    #[inline(always)]
+    fn follow(&self, link: Option<NonNull<Self>>) -> Option<&Self> {
+        // SAFETY: links lead to this account or to one above it, which it keeps alive.
+        link.map(|account| unsafe { account.as_ref() })
     }
 
-    /// Says whether they were the last.
-    pub(super) fn release(&self, count: u64) -> bool {
-        // Every use of the account comes before its end.
-        self.references.fetch_sub(count, AcqRel) == count
-    }
-
-    pub(crate) fn parent(&self) -> AccountId {
-        AccountId(self.parent.get() as u32)
-    }
-
-    pub(crate) fn max_bytes(&self) -> u64 {
-        self.max_bytes.get()
-    }
-
-    pub(crate) fn is_quota(&self) -> bool {
-        self.is_quota.get() != 0
+    /// The account as the front end knows it.
+    #[inline(always)]
+    pub(crate) fn address(&self) -> Address {
+        Address(ptr::from_ref(self).cast_mut().cast())
     }
 
     /// # Safety
     ///
-    /// The caller has a reference to this account or to one below it.
-    pub(crate) unsafe fn name(&self) -> String {
+    /// `address` is the [`address`](Self::address) of an account that lives for `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn at<'a>(address: Address) -> &'a Self {
         // SAFETY: the caller's promise.
-        self.name.with(|name| unsafe { (*name).clone() })
+        unsafe { &*address.0.cast() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(&self) -> u32 {
+        self.id
+    }
+
+    #[inline(always)]
+    pub(crate) fn pool(&self) -> Address {
+        self.pool
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_root(&self) -> bool {
+        self.id == 0
+    }
+
+    pub(crate) fn kind(&self) -> &Kind {
+        &self.terms().kind
+    }
+
+    #[inline(always)]
+    pub(crate) fn tenant(&self) -> Tenant {
+        self.terms().tenant
+    }
+
+    /// Whether it is a quota or is below one, so that what fits must never be refused.
+    #[inline(always)]
+    pub(crate) fn is_in_a_quota(&self) -> bool {
+        self.terms().is_in_a_quota
+    }
+
+    /// Whether a charge to it counts against any limit.
+    #[inline(always)]
+    pub(crate) fn is_limited(&self) -> bool {
+        self.terms().first_limit.is_some()
+    }
+
+    pub(crate) fn has_children(&self) -> bool {
+        self.children.get() > 0
+    }
+
+    pub(crate) fn parent(&self) -> Option<&Self> {
+        self.follow(self.terms().parent)
+    }
+
+    /// This account and those above it, up to the root.
+    pub(crate) fn ancestry(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |account| account.parent())
+    }
+
+    /// Whether this account is `top` or is below it.
+    pub(crate) fn is_within(&self, top: &Self) -> bool {
+        self.ancestry().any(|account| account.id == top.id)
+    }
+
+    /// This account and those above it, up to the nearest quota or else the root.
+    fn payers(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |account| {
+            account.parent().filter(|_| *account.kind() != Kind::Quota)
+        })
+    }
+
+    /// The [`payers`](Self::payers) that have a limit.
+    #[inline(always)]
+    pub(crate) fn limits(&self) -> Limits<'_> {
+        Limits(self.follow(self.terms().first_limit))
+    }
+
+    #[inline(always)]
+    pub(crate) fn limit(&self) -> &ByteLimit {
+        &self.limit
+    }
+
+    pub(crate) fn moves(&self) -> &Moves {
+        &self.moves
+    }
+
+    /// The account's small buffers, if it has ever had any.
+    #[inline(always)]
+    pub(crate) fn blocks(&self) -> Option<&Blocks> {
+        self.terms().blocks.get()
+    }
+
+    /// The largest request that gets a block. In a child or a quota each slab is one page, so that no
+    /// buffer pins more than the pages that it would have had to itself.
+    #[inline(always)]
+    pub(crate) fn max_block_bytes(&self, classes: &SizeClasses) -> u64 {
+        if self.is_root() { classes.max_block_bytes() } else { classes.max_packed_bytes() }
+    }
+
+    /// For an account that has any size class.
+    pub(crate) fn get_or_make_blocks(&self, classes: &SizeClasses) -> Result<&Blocks, AllocError> {
+        self.terms().blocks.get_or_fill(|| {
+            let class_count = classes.class_of(self.max_block_bytes(classes)) + 1;
+            Blocks::new(self.address(), classes, class_count)
+        })
     }
 }
 
-/// The cap.
-impl Account {
-    pub(crate) fn used_bytes(&self) -> u64 {
-        self.used.load(Relaxed)
-    }
+/// An iterator over the accounts whose limits a charge counts against, the lowest first.
+pub(crate) struct Limits<'a>(Option<&'a Account>);
 
-    pub(crate) fn charge(&self, bytes: u64) -> bool {
-        let add = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= self.max_bytes());
-        self.used.fetch_update(Relaxed, Relaxed, add).is_ok()
-    }
+impl<'a> Iterator for Limits<'a> {
+    type Item = &'a Account;
 
-    /// Charges past the cap, if need be.
-    pub(crate) fn overdraw(&self, bytes: u64) {
-        self.used.fetch_add(bytes, Relaxed);
-    }
-
-    pub(crate) fn refund(&self, bytes: u64) {
-        self.used.fetch_sub(bytes, Relaxed);
+    #[inline(always)]
+    fn next(&mut self) -> Option<&'a Account> {
+        let account = self.0?;
+        self.0 = account.follow(account.terms().next_limit);
+        Some(account)
     }
 }
 
-/// Tabs and holds share a word, so a tab either sees a hold or is counted by it.
+/// Statistics.
 impl Account {
-    /// Keeps new tabs from opening, and says whether any is open.
-    pub(crate) fn hold(&self) -> bool {
-        // Acquire: pairs with `add_tab`, for the shard, and with `remove_tab`, for the refund.
-        !self.tabs.fetch_add(HOLD, Acquire).is_multiple_of(HOLD)
+    pub(crate) fn metadata_bytes(&self) -> u64 {
+        self.blocks().map_or(0, Blocks::metadata_bytes)
     }
 
-    pub(crate) fn end_hold(&self) {
-        self.tabs.fetch_sub(HOLD, Relaxed);
+    pub(crate) fn counts(&self) -> &Counts {
+        &self.counts
     }
 
-    /// Counts a tab, and says whether it may stay.
-    pub(super) fn add_tab(&self) -> bool {
-        self.tabs.fetch_add(1, Release) < HOLD
+    /// The change wraps.
+    pub(super) fn count_set_aside(&self, more_bytes: u64) {
+        for account in self.payers() {
+            account.counts.set_aside_bytes.add(more_bytes);
+        }
     }
 
-    pub(super) fn remove_tab(&self) {
-        self.tabs.fetch_sub(1, Release);
+    pub(super) fn count_waiters(&self, more: i64) {
+        for account in self.payers() {
+            account.counts.waiting_quotas.add(more as u64);
+        }
     }
 
-    /// Whether a thread has a tab with this very account.
-    pub(crate) fn has_own_tabs(&self) -> bool {
-        self.references.load(Relaxed) >= TAB_REFERENCES / 2
+    pub(crate) fn count_failure(&self) {
+        for account in self.ancestry() {
+            account.counts.failures.add(1);
+        }
     }
 
-    /// Whether one has with this account or with any below.
-    pub(crate) fn has_tabs(&self) -> bool {
-        self.counts.tabs.get() > 0
+    /// Counts a new buffer of a child or a quota, and the pages that it added to the account if it did.
+    #[inline(always)]
+    pub(crate) fn count_allocation(
+        &self,
+        requested_bytes: u64,
+        page_bytes: Option<u64>,
+        missed: bool,
+    ) {
+        self.for_each_count(|counts| {
+            let requests = if missed { &counts.misses } else { &counts.hits };
+            requests.add(1);
+            counts.live_bytes.add(requested_bytes);
+            if let Some(bytes) = page_bytes {
+                counts.add_pages(bytes);
+            }
+        });
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_free(&self, requested_bytes: u64, page_bytes: Option<u64>) {
+        self.for_each_count(|counts| {
+            counts.frees.add(1);
+            counts.live_bytes.subtract(requested_bytes);
+            if let Some(bytes) = page_bytes {
+                counts.page_bytes.subtract(bytes);
+            }
+        });
+    }
+
+    /// Both changes wrap.
+    pub(crate) fn count_resize(&self, more_requested_bytes: u64, more_page_bytes: u64) {
+        self.for_each_count(|counts| {
+            counts.live_bytes.add(more_requested_bytes);
+            counts.add_pages(more_page_bytes);
+        });
+    }
+
+    #[inline(always)]
+    fn for_each_count(&self, each: impl Fn(&Counts)) {
+        let mut account = self;
+        loop {
+            each(&account.counts);
+            let Some(parent) = account.follow(account.terms().counted_parent) else { return };
+            account = parent;
+        }
     }
 }

@@ -15,18 +15,18 @@ use std::{
 use allocator_api2::alloc::{AllocError, Allocator};
 
 use super::{buffer::Buffer, pool::Pool, quota::Quota};
-use crate::{pool::Lease, storage::AnyHost};
+use crate::{pool::RawAllocation, storage::AnyHost};
 
-type Trailer = Lease<AnyHost>;
+type Trailer = RawAllocation<AnyHost>;
 type Allocated = Result<NonNull<[u8]>, AllocError>;
 
 /// Leaves the buffer in its own trailer, after `bytes`.
-fn lend(buffer: Buffer<u8>, bytes: usize) -> NonNull<[u8]> {
-    let lease = buffer.into_lease();
-    assert!(bytes + size_of::<Trailer>() <= lease.capacity() as usize);
-    let start = NonNull::new(lease.address()).expect("it has memory");
-    // SAFETY: within the lease.
-    unsafe { start.add(bytes).cast::<Trailer>().write_unaligned(lease) };
+fn hand_out(buffer: Buffer<u8>, bytes: usize) -> NonNull<[u8]> {
+    let raw = buffer.into_raw();
+    assert!(bytes + size_of::<Trailer>() <= raw.capacity() as usize);
+    let start = NonNull::new(raw.address()).expect("it has memory");
+    // SAFETY: within the allocation.
+    unsafe { start.add(bytes).cast::<Trailer>().write_unaligned(raw) };
     NonNull::slice_from_raw_parts(start, bytes)
 }
 
@@ -35,11 +35,11 @@ fn lend(buffer: Buffer<u8>, bytes: usize) -> NonNull<[u8]> {
 ///
 /// # Safety
 ///
-/// [`lend`] gave these bytes. The result is their one owner, unless it is forgotten.
+/// [`hand_out`] gave these bytes. The result is their one owner, unless it is forgotten.
 unsafe fn take_back(start: NonNull<u8>, bytes: usize) -> ManuallyDrop<Buffer<u8>> {
     // SAFETY: the caller's promise.
     ManuallyDrop::new(unsafe {
-        Buffer::from_lease(
+        Buffer::from_raw(
             start.add(bytes).cast::<Trailer>().read_unaligned(),
             bytes + size_of::<Trailer>(),
         )
@@ -50,15 +50,17 @@ unsafe fn take_back(start: NonNull<u8>, bytes: usize) -> ManuallyDrop<Buffer<u8>
 fn clear(buffer: &ManuallyDrop<Buffer<u8>>, bytes: Range<usize>) -> bool {
     assert!(bytes.start <= bytes.end && bytes.end <= buffer.capacity());
     // SAFETY: within the buffer, which nothing borrows as a slice.
-    buffer.lease.engine().is_none_or(|pool| unsafe {
-        pool.storage().clear(buffer.lease.address().add(bytes.start), bytes.len())
+    buffer.raw.pages().is_none_or(|pages| unsafe {
+        pages.storage().clear(buffer.raw.address().add(bytes.start), bytes.len())
     })
 }
 
 /// Frees a buffer whose first `bytes` may be uninitialised.
 fn clear_and_free(buffer: Buffer<u8>, bytes: usize) {
     let buffer = ManuallyDrop::new(buffer);
-    clear(&buffer, 0..bytes).then(|| ManuallyDrop::into_inner(buffer));
+    if clear(&buffer, 0..bytes) {
+        drop(ManuallyDrop::into_inner(buffer));
+    }
 }
 
 /// Each allocation takes 24 bytes more than its size, which count against limits, and is cleared when it is
@@ -81,8 +83,9 @@ unsafe impl Allocator for Pool {
             return start.map(|start| NonNull::slice_from_raw_parts(start, 0)).ok_or(AllocError);
         }
         let bytes = layout.size() + size_of::<Trailer>();
-        let buffer = Buffer::placed(&self.0, bytes, layout.align(), true);
-        buffer.map(|buffer| lend(buffer, layout.size())).map_err(|_| AllocError)
+        let (buffer, _) =
+            Buffer::aligned(&self.0, bytes, layout.align()).map_err(|_| AllocError)?;
+        Ok(hand_out(buffer, layout.size()))
     }
 
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
@@ -136,22 +139,27 @@ unsafe fn resize(pool: &Pool, start: NonNull<u8>, old: Layout, new: Layout) -> A
             std::process::abort();
         }
     }
-    // SAFETY: the caller's promise. After an error the buffer is as it was, and is forgotten.
-    let (mut buffer, abort) = (unsafe { take_back(start, old.size()) }, Abort);
-    let bytes = new.size() + size_of::<Trailer>();
-    let copied = if bytes < buffer.len {
-        let is_clear = clear(&buffer, bytes..buffer.len);
+    // SAFETY: the caller's promise.
+    let mut buffer = unsafe { take_back(start, old.size()) };
+    let abort = Abort;
+    let (old_bytes, bytes) = (buffer.len, new.size() + size_of::<Trailer>());
+    let free_old = |old| clear_and_free(Buffer::holding(old), old_bytes.min(bytes));
+    let mut result = Ok(());
+    if bytes < old_bytes {
+        let is_clear = clear(&buffer, bytes..old_bytes);
         assert!(is_clear, "the system would not clear a collection's memory");
         buffer.len = bytes;
-        Ok(buffer.shrink())
+        buffer.shrink(&free_old);
     } else if bytes > buffer.capacity() {
-        buffer.grow(new.size() - old.size())
-    } else {
-        Ok(None)
-    };
-    let resized = copied.map(|old| old.map(|old| clear_and_free(old, buffer.len)));
+        result = buffer.grow(bytes - old_bytes, &free_old);
+    }
     std::mem::forget(abort);
-    resized.map(|_| lend(ManuallyDrop::into_inner(buffer), new.size())).map_err(|_| AllocError)
+    // After an error the memory has not moved, but its record may be another. So it needs a new trailer too.
+    let resized = hand_out(
+        ManuallyDrop::into_inner(buffer),
+        if result.is_ok() { new.size() } else { old.size() },
+    );
+    result.map(|()| resized).map_err(|_| AllocError)
 }
 
 // SAFETY: it passes every call on, with its caller's promise.

@@ -1,4 +1,4 @@
-//! A lease of host memory, seen as a slice.
+//! An allocation of host memory, seen as a slice.
 
 #![allow(unsafe_code)]
 
@@ -17,15 +17,18 @@ use bytemuck::Pod;
 use crate::{
     base::{error::AllocError, sanitizer},
     pages::Address,
-    pool::{Handle, Lease, Packed, Placement},
+    pool::{Handle, Packed, Placement, RawAllocation},
     storage::{AnyHost, sparse},
 };
 
+/// A run records its alignment and its offset in 32 bits each.
+const MAX_ALIGNMENT: usize = 1 << 30;
+
 /// An owned slice from a [`Pool`](crate::Pool), aligned to 64 bytes.
 ///
-/// It returns to the pool when dropped, on any thread, and can outlive the pool's handles. Its length can
-/// change within its capacity. It moves to other memory only in [`try_reserve`](Self::try_reserve), the
-/// methods that say that they call it, and [`shrink_to_fit`](Self::shrink_to_fit). It is not `Clone`,
+/// It returns to the pool when dropped, on any thread, and can outlive the pool's handles. It grows as a
+/// `Vec` does, except that growth returns an error when it is refused. It moves to other memory only when it
+/// outgrows its capacity, and in [`shrink_to_fit`](Self::shrink_to_fit). It is not `Clone`,
 /// because a budget may refuse: use [`Pool::copied`](crate::Pool::copied).
 ///
 /// ```
@@ -46,7 +49,7 @@ use crate::{
 /// println!("{first}");
 /// ```
 pub struct Buffer<T: Pod = f32> {
-    pub(super) lease: Lease<AnyHost>,
+    pub(super) raw: RawAllocation<AnyHost>,
     pub(super) len: usize,
     element: PhantomData<T>,
 }
@@ -58,24 +61,13 @@ pub(super) fn size_of_slice<T>(len: usize) -> Result<u64, AllocError> {
     bytes.map(|bytes| bytes as u64).ok_or(AllocError::Overflow)
 }
 
-/// The same, for a buffer with the usual alignment.
-#[inline(always)]
-pub(super) fn bytes_of<T>(len: usize) -> Result<u64, AllocError> {
-    match size_of_slice::<T>(len)? {
-        1.. if align_of::<T>() > AnyHost::ALIGNMENT => {
-            Err(AllocError::Alignment { required: align_of::<T>(), supported: AnyHost::ALIGNMENT })
-        }
-        bytes => Ok(bytes),
-    }
-}
-
-/// Makes the system back every page of a lease that starts on one.
-pub(crate) fn touch(lease: &Lease<AnyHost>) {
-    let (start, bytes) = (lease.address(), lease.capacity() as usize);
-    lease.expect_writes();
+/// Makes the system back every page of an allocation that starts on one.
+pub(crate) fn touch(raw: &RawAllocation<AnyHost>) {
+    let (start, bytes) = (raw.address(), raw.capacity() as usize);
+    raw.expect_writes();
     sanitizer::unpoison(start, bytes);
     for offset in (0..bytes).step_by(4096) {
-        // SAFETY: the caller holds the lease, which is committed host memory.
+        // SAFETY: the caller holds the allocation, which is committed host memory.
         unsafe { start.add(offset).write_volatile(0) };
     }
     sanitizer::poison(start, bytes);
@@ -90,18 +82,30 @@ impl<T: Pod> Buffer<T> {
     #[inline(always)]
     pub(crate) fn zeroed(pool: &Handle<AnyHost>, len: usize) -> Result<Self, AllocError> {
         let (buffer, dirty_bytes) = Self::allocate(pool, len)?;
-        // SAFETY: the dirty bytes are within the lease, which nobody else can reach.
-        match unsafe { pool.storage().clear(buffer.lease.address(), dirty_bytes as usize) } {
-            true => Ok(buffer),
-            false => Err((std::mem::forget(buffer), sparse::LOST.into()).1),
+        buffer.into_zeroed(pool, dirty_bytes)
+    }
+
+    /// Clears a new buffer, which is zero from `dirty_bytes` on.
+    #[inline(always)]
+    pub(super) fn into_zeroed(
+        self,
+        pool: &Handle<AnyHost>,
+        dirty_bytes: u64,
+    ) -> Result<Self, AllocError> {
+        // SAFETY: the dirty bytes are within the allocation, which nobody else can reach.
+        if unsafe { pool.pages().storage().clear(self.raw.address(), dirty_bytes as usize) } {
+            return Ok(self);
         }
+        // Its addresses may now be somebody else's.
+        std::mem::forget(self);
+        Err(sparse::LOST.into())
     }
 
     #[inline(always)]
     pub(crate) fn copied(pool: &Handle<AnyHost>, values: &[T]) -> Result<Self, AllocError> {
         let (mut buffer, dirty_bytes) = Self::allocate(pool, values.len())?;
         if dirty_bytes < size_of_val(values) as u64 {
-            buffer.lease.expect_writes();
+            buffer.raw.expect_writes();
         }
         buffer.copy_from_slice(values);
         Ok(buffer)
@@ -109,61 +113,61 @@ impl<T: Pod> Buffer<T> {
 
     /// A buffer, and the offset from which it is known to be zero.
     #[inline(always)]
-    fn allocate(engine: &Handle<AnyHost>, len: usize) -> Result<(Self, u64), AllocError> {
+    fn allocate(handle: &Handle<AnyHost>, len: usize) -> Result<(Self, u64), AllocError> {
         let is_aligned = align_of::<T>() <= AnyHost::ALIGNMENT;
-        let hit = if is_aligned { engine.hit(len as u64, size_of::<T>() as u64) } else { None };
-        let (lease, dirty_bytes) = match hit {
-            Some(lease) => (lease, (len * size_of::<T>()) as u64),
+        let hit = if is_aligned { handle.hit(len as u64, size_of::<T>() as u64) } else { None };
+        let (raw, dirty_bytes) = match hit {
+            Some(raw) => (raw, (len * size_of::<T>()) as u64),
             None => {
-                let (lease, dirty_bytes) = Self::miss(engine, len)?;
-                (lease.unpacked(), dirty_bytes)
+                let (raw, dirty_bytes) = Self::miss(handle, len)?;
+                (raw.unpacked(), dirty_bytes)
             }
         };
         // SAFETY: it is aligned, and has room for `len`.
-        Ok((unsafe { Self::from_lease(lease, len) }, dirty_bytes))
+        Ok((unsafe { Self::from_raw(raw, len) }, dirty_bytes))
     }
 
+    /// All that the inlined path leaves, which includes every request of a child or a quota.
     #[cold]
     #[inline(never)]
-    fn miss(engine: &Handle<AnyHost>, len: usize) -> Result<(Packed<AnyHost>, u64), AllocError> {
-        let is_aligned = align_of::<T>() <= AnyHost::ALIGNMENT;
-        match is_aligned.then(|| engine.hit_on_tab(len as u64, size_of::<T>() as u64)).flatten() {
-            Some(lease) => Ok((lease.packed(), (len * size_of::<T>()) as u64)),
-            None => Self::miss_further(engine, len),
+    fn miss(handle: &Handle<AnyHost>, len: usize) -> Result<(Packed<AnyHost>, u64), AllocError> {
+        let max_len = (isize::MAX as usize).checked_div(size_of::<T>()).unwrap_or(0);
+        if Self::ALIGNMENT == AnyHost::ALIGNMENT && (1..=max_len).contains(&len) {
+            return handle.allocate((len * size_of::<T>()) as u64);
         }
+        Self::miss_aligned(handle, len, Self::ALIGNMENT)
     }
 
     #[inline(never)]
-    fn miss_further(
-        engine: &Handle<AnyHost>,
+    fn miss_aligned(
+        handle: &Handle<AnyHost>,
         len: usize,
+        alignment: usize,
     ) -> Result<(Packed<AnyHost>, u64), AllocError> {
-        match bytes_of::<T>(len)? {
-            0 => Ok((engine.anchor(Self::ALIGNMENT).packed(), 0)),
-            bytes => engine.miss(bytes, Placement::Apart(&[])),
+        match size_of_slice::<T>(len)? {
+            0 => Ok((handle.empty(alignment).packed(), 0)),
+            bytes => handle.miss(bytes, Placement::for_alignment(handle.pages(), alignment as u64)),
         }
     }
 
-    /// `len` elements at a multiple of `alignment`, and with `grows` placed so as to grow.
-    pub(super) fn placed(
-        engine: &Handle<AnyHost>,
+    /// Like [`allocate`](Self::allocate), at a multiple of `alignment`.
+    pub(super) fn aligned(
+        handle: &Handle<AnyHost>,
         len: usize,
         alignment: usize,
-        grows: bool,
-    ) -> Result<Self, AllocError> {
+    ) -> Result<(Self, u64), AllocError> {
         if !alignment.is_power_of_two() {
             return Err(AllocError::InvalidConfig("the alignment is not a power of two"));
-        } else if alignment > 1 << 30 {
-            return Err(AllocError::InvalidConfig("the alignment is above 1 GiB"));
         }
-        let alignment = alignment.max(Self::ALIGNMENT);
-        let lease = match (size_of_slice::<T>(len)?, engine.placement(alignment as u64, grows)) {
-            (0, _) => engine.anchor(alignment),
-            (_, Placement::Apart(_)) => return Self::scratch(engine, len),
-            (bytes, placement) => engine.miss(bytes, placement)?.0.unpacked(),
-        };
+        if alignment > MAX_ALIGNMENT {
+            return Err(AllocError::Alignment { required: alignment, supported: MAX_ALIGNMENT });
+        }
+        if alignment <= Self::ALIGNMENT {
+            return Self::allocate(handle, len);
+        }
+        let (raw, dirty_bytes) = Self::miss_aligned(handle, len, alignment)?;
         // SAFETY: it is aligned, and has room for `len`.
-        Ok(unsafe { Self::from_lease(lease, len) })
+        Ok((unsafe { Self::from_raw(raw.unpacked(), len) }, dirty_bytes))
     }
 
     const ALIGNMENT: usize =
@@ -171,38 +175,39 @@ impl<T: Pod> Buffer<T> {
 
     /// # Safety
     ///
-    /// The lease holds `len` elements, and is aligned for them wherever it moves.
+    /// The allocation holds `len` elements, and is aligned for them wherever it moves.
     #[inline(always)]
-    pub(super) unsafe fn from_lease(lease: Lease<AnyHost>, len: usize) -> Self {
+    pub(super) unsafe fn from_raw(raw: RawAllocation<AnyHost>, len: usize) -> Self {
         if cfg!(tensorpool_asan) {
-            sanitizer::unpoison(lease.address(), lease.capacity() as usize);
+            sanitizer::unpoison(raw.address(), raw.capacity() as usize);
         }
-        Self { lease, len, element: PhantomData }
+        Self { raw, len, element: PhantomData }
     }
 
-    pub(super) fn into_lease(mut self) -> Lease<AnyHost> {
-        std::mem::replace(&mut self.lease, Self::empty_lease())
+    pub(super) fn into_raw(mut self) -> RawAllocation<AnyHost> {
+        std::mem::replace(&mut self.raw, Self::detached())
     }
 
-    fn empty_lease() -> Lease<AnyHost> {
-        Lease::empty(Address(std::ptr::without_provenance_mut(Self::ALIGNMENT)))
+    fn detached() -> RawAllocation<AnyHost> {
+        RawAllocation::detached(Address(std::ptr::without_provenance_mut(Self::ALIGNMENT)))
     }
 
     /// The most elements that the buffer can hold: at least as many as were asked for.
     ///
     /// Do not count on more. To have room for `n`, use [`Pool::with_capacity`](crate::Pool::with_capacity).
     pub fn capacity(&self) -> usize {
-        (self.lease.capacity() as usize).checked_div(size_of::<T>()).unwrap_or(usize::MAX)
+        (self.raw.capacity() as usize).checked_div(size_of::<T>()).unwrap_or(usize::MAX)
     }
 
     /// Changes the length, and sets any new elements to `value`.
     ///
     /// # Errors
     ///
-    /// [`AllocError::TooLarge`] past the capacity. The buffer is then unchanged.
+    /// As [`try_reserve`](Self::try_reserve), which it calls past the capacity. The buffer is then unchanged.
     pub fn resize(&mut self, len: usize, value: T) -> Result<(), AllocError> {
         self.truncate(len);
-        self.extend_by(len - self.len).map(|new| new.fill(value))
+        self.extend_by(len - self.len)?.fill(value);
+        Ok(())
     }
 
     /// Appends a copy of `values`.
@@ -211,20 +216,14 @@ impl<T: Pod> Buffer<T> {
     ///
     /// As [`resize`](Self::resize).
     pub fn extend_from_slice(&mut self, values: &[T]) -> Result<(), AllocError> {
-        self.extend_by(values.len()).map(|new| new.copy_from_slice(values))
+        self.extend_by(values.len())?.copy_from_slice(values);
+        Ok(())
     }
 
-    /// Adds elements that the caller must overwrite, lest they show an earlier owner's data.
+    /// Adds elements that the caller must overwrite, since they hold whatever the memory held before.
     fn extend_by(&mut self, more: usize) -> Result<&mut [T], AllocError> {
         let old_len = self.len;
-        if more > self.capacity() - old_len {
-            return Err(AllocError::TooLarge {
-                requested_bytes: (old_len.saturating_add(more) as u64)
-                    .saturating_mul(size_of::<T>() as u64),
-                limit: "the buffer's capacity, which `try_reserve` raises,",
-                limit_bytes: self.lease.capacity(),
-            });
-        }
+        self.try_reserve(more)?;
         self.len += more;
         Ok(&mut self[old_len..])
     }
@@ -246,15 +245,15 @@ impl<T: Pod> Buffer<T> {
 
     #[inline(always)]
     fn start(&self) -> NonNull<T> {
-        // SAFETY: a lease of host memory lies in a segment, and an empty one is at its alignment.
-        unsafe { NonNull::new_unchecked(self.lease.address().cast()) }
+        // SAFETY: an allocation of host memory lies in a segment, and an empty one is at its alignment.
+        unsafe { NonNull::new_unchecked(self.raw.address().cast()) }
     }
 }
 
 #[cfg(tensorpool_asan)]
 impl<T: Pod> Drop for Buffer<T> {
     fn drop(&mut self) {
-        sanitizer::poison(self.lease.address(), self.lease.capacity() as usize);
+        sanitizer::poison(self.raw.address(), self.raw.capacity() as usize);
     }
 }
 
@@ -263,7 +262,7 @@ impl<T: Pod> Deref for Buffer<T> {
 
     #[inline(always)]
     fn deref(&self) -> &[T] {
-        // SAFETY: the lease is this buffer's alone, aligned for `T`, and holds `len` elements. A
+        // SAFETY: the allocation is this buffer's alone, aligned for `T`, and holds `len` elements. A
         // `HostStorage` provides initialised bytes, buffers write only `Pod` values, which have no
         // padding, and any bytes are a valid `Pod`.
         unsafe { slice::from_raw_parts(self.start().as_ptr(), self.len) }
@@ -281,7 +280,7 @@ impl<T: Pod> DerefMut for Buffer<T> {
 /// An empty buffer that belongs to no pool, and so cannot grow.
 impl<T: Pod> Default for Buffer<T> {
     fn default() -> Self {
-        Self { lease: Self::empty_lease(), len: 0, element: PhantomData }
+        Self { raw: Self::detached(), len: 0, element: PhantomData }
     }
 }
 

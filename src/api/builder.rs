@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{
     base::error::AllocError,
     pages::{HugePages, Limits, Pages},
-    pool::{Handle, Serves},
+    pool::Handle,
     storage::Storage,
 };
 
@@ -37,7 +37,7 @@ impl PoolBuilder {
     /// Releases idle pages above `bytes` as they are freed. By default they stay until a trim.
     ///
     /// What threads keep for reuse counts toward the cap. Free blocks in slabs that are partly in use
-    /// cannot be released, and an eager storage gets back only whole segments.
+    /// cannot be released, and a fully committed storage gets back only whole segments.
     pub fn max_idle_bytes(mut self, bytes: u64) -> Self {
         self.limits.max_idle_bytes = Some(bytes);
         self
@@ -76,7 +76,10 @@ impl PoolBuilder {
     }
 
     pub(super) fn start<S: Storage>(&self, pages: Pages<S>) -> Result<Handle<S>, AllocError> {
-        let engine = Handle::new(pages, Serves::AnySize, self.max_events)?;
-        self.release_after.map_or(Ok(()), |period| engine.decay_every(period)).map(|()| engine)
+        let handle = Handle::new(pages, self.max_events)?;
+        if let Some(period) = self.release_after {
+            handle.decay_every(period)?;
+        }
+        Ok(handle)
     }
 }

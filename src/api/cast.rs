@@ -25,14 +25,14 @@ impl<T: Pod> Buffer<T> {
     /// the buffer.
     pub fn cast<U: Pod>(self) -> Result<Buffer<U>, CastError<T>> {
         let bytes = size_of_val(&*self);
-        let cause = if align_of::<U>() > AnyHost::ALIGNMENT.max(self.lease.alignment() as usize) {
+        let cause = if align_of::<U>() > AnyHost::ALIGNMENT.max(self.raw.alignment() as usize) {
             "it is not aligned for them"
         } else if !bytes.is_multiple_of(size_of::<U>()) {
             "they are no whole number of elements"
         } else {
             let len = bytes.checked_div(size_of::<U>()).unwrap_or(0);
             // SAFETY: checked above.
-            return Ok(unsafe { Buffer::from_lease(self.into_lease(), len) });
+            return Ok(unsafe { Buffer::from_raw(self.into_raw(), len) });
         };
         Err(CastError { buffer: self, target: type_name::<U>(), cause })
     }

@@ -1,4 +1,4 @@
-//! The methods that can move a buffer.
+//! Growing and shrinking a buffer.
 
 #![allow(unsafe_code)]
 
@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use super::buffer::{Buffer, size_of_slice};
 use crate::{
     base::{error::AllocError, sanitizer},
-    pool::Lease,
+    pool::RawAllocation,
     storage::AnyHost,
 };
 
@@ -19,15 +19,15 @@ impl<T: Pod> Buffer<T> {
     /// It grows in place where it can, and takes up to a quarter more than is needed if that fits, so
     /// growing in small steps is amortised O(1). In a quota it takes nothing to spare.
     ///
-    /// The old and the new memory are not both counted, except for a buffer of up to 64 KiB when the
-    /// budget is full, for one aligned to more than a page, and on a storage of your own. In a quota, one
-    /// from [`with_capacity`](crate::Pool::with_capacity) can always grow to the quota's size.
+    /// The old and the new memory need not both fit, except for a block of the pool itself (up to 64 KiB), for a
+    /// buffer that is aligned to more than a page, and on a storage of your own. So in a quota a buffer can
+    /// always grow to the quota's size.
     ///
     /// ```
     /// let pool = tensorpool::Pool::builder().max_bytes(8 << 20).build()?;
     /// let mut cache = pool.with_capacity::<f32>(1024)?;
     /// while cache.try_reserve(1024).is_ok() {
-    ///     cache.extend_from_slice(&[1.0; 1024])?;
+    ///     cache.extend_from_slice(&[1.0; 1024])?; // has room, and so cannot fail
     /// }
     /// assert_eq!(cache.len(), 2 << 20);
     /// # Ok::<(), tensorpool::AllocError>(())
@@ -41,16 +41,20 @@ impl<T: Pod> Buffer<T> {
         if additional <= self.capacity() - self.len {
             return Ok(());
         }
-        self.grow(additional).map(drop)
+        self.grow(additional, &|old| drop(Buffer::<u8>::holding(old)))
     }
 
-    /// Returns the old memory, if the elements were copied from it.
+    /// If the elements are copied, the old memory goes to `free_old`.
     #[cold]
-    pub(super) fn grow(&mut self, additional: usize) -> Result<Option<Buffer<u8>>, AllocError> {
-        let bytes =
-            size_of_slice::<T>(self.len.checked_add(additional).ok_or(AllocError::Overflow)?)?;
-        let old = self.lease.grow(self.used_bytes(), bytes)?;
-        Ok(self.after_resize(old))
+    pub(super) fn grow(
+        &mut self,
+        additional: usize,
+        free_old: &dyn Fn(RawAllocation<AnyHost>),
+    ) -> Result<(), AllocError> {
+        let len = self.len.checked_add(additional).ok_or(AllocError::Overflow)?;
+        let result = self.raw.grow(self.used_bytes(), size_of_slice::<T>(len)?, free_old);
+        self.unpoison_capacity();
+        result
     }
 
     /// Gives back the capacity beyond the length, but for rounding. A large buffer stays in place.
@@ -63,21 +67,19 @@ impl<T: Pod> Buffer<T> {
     /// # Ok::<(), tensorpool::AllocError>(())
     /// ```
     pub fn shrink_to_fit(&mut self) {
-        self.shrink();
+        self.shrink(&|old| drop(Buffer::<u8>::holding(old)));
     }
 
-    /// Returns the old memory, if the elements were copied from it.
-    pub(super) fn shrink(&mut self) -> Option<Buffer<u8>> {
-        sanitizer::poison(self.lease.address(), self.lease.capacity() as usize);
-        sanitizer::unpoison(self.lease.address(), self.used_bytes() as usize);
-        let old = self.lease.shrink(self.used_bytes());
-        self.after_resize(old)
+    /// If the elements are copied, the old memory goes to `free_old`.
+    pub(super) fn shrink(&mut self, free_old: &dyn Fn(RawAllocation<AnyHost>)) {
+        sanitizer::poison(self.raw.address(), self.raw.capacity() as usize);
+        sanitizer::unpoison(self.raw.address(), self.used_bytes() as usize);
+        self.raw.shrink(self.used_bytes(), free_old);
+        self.unpoison_capacity();
     }
 
-    fn after_resize(&self, old: Option<Lease<AnyHost>>) -> Option<Buffer<u8>> {
-        sanitizer::unpoison(self.lease.address(), self.lease.capacity() as usize);
-        // SAFETY: it shows no element.
-        old.map(|old| unsafe { Buffer::from_lease(old, 0) })
+    fn unpoison_capacity(&self) {
+        sanitizer::unpoison(self.raw.address(), self.raw.capacity() as usize);
     }
 
     fn used_bytes(&self) -> u64 {
@@ -115,8 +117,11 @@ impl<T: Pod> Buffer<T> {
         let (old_len, mut values) = (self.len, values.into_iter());
         while let Some(first) = values.next() {
             let wanted = values.size_hint().0.saturating_add(1);
-            self.try_reserve(wanted).inspect_err(|_| self.len = old_len)?;
-            let (start, mut len) = (self.lease.address().cast::<T>(), self.len);
+            if let Err(error) = self.try_reserve(wanted) {
+                self.len = old_len;
+                return Err(error);
+            }
+            let (start, mut len) = (self.raw.address().cast::<T>(), self.len);
             let mut append = |value: &T| {
                 // SAFETY: the reservation bounds the first call, and the loop below the others.
                 unsafe { start.add(len).write(*value) };
@@ -138,10 +143,17 @@ impl<T: Pod> Buffer<T> {
     }
 }
 
+impl Buffer<u8> {
+    /// A buffer of no elements, which frees `raw` as any buffer's memory is freed.
+    pub(super) fn holding(raw: RawAllocation<AnyHost>) -> Self {
+        // SAFETY: it shows no element.
+        unsafe { Self::from_raw(raw, 0) }
+    }
+}
+
 /// Appends, after [`try_reserve`](Buffer::try_reserve). A write is whole or has no effect.
 impl io::Write for Buffer<u8> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.try_reserve(bytes.len())?;
         self.extend_from_slice(bytes)?;
         Ok(bytes.len())
     }

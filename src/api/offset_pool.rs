@@ -11,14 +11,14 @@ use super::{
 use crate::{
     base::error::AllocError,
     pages::{Address, Pages, Place},
-    pool::{Handle, Lease, Packed, Placement},
+    pool::{Handle, Packed, Placement, RawAllocation, Waiting},
     storage::Storage,
 };
 
 /// A pool that hands out ranges of any [`Storage`], by segment and offset.
 ///
 /// It is the allocator behind [`Pool`](crate::Pool), without the pointers: the same size classes,
-/// heaps, budget and statistics. Clones share the pool. [`Storage`] has an example, and
+/// thread caches, budget and statistics. Clones share the pool. [`Storage`] has an example, and
 /// [`PoolBuilder::build_offsets`] sets a budget.
 pub struct OffsetPool<S: Storage>(pub(super) Handle<S>);
 
@@ -41,7 +41,7 @@ impl<S: Storage> OffsetPool<S> {
     #[inline]
     pub fn allocate(&self, bytes: u64) -> Result<Allocation<S>, AllocError> {
         match self.0.hit(bytes, 1) {
-            Some(lease) => Ok(Allocation(lease)),
+            Some(raw) => Ok(Allocation(raw)),
             None => Ok(Allocation(self.miss(bytes)?.unpacked())),
         }
     }
@@ -49,10 +49,10 @@ impl<S: Storage> OffsetPool<S> {
     #[cold]
     #[inline(never)]
     fn miss(&self, bytes: u64) -> Result<Packed<S>, AllocError> {
-        match self.0.hit_on_tab(bytes, 1) {
-            Some(lease) => Ok(lease.packed()),
-            None => Ok(self.place(bytes, Placement::Apart(&[]))?.0.packed()),
+        if bytes == 0 {
+            return Ok(Allocation::EMPTY.0.packed());
         }
+        Ok(self.0.allocate(bytes)?.0)
     }
 
     /// Takes a range in a segment that none of `others` lies in, for devices that track hazards by
@@ -87,7 +87,7 @@ impl<S: Storage> OffsetPool<S> {
 
     /// The number of an allocation's segment, if it is one of this pool's.
     pub(crate) fn segment_of(&self, allocation: &Allocation<S>) -> Option<u32> {
-        Some(allocation.place().filter(|_| self.owns(allocation))?.segment())
+        if self.owns(allocation) { Some(allocation.place()?.segment()) } else { None }
     }
 
     pub(crate) fn place(
@@ -110,13 +110,13 @@ impl<S: Storage> OffsetPool<S> {
         self.0.preallocate(bytes, |_| ())
     }
 
-    /// Gives idle memory back to the storage, and returns how many bytes went. An eager storage gets
+    /// Gives idle memory back to the storage, and returns how many bytes went. A fully committed storage gets
     /// back its empty segments.
     pub fn trim(&self) -> u64 {
         self.0.trim()
     }
 
-    /// Like [`Pool::trim_to`](crate::Pool::trim_to). An eager storage gets back only empty segments.
+    /// Like [`Pool::trim_to`](crate::Pool::trim_to). A fully committed storage gets back only empty segments.
     pub fn trim_to(&self, idle_bytes: u64) -> u64 {
         self.0.trim_to(idle_bytes)
     }
@@ -136,30 +136,32 @@ impl<S: Storage> OffsetPool<S> {
         self.0.write_trace(output)
     }
 
-    /// Where the pool's memory is. This empties the threads' heaps into the pool.
+    /// See [`Pool::snapshot`](crate::Pool::snapshot).
     pub fn snapshot(&self) -> Snapshot {
         Snapshot::new(self.0.views())
     }
 
     /// What every offset is a multiple of: the storage's alignment, and at least 32.
     pub fn alignment(&self) -> u64 {
-        self.0.alignment()
+        self.0.pages().geometry().alignment
     }
 
     /// The storage that the pool was built on.
     pub fn storage(&self) -> &S {
-        self.0.storage()
+        self.0.pages().storage()
     }
 
     /// Whether `allocation` came from this pool, or from one on the same memory. An empty one belongs to every pool.
     pub fn owns(&self, allocation: &Allocation<S>) -> bool {
-        allocation.0.engine().is_none_or(|engine| engine.shares_pages_with(&self.0))
+        allocation.0.pages().is_none_or(|pages| std::ptr::eq(pages, self.0.pages()))
     }
 }
 
 /// Sharing a budget, as with a [`Pool`](crate::Pool).
 ///
-/// An eager storage cannot keep a quota's promise: all of a segment counts against the budget, so a
+/// The pool cannot clear this memory, so it keeps tenants apart by never letting two share a segment.
+///
+/// A fully committed storage cannot keep a quota's promise: all of a segment counts against the budget, so a
 /// request that fits its quota is still refused if the free memory is in gaps that are too small.
 impl<S: Storage> OffsetPool<S> {
     /// See [`Pool::child`](crate::Pool::child).
@@ -177,7 +179,7 @@ impl<S: Storage> OffsetPool<S> {
         &self,
         bytes: u64,
     ) -> impl Future<Output = Result<Quota<Self>, AllocError>> + Send + use<S> {
-        let waiting = self.0.quota(bytes);
+        let waiting = Waiting::new(&self.0, bytes);
         async move { waiting.await.map(|handle| Quota(Self(handle))) }
     }
 
@@ -197,7 +199,7 @@ impl<S: Storage> OffsetPool<S> {
         timeout: Duration,
         prepare: impl Fn() -> Duration,
     ) -> Result<Self, AllocError> {
-        block_on(self.0.quota(bytes), timeout, prepare).map(Self)
+        block_on(Waiting::new(&self.0, bytes), timeout, prepare).map(Self)
     }
 }
 
@@ -226,10 +228,10 @@ impl<S: Storage> fmt::Debug for OffsetPool<S> {
 
 /// A range of one segment of an [`OffsetPool`]. It returns to the pool when dropped, on any thread,
 /// and can outlive the pool's handles.
-pub struct Allocation<S: Storage>(pub(super) Lease<S>);
+pub struct Allocation<S: Storage>(pub(super) RawAllocation<S>);
 
 impl<S: Storage> Allocation<S> {
-    const EMPTY: Self = Self(Lease::empty(Address::NONE));
+    const EMPTY: Self = Self(RawAllocation::detached(Address::NONE));
 
     /// Where the range starts in its segment, in bytes.
     pub fn offset(&self) -> u64 {
@@ -262,7 +264,7 @@ impl<S: Storage> Allocation<S> {
     }
 
     pub(crate) fn storage(&self) -> Option<&S> {
-        Some(self.0.engine()?.storage())
+        Some(self.0.pages()?.storage())
     }
 
     /// The storage's resource for the range, unless it is empty.

@@ -5,7 +5,7 @@ use std::{fmt, io, time::Duration};
 use bytemuck::Pod;
 
 use super::{
-    buffer::{Buffer, bytes_of, touch},
+    buffer::{Buffer, size_of_slice, touch},
     builder::PoolBuilder,
     quota::{Quota, block_on},
     snapshot::Snapshot,
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::{containers::OnceBox, error::AllocError},
     pages::Pages,
-    pool::Handle,
+    pool::{Handle, Waiting},
     storage::{AnyHost, HostStorage, SystemStorage},
 };
 
@@ -22,11 +22,10 @@ use crate::{
 ///
 /// Clones are handles to the same pool. Its memory is released when the last handle and the last
 /// buffer are gone. A [child](Self::child) or a [`Quota`] is a `Pool` too, with a limit and statistics of
-/// its own; its trims, snapshots and traces are the whole pool's.
+/// its own. Its trims and traces are the whole pool's.
 ///
 /// Every request can fail with [`AllocError::Overflow`], [`AllocError::BudgetExhausted`],
-/// [`AllocError::TooLarge`] or [`AllocError::Storage`], and one for another element type than `f32`
-/// also with [`AllocError::Alignment`]. A request for zero bytes always succeeds.
+/// [`AllocError::TooLarge`] or [`AllocError::Storage`]. A request for zero bytes always succeeds.
 ///
 /// # Examples
 ///
@@ -82,7 +81,7 @@ impl Pool {
     }
 
     /// `len` floats of unspecified value, for an output that will be overwritten. They may be
-    /// what an earlier buffer of this pool held.
+    /// what an earlier buffer of the same [tenant](Self::child) held.
     ///
     /// # Errors
     ///
@@ -145,13 +144,34 @@ impl Pool {
     ///
     /// # Errors
     ///
-    /// See [`Pool`]; and [`AllocError::InvalidConfig`] unless `alignment` is a power of two, up to 1 GiB.
+    /// See [`Pool`]; [`AllocError::InvalidConfig`] unless `alignment` is a power of two; and
+    /// [`AllocError::Alignment`] if it is above 1 GiB.
     pub fn scratch_aligned<T: Pod>(
         &self,
         len: usize,
         alignment: usize,
     ) -> Result<Buffer<T>, AllocError> {
-        Buffer::placed(&self.0, len, alignment, false)
+        Ok(Buffer::aligned(&self.0, len, alignment)?.0)
+    }
+
+    /// Like [`scratch_aligned`](Self::scratch_aligned), all zero.
+    ///
+    /// ```
+    /// let table = tensorpool::Pool::new().zeroed_aligned::<u64>(1000, 4096)?;
+    /// assert!(table.as_ptr().addr() % 4096 == 0 && table.iter().all(|&entry| entry == 0));
+    /// # Ok::<(), tensorpool::AllocError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    pub fn zeroed_aligned<T: Pod>(
+        &self,
+        len: usize,
+        alignment: usize,
+    ) -> Result<Buffer<T>, AllocError> {
+        let (buffer, dirty_bytes) = Buffer::aligned(&self.0, len, alignment)?;
+        buffer.into_zeroed(&self.0, dirty_bytes)
     }
 
     /// An empty buffer with room for `capacity` elements, which [`Buffer::try_reserve`] can grow.
@@ -160,14 +180,15 @@ impl Pool {
     ///
     /// See [`Pool`].
     pub fn with_capacity<T: Pod>(&self, capacity: usize) -> Result<Buffer<T>, AllocError> {
-        let mut buffer = Buffer::placed(&self.0, capacity, 1, true)?;
+        let mut buffer = Buffer::scratch(&self.0, capacity)?;
         buffer.clear();
         Ok(buffer)
     }
 
     /// Reserves and touches memory, so that requests for these numbers of floats, all live at once,
     /// are hits and take no page fault. Repeats count; a later call does not add to this one.
-    /// Of two requests that race for the same pages, one may still miss.
+    /// Of two requests that race for the same pages, one may still miss. The buffers must fit the
+    /// limits of this pool, child or quota, though they count for nothing until they are allocated.
     ///
     /// ```
     /// let pool = tensorpool::Pool::new();
@@ -182,11 +203,11 @@ impl Pool {
     /// See [`Pool`]. What was reserved by then stays idle.
     pub fn preallocate(&self, lens: &[usize]) -> Result<(), AllocError> {
         let bytes: Vec<u64> =
-            lens.iter().map(|&len| bytes_of::<f32>(len)).collect::<Result<_, _>>()?;
+            lens.iter().map(|&len| size_of_slice::<f32>(len)).collect::<Result<_, _>>()?;
         self.0.preallocate(&bytes, touch)
     }
 
-    /// Gives idle memory back to the system, from every thread's heap, and returns how many bytes
+    /// Gives idle memory back to the system, from every thread's cache, and returns how many bytes
     /// went. With nothing live and no other thread at work in the pool, nothing stays reserved.
     ///
     /// ```
@@ -225,7 +246,8 @@ impl Pool {
         self.0.reset_peaks();
     }
 
-    /// Where the pool's memory is. This empties the threads' heaps into the pool.
+    /// Where the memory of this pool, child or quota is, with all below it. On the pool itself, this flushes
+    /// the threads' caches.
     pub fn snapshot(&self) -> Snapshot {
         Snapshot::new(self.0.views())
     }
@@ -251,10 +273,14 @@ impl Pool {
 
 /// Sharing a budget.
 impl Pool {
-    /// A pool on this one's memory, whose buffers and quotas together count for at most `max_bytes`.
+    /// A tenant: a pool on this one's memory, whose buffers and quotas together hold at most `max_bytes`.
     ///
-    /// A cap sets nothing aside, so caps may add up to more than the budget. A buffer counts for its size
-    /// with padding. Children nest, and are cheap enough to make one for each request.
+    /// A cap sets nothing aside, so caps may add up to more than the budget. A child pays for whole pages, and
+    /// its buffers of up to half a page share them. Children nest, and are cheap enough to make one for each
+    /// request.
+    ///
+    /// No buffer ever shows bytes that another tenant wrote. The pool itself is a tenant too, and a quota
+    /// belongs to the tenant that it came from.
     ///
     /// ```
     /// let pool = tensorpool::Pool::new();
@@ -278,7 +304,8 @@ impl Pool {
     /// let pool = tensorpool::Pool::new();
     /// let quota = pool.try_quota(2 * pool.cost_of(100_000) + pool.cost_of(10))?;
     /// let held = [quota.scratch(25_000)?, quota.scratch(25_000)?, quota.scratch(2)?];
-    /// assert!(quota.scratch(1).is_err());
+    /// assert!(quota.scratch(1).is_ok()); // It shares the page of the third.
+    /// assert!(quota.scratch(1000).is_err());
     /// # Ok::<(), tensorpool::AllocError>(())
     /// ```
     pub fn cost_of(&self, bytes: u64) -> u64 {
@@ -300,7 +327,7 @@ impl Pool {
         &self,
         bytes: u64,
     ) -> impl Future<Output = Result<Quota, AllocError>> + Send + use<> {
-        let waiting = self.0.quota(bytes);
+        let waiting = Waiting::new(&self.0, bytes);
         async move { waiting.await.map(|handle| Quota(Self(handle))) }
     }
 
@@ -319,7 +346,8 @@ impl Pool {
     ///
     /// As there, and [`AllocError::BudgetExhausted`] after `timeout`.
     pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota, AllocError> {
-        block_on(self.0.quota(bytes), timeout, || timeout).map(|handle| Quota(Self(handle)))
+        block_on(Waiting::new(&self.0, bytes), timeout, || timeout)
+            .map(|handle| Quota(Self(handle)))
     }
 }
 

@@ -19,7 +19,7 @@ use crate::{
 /// Bytes of a budget, set aside for one job. It derefs to a pool of its own, on the same memory.
 ///
 /// Requests through it are never refused while their [costs](Pool::cost_of) together fit, whatever
-/// other threads do, and one past that is. To keep this promise a request may wait for a thread that is in
+/// other threads do. Small buffers share pages, so more of those may fit. To keep this promise a request may wait for a thread that is in
 /// the middle of an operation, and so may dropping the quota. Only the system itself can still refuse.
 ///
 /// The bytes return when the quota, its clones and its buffers are all gone.
@@ -64,9 +64,10 @@ pub(crate) fn block_on<S: Storage>(
     timeout: Duration,
     prepare: impl Fn() -> Duration,
 ) -> Result<Handle<S>, AllocError> {
-    let waker = match timeout.is_zero() {
-        true => Waker::noop().clone(),
-        false => Arc::new(Unpark(thread::current())).into(),
+    let waker = if timeout.is_zero() {
+        Waker::noop().clone()
+    } else {
+        Arc::new(Unpark(thread::current())).into()
     };
     // Not every target has a clock, and an attempt that does not wait needs none.
     let start = (!timeout.is_zero()).then(Instant::now);

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap, fmt, ops::Range};
 use super::stats::{Size, Stats};
 use crate::{
     pages::{PageState, SegmentView},
-    pool::Views,
+    pool::{ChildView, Views},
 };
 
 /// The width of a segment's occupancy map.
@@ -14,6 +14,8 @@ const MAP_CELLS: u64 = 32;
 const MAX_ROWS: usize = 12;
 
 /// Where a pool's memory is. It prints as tables, with an occupancy map of each segment.
+///
+/// A snapshot of a child or a quota has only its own buffers, and those of the accounts below it.
 ///
 /// Live bytes in classes and segments include padding. The figures are exact when no thread is using
 /// the pool. Taking one waits for threads that are in the middle of an operation.
@@ -36,7 +38,7 @@ pub struct Snapshot {
     pub large: Vec<LargeSnapshot>,
     /// The children that have a handle or a buffer. The one with the most live bytes is first.
     pub children: Vec<ChildSnapshot>,
-    /// The segments held from the storage.
+    /// The segments held from the storage. Tenants share those, so a child or a quota lists none.
     pub segments: Vec<SegmentSnapshot>,
 }
 
@@ -92,15 +94,16 @@ pub struct SegmentSnapshot {
 }
 
 impl Snapshot {
-    pub(crate) fn new(Views { segments, slabs, mut runs, children }: Views) -> Self {
+    pub(crate) fn new(views: Views) -> Self {
+        let Views { segments, slabs, mut runs, children } = views;
         runs.sort_unstable();
         let mut large: Vec<_> = (runs.chunk_by(u64::eq))
             .map(|same| LargeSnapshot { buffer_bytes: same[0], live_buffers: same.len() as u64 })
             .collect();
         large.sort_by_key(|size| Reverse(size.buffer_bytes * size.live_buffers));
         let mut children: Vec<_> = (children.into_iter())
-            .map(|(name, max_bytes, readings)| ChildSnapshot {
-                name,
+            .map(|ChildView { path, max_bytes, readings }| ChildSnapshot {
+                name: path,
                 max_bytes,
                 stats: Stats::new(readings),
             })
@@ -223,6 +226,9 @@ impl fmt::Display for Snapshot {
         }
         if !self.children.is_empty() {
             self.print_children(f)?;
+        }
+        if self.segments.is_empty() {
+            return Ok(());
         }
         write!(f, "\n{:>10} {:>10} {:>10} {:>10}", "segment", "live", "idle", "free run")?;
         f.write_str("  pages: # in use, + partly, . idle")?;

@@ -10,7 +10,8 @@ use crate::pool::Readings;
 /// `hits + misses`. Requests for zero bytes are not counted. The last five fields never fall, even
 /// while threads are at work.
 ///
-/// For a child or a quota, the reserved bytes are what its buffers count for. It has no idle ones.
+/// For a child or a quota, the reserved bytes are the pages that its buffers lie in. It has no idle ones: the
+/// free blocks in its slabs count as padding.
 ///
 /// ```
 /// let pool = tensorpool::Pool::new();
@@ -27,8 +28,8 @@ pub struct Stats {
     pub live_buffers: u64,
     /// The bytes that they asked for.
     pub live_bytes: u64,
-    /// The most that `live_bytes` has been. So that a hit need not track it, it includes the padding and
-    /// what threads kept for reuse at that time. It can miss small buffers that filled free blocks after
+    /// The most that `live_bytes` has been. So that a hit need not track it, it includes
+    /// the padding and what threads kept for reuse at that time. It can miss small buffers that filled free blocks after
     /// a reset.
     pub peak_live_bytes: u64,
     /// What rounding added to the live buffers.
@@ -67,14 +68,14 @@ impl Stats {
     pub(crate) fn new(readings: Readings) -> Self {
         let Readings { hits, misses, returns, failures, reserved_bytes, .. } = readings;
         let live_bytes = readings.live_bytes.min(reserved_bytes);
-        let lent_bytes = readings.lent_bytes.clamp(live_bytes, reserved_bytes);
+        let padded_bytes = readings.padded_bytes.clamp(live_bytes, reserved_bytes);
         let peak_reserved_bytes = readings.peak_reserved_bytes.max(reserved_bytes);
         Self {
             live_buffers: readings.live_buffers,
             live_bytes,
             peak_live_bytes: readings.peak_live_bytes.clamp(live_bytes, peak_reserved_bytes),
-            padding_bytes: lent_bytes - live_bytes,
-            idle_bytes: reserved_bytes - lent_bytes,
+            padding_bytes: padded_bytes - live_bytes,
+            idle_bytes: reserved_bytes - padded_bytes,
             reserved_bytes,
             peak_reserved_bytes,
             set_aside_bytes: readings.set_aside_bytes,

@@ -11,12 +11,12 @@ use core::{error::Error, fmt};
 pub enum AllocError {
     /// The size in bytes does not fit the address space.
     Overflow,
-    /// The element type needs a coarser alignment than buffers have.
+    /// The alignment is coarser than any buffer can have.
     #[non_exhaustive]
     Alignment {
-        /// The alignment of the element type, in bytes.
+        /// The alignment that was asked for, in bytes.
         required: usize,
-        /// The alignment of every buffer, in bytes.
+        /// The coarsest alignment of a buffer, in bytes.
         supported: usize,
     },
     /// No pool can have these settings; the text names the one at fault.
@@ -109,7 +109,7 @@ impl fmt::Display for AllocError {
             Self::Overflow => f.write_str("the size in bytes overflows the address space"),
             Self::Alignment { required, supported } => write!(
                 f,
-                "the element type is aligned to {required} bytes, and buffers only to {supported}"
+                "asked for an alignment of {required} bytes, but the coarsest is {supported}"
             ),
             Self::InvalidConfig(cause) => write!(f, "invalid configuration: {cause}"),
             &Self::BudgetExhausted { requested_bytes, live_bytes, max_bytes, ref shortage } => {
@@ -144,8 +144,10 @@ impl fmt::Display for AllocError {
                     (set_aside_bytes, "are set aside for quotas"),
                     (waiting_quotas, "earlier quota(s) wait"),
                 ];
-                (rest.iter().filter(|(count, _)| *count > 0))
-                    .try_for_each(|(count, what)| write!(f, "; {count} {what}"))
+                for (count, what) in rest.into_iter().filter(|&(count, _)| count > 0) {
+                    write!(f, "; {count} {what}")?;
+                }
+                Ok(())
             }
             Self::TooLarge { requested_bytes, limit, limit_bytes } => {
                 write!(f, "asked for {requested_bytes} bytes, but {limit} is {limit_bytes}")

@@ -1,41 +1,40 @@
 //! The free blocks that a thread keeps: a stack for each size class, the most recently freed on top.
 //!
-//! A bin's limit doubles whenever it runs full or dry, so a class that is seldom used keeps little.
-//! When all together have reached their allowance, they take turns at being halved.
+//! A bin's capacity doubles whenever it runs full or dry, so a class that is seldom used keeps little.
 
 #![allow(unsafe_code)]
 
-use std::{mem::MaybeUninit, ptr};
+use std::{iter, mem::MaybeUninit, ptr};
 
-use crate::{
-    base::{
-        containers::Array,
-        settings::{BIN_BLOCKS, BIN_BYTES},
-    },
-    front_end::{Block, CLASSES, SizeClasses},
+use super::{size_class::CLASSES, slab::Block};
+use crate::base::{
+    containers::Array,
+    settings::{BIN_BLOCKS, BIN_BYTES},
 };
 
 /// Blocks of one class on their way out of a bin.
 pub(crate) type Blocks<'a> = &'a mut dyn Iterator<Item = Block>;
 
 /// For each class, `bottom <= top <= limit` point into its `slots`, or are all null. The slots below
-/// `top` hold blocks. An array for each field lets one instruction index it by class.
+/// `top` hold blocks. Each pointer has an array of its own, so that one instruction can index it by class.
 pub(crate) struct Bins {
     top: [*mut Block; CLASSES],
     bottom: [*mut Block; CLASSES],
     limit: [*mut Block; CLASSES],
     slots: Array<Array<MaybeUninit<Block>>>,
     slot_count: usize,
-    /// What the bins would hold at their limits.
-    bytes_at_limits: u64,
-    /// The class that was last halved.
-    hand: usize,
+    /// What the bins would hold if all were full.
+    capacity_bytes: u64,
 }
 
 impl Bins {
-    pub(super) const EMPTY: Self = {
-        let [top, bottom, limit] = [[ptr::null_mut(); CLASSES]; 3];
-        Self { top, bottom, limit, slots: Array::EMPTY, slot_count: 0, bytes_at_limits: 0, hand: 0 }
+    pub(super) const EMPTY: Self = Self {
+        top: [ptr::null_mut(); CLASSES],
+        bottom: [ptr::null_mut(); CLASSES],
+        limit: [ptr::null_mut(); CLASSES],
+        slots: Array::EMPTY,
+        slot_count: 0,
+        capacity_bytes: 0,
     };
 
     /// The most recently freed block of `class`.
@@ -92,89 +91,70 @@ impl Bins {
     }
 
     /// Passes on the oldest blocks of a bin, until it is at most half full.
-    pub(crate) fn shed(&mut self, class: usize, flush: impl FnOnce(Blocks<'_>)) {
-        if let count @ 1.. = self.len(class).saturating_sub(self.capacity(class) / 2) {
+    pub(crate) fn shed(&mut self, class: usize, free: impl FnOnce(Blocks<'_>)) {
+        let count = self.len(class).saturating_sub(self.capacity(class) / 2);
+        if count > 0 {
             self.blocks(class).rotate_left(count);
-            flush(&mut (0..count).map_while(|_| self.pop(class)));
+            free(&mut (0..count).map_while(|_| self.pop(class)));
         }
     }
 
-    /// Halves the limit of the bin whose turn it is, unless that is `spared` or keeps one block at most.
-    /// Returns the bytes that the limit has lost.
-    pub(super) fn halve_next(
-        &mut self,
-        spared: usize,
-        sizes: &SizeClasses,
-        flush: impl FnOnce(Blocks<'_>),
-    ) -> u64 {
-        self.hand = (self.hand + 1) % CLASSES;
-        let (class, capacity) = (self.hand, self.capacity(self.hand));
-        if class == spared || capacity < 2 {
-            return 0;
+    /// The bytes that the next doubling would add to a bin's capacity, if all bins together may have
+    /// `allowance_bytes`. A bin's first block is allowed in any case.
+    pub(crate) fn growth_bytes(&self, class: usize, block_bytes: u64, allowance_bytes: u64) -> u64 {
+        let blocks = self.capacity(class) as u64;
+        if blocks == 0 {
+            return block_bytes;
         }
-        self.shed(class, flush);
-        self.limit[class] = self.bottom[class].wrapping_add(capacity / 2);
-        let bytes = capacity.div_ceil(2) as u64 * sizes.block_bytes(class);
-        self.bytes_at_limits -= bytes;
-        bytes
+        let most_blocks = (BIN_BYTES / block_bytes).clamp(1, BIN_BLOCKS);
+        let allowed_blocks = allowance_bytes.saturating_sub(self.capacity_bytes) / block_bytes;
+        blocks.min(most_blocks - blocks).min(allowed_blocks) * block_bytes
     }
 
-    /// The bytes that the next doubling would add to a bin's limit.
-    pub(crate) fn widening_bytes(&self, class: usize, block_bytes: u64) -> u64 {
-        let capacity_bytes = self.capacity(class) as u64 * block_bytes;
-        let most_bytes = BIN_BYTES.min(BIN_BLOCKS * block_bytes).max(block_bytes);
-        let bytes = capacity_bytes.max(block_bytes).min(most_bytes - capacity_bytes);
-        if bytes < block_bytes { 0 } else { bytes }
-    }
-
-    /// How many of `bytes` more a bin may have. Its first block does not count against the allowance.
-    pub(crate) fn allowed_bytes(&self, class: usize, bytes: u64, allowance_bytes: u64) -> u64 {
-        match self.capacity(class) {
-            0 => bytes,
-            _ => bytes.min(allowance_bytes.saturating_sub(self.bytes_at_limits)),
-        }
-    }
-
-    /// Raises a bin's limit by the blocks in `bytes`, and returns their bytes.
-    pub(super) fn widen(&mut self, class: usize, block_bytes: u64, bytes: u64) -> Option<u64> {
-        let more = Some(bytes / block_bytes).filter(|&more| more > 0)?;
-        let (len, capacity) = (self.len(class), self.capacity(class) + more as usize);
+    /// Raises a bin's capacity by `blocks`, and says whether there was memory for that.
+    pub(super) fn grow(&mut self, class: usize, block_bytes: u64, blocks: u64) -> bool {
+        let (len, capacity) = (self.len(class), self.capacity(class) + blocks as usize);
         if self.slots.is_empty() {
-            self.slots = Array::new(CLASSES, |_| Array::default()).ok()?;
+            let Ok(slots) = Array::new(CLASSES, |_| Array::default()) else { return false };
+            self.slots = slots;
         }
         if capacity > self.slots[class].len() {
-            let slots = Array::new(capacity.next_power_of_two(), |_| MaybeUninit::uninit()).ok()?;
+            let Ok(slots) = Array::new(capacity.next_power_of_two(), |_| MaybeUninit::uninit())
+            else {
+                return false;
+            };
             let bottom = slots.start().as_ptr().cast::<Block>();
             // SAFETY: the new slots are more than the old, and take over their blocks.
             unsafe { bottom.copy_from_nonoverlapping(self.blocks(class).as_ptr(), len) };
             self.slot_count += slots.len() - self.slots[class].len();
-            (self.bottom[class], self.top[class]) = (bottom, bottom.wrapping_add(len));
+            self.bottom[class] = bottom;
+            self.top[class] = bottom.wrapping_add(len);
             self.slots[class] = slots;
         }
         self.limit[class] = self.bottom[class].wrapping_add(capacity);
-        self.bytes_at_limits += more * block_bytes;
-        Some(more * block_bytes)
+        self.capacity_bytes += blocks * block_bytes;
+        true
     }
 
-    /// Passes on every block, lowers every limit to zero, and returns the bytes of the old limits.
-    pub(super) fn drain(&mut self, mut flush: impl FnMut(Blocks<'_>)) -> u64 {
-        if self.bytes_at_limits > 0 {
+    /// Passes on every block, lowers every capacity to zero, and returns the bytes of the old capacities.
+    pub(super) fn drain(&mut self, mut free: impl FnMut(Blocks<'_>)) -> u64 {
+        if self.capacity_bytes > 0 {
             for class in 0..CLASSES {
                 if self.len(class) > 0 {
-                    flush(&mut std::iter::from_fn(|| self.pop(class)));
+                    free(&mut iter::from_fn(|| self.pop(class)));
                 }
                 self.limit[class] = self.top[class];
             }
         }
-        std::mem::take(&mut self.bytes_at_limits)
+        std::mem::take(&mut self.capacity_bytes)
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.top == self.bottom
     }
 
-    pub(crate) fn bytes_at_limits(&self) -> u64 {
-        self.bytes_at_limits
+    pub(crate) fn capacity_bytes(&self) -> u64 {
+        self.capacity_bytes
     }
 
     pub(super) fn metadata_bytes(&self) -> u64 {
@@ -196,5 +176,40 @@ impl Bins {
             // SAFETY: these slots hold blocks, and `self` is borrowed uniquely.
             len => unsafe { std::slice::from_raw_parts_mut(self.bottom[class], len) },
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{
+        front_end::{SizeClasses, Slabs},
+        pages::Address,
+    };
+
+    #[test]
+    fn the_newest_block_comes_out_first_and_the_oldest_are_shed() {
+        let slabs = Slabs::new(Address::NONE, &SizeClasses::usual(), 1).unwrap();
+        let mut bins = Bins::EMPTY;
+        assert!(bins.is_full(0) && bins.grow(0, 64, 4));
+        assert!(slabs.four_blocks(0).into_iter().all(|block| bins.push(0, block).is_ok()));
+        assert!(bins.push(0, slabs.four_blocks(1).remove(0)).is_err());
+        let mut shed = Vec::new();
+        bins.shed(0, |blocks| shed.extend(blocks.map(|block| block.offset())));
+        assert_eq!(shed, [64, 0]);
+        assert_eq!(bins.pop(0).map(|block| block.offset()), Some(192));
+        assert_eq!(bins.drain(|blocks| assert_eq!(blocks.count(), 1)), 256);
+        assert!(bins.is_empty() && bins.is_full(0));
+    }
+
+    #[test]
+    fn a_capacity_doubles_within_the_allowance() {
+        let (mut bins, mut steps) = (Bins::EMPTY, Vec::new());
+        while let bytes @ 1.. = bins.growth_bytes(0, 64, 11 * 64) {
+            assert!(bins.grow(0, 64, bytes / 64));
+            steps.push(bytes / 64);
+        }
+        assert_eq!(steps, [1, 1, 2, 4, 3]);
+        assert_eq!(bins.growth_bytes(1, 128, 11 * 64), 128);
     }
 }

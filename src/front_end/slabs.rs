@@ -1,153 +1,47 @@
-//! The slabs of a pool. A slab is a run of pages cut into the blocks of one size class.
+//! All the slabs of one account.
 //!
-//! A slab's record outlives it, because a paused thread may still be reading the ring:
-//!
-//! - **open**: it has a run, and each index is in the ring or held as a [`Block`].
-//! - **retired**: one thread took every index, and so the run. The record waits among the spares,
-//!   for a slab of any class.
-//!
-//! Only a thread that holds every index changes a record, and the ring publishes the change. Each
-//! class lists its slabs that may have free blocks. The list may also name full slabs, and records
-//! that have moved on; a claim removes those when it meets them.
+//! Each class lists its slabs that may have free blocks. A list may also name full slabs, and records
+//! that have passed to another class. A claim removes those when it meets them.
 
 #![allow(unsafe_code)]
 
-use std::{iter, ptr::NonNull, sync::atomic::Ordering::Relaxed};
-
-use super::size_class::SizeClasses;
-use crate::block_pool::{Claimed, Ring};
+use super::{
+    size_class::SizeClasses,
+    slab::{Block, Slab, SlabView},
+};
 use crate::{
     base::{
-        containers::{Array, IdSet, OnceBox, Table},
+        containers::{Array, IdSet, Table},
         error::AllocError,
-        settings::SLAB_BLOCKS,
-        sync::{AtomicPtr, AtomicU32, AtomicU64},
+        sync::Gauge,
     },
-    pages::{Address, Place, Run},
+    pages::{Address, Run},
 };
 
-/// The `place` of a retired slab.
-const NOWHERE: u64 = u64::MAX;
-/// Rings have [`SLAB_BLOCKS`] slots, doubled up to this often where a page holds more blocks.
-const RING_SIZES: usize = 24;
-
-/// A block that is out of its slab's ring, owned by whoever holds this value.
-#[must_use]
-pub(crate) struct Block {
-    address: Address,
-    slab: NonNull<Slab>,
-}
-
-impl Block {
-    #[inline(always)]
-    pub(crate) fn into_raw(self) -> (Address, NonNull<Slab>) {
-        (self.address, self.slab)
-    }
-
-    /// # Safety
-    ///
-    /// The two came from [`into_raw`](Self::into_raw), and only one block made of them is freed.
-    #[inline(always)]
-    pub(crate) unsafe fn from_raw(address: Address, slab: NonNull<Slab>) -> Self {
-        Self { address, slab }
-    }
-
-    /// Stores the block field by field. A wide load of fields that were just stored narrowly would
-    /// stall for longer than a whole hit takes.
-    ///
-    /// # Safety
-    ///
-    /// `slot` may be written.
-    #[inline(always)]
-    pub(crate) unsafe fn write_to(self, slot: *mut Self) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            (&raw mut (*slot).address.0).write_volatile(self.address.0);
-            (&raw mut (*slot).slab).write_volatile(self.slab);
-        }
-    }
-
-    /// The counterpart of [`write_to`](Self::write_to).
-    ///
-    /// # Safety
-    ///
-    /// `slot` holds a block, which this moves out.
-    #[inline(always)]
-    pub(crate) unsafe fn read_from(slot: *const Self) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe {
-            Self { address: (*slot).address, slab: (&raw const (*slot).slab).read_volatile() }
-        }
-    }
-
-    pub(crate) fn slab(&self) -> &Slab {
-        // SAFETY: a block keeps its slab's pages taken, and so the pool and its records alive.
-        unsafe { self.slab.as_ref() }
-    }
-
-    pub(crate) fn place(&self) -> Place {
-        self.slab().place().plus(self.offset().into())
-    }
-
-    fn offset(&self) -> u32 {
-        self.address.0.addr().wrapping_sub(self.slab().address.load(Relaxed).addr()) as u32
-    }
-}
-
-pub(crate) struct Slab {
-    /// The pool that the record belongs to.
-    pub(crate) pool: Address,
-    id: u32,
-    ring: Ring,
-    class: AtomicU32,
-    blocks: AtomicU32,
-    bytes: AtomicU32,
-    place: AtomicU64,
-    address: AtomicPtr<u8>,
-}
-
-impl Slab {
-    fn class(&self) -> usize {
-        self.class.load(Relaxed) as usize
-    }
-
-    fn place(&self) -> Place {
-        Place(self.place.load(Relaxed))
-    }
-
-    /// The caller holds `index`, so the record stands still.
-    fn block(&self, index: u32, block_bytes: u64) -> Block {
-        let address = Address(self.address.load(Relaxed)).plus(u64::from(index) * block_bytes);
-        Block { address, slab: self.into() }
-    }
-}
-
-/// An open slab, as it stood while it was read.
-pub(crate) struct SlabView {
-    pub(crate) segment: u32,
-    pub(crate) bytes: u64,
-    pub(crate) block_bytes: u64,
-    pub(crate) live_blocks: u64,
-}
-
 pub(crate) struct Slabs {
-    pub(crate) sizes: SizeClasses,
+    account: Address,
     records: Table<Slab>,
-    /// By class.
-    listed: Array<OnceBox<IdSet>>,
-    /// By the size of their ring.
-    spares: Array<OnceBox<IdSet>>,
-    ring_slots: AtomicU64,
+    /// The slabs that may have free blocks, by class.
+    listed: Array<IdSet>,
+    /// The retired records, by the logarithm of their ring's size.
+    retired: Array<IdSet>,
+    ring_slots: Gauge,
 }
 
 impl Slabs {
-    pub(crate) fn new(sizes: SizeClasses) -> Result<Self, AllocError> {
+    /// Slabs for the first `class_count` classes. Their blocks name `account` as the one that pays.
+    pub(crate) fn new(
+        account: Address,
+        classes: &SizeClasses,
+        class_count: usize,
+    ) -> Result<Self, AllocError> {
+        let ring_sizes = classes.max_slab_blocks().ilog2() as usize + 1;
         Ok(Self {
+            account,
             records: Table::new(),
-            listed: Array::new(sizes.count(), |_| OnceBox::new())?,
-            spares: Array::new(if cfg!(loom) { 2 } else { RING_SIZES }, |_| OnceBox::new())?,
-            ring_slots: AtomicU64::new(0),
-            sizes,
+            listed: Array::new(class_count, |_| IdSet::new())?,
+            retired: Array::new(ring_sizes, |_| IdSet::new())?,
+            ring_slots: Gauge::default(),
         })
     }
 
@@ -159,147 +53,187 @@ impl Slabs {
         suits: impl Fn(u32) -> bool,
         mut each: impl FnMut(Block),
     ) -> usize {
-        let Some(listed) = self.listed[class].get() else { return 0 };
-        let block_bytes = self.sizes.block_bytes(class);
-        for slab in listed.iter().map(|id| &self.records[id]) {
-            let wanted = || slab.class() == class && suits(slab.place().segment());
-            let take = |claimed: Claimed| each(slab.block(claimed.index(), block_bytes));
-            let has_blocks = || slab.ring.available() > 0 && slab.class() == class;
-            match slab.ring.claim_batch(max, wanted, take) {
-                0 if has_blocks() => {}
-                // A racing free inserts the slab too. If it does so first, the removal shows its block.
-                0 if listed.remove(slab.id) && has_blocks() => _ = listed.insert(slab.id),
-                0 => {}
-                count => return count,
+        let listed = &self.listed[class];
+        for id in listed.iter() {
+            let slab = &self.records[id];
+            let count = slab.claim(class, max, &suits, &mut each);
+            if count > 0 {
+                return count;
+            }
+            // A racing free lists the slab too. If it does so first, the removal makes its block visible.
+            if !slab.has_free_blocks(class) && listed.remove(id) && slab.has_free_blocks(class) {
+                listed.insert(id);
             }
         }
         0
     }
 
-    /// Makes a slab of `run`, and takes between one and `max` of its blocks, the first one first. On
-    /// failure the run comes back.
+    /// Makes a slab of `run`, and takes between one and `max` of its blocks, the first one first. If there
+    /// is no memory for its record, the run comes back.
     pub(crate) fn open(
         &self,
-        (pool, class): (Address, usize),
         run: Run,
+        class: usize,
+        block_bytes: u64,
         max: usize,
-        mut each: impl FnMut(Block),
+        each: impl FnMut(Block),
     ) -> Result<(), Run> {
-        let block_bytes = self.sizes.block_bytes(class);
-        let blocks = (run.bytes() / block_bytes) as u32;
-        let Ok(slab) = self.record(pool, blocks) else { return Err(run) };
-        let Ok(listed) = reserve(&self.listed[class], slab.id) else {
-            self.keep_spare(slab);
+        let Ok(slab) = self.retired_record(run.bytes() / block_bytes) else { return Err(run) };
+        if self.listed[class].reserve(slab.id()).is_err() {
+            self.keep_retired(slab);
             return Err(run);
-        };
-        slab.class.store(class as u32, Relaxed);
-        slab.blocks.store(blocks, Relaxed);
-        slab.bytes.store(run.bytes() as u32, Relaxed);
-        slab.place.store(run.place().0, Relaxed);
-        slab.address.store(run.address().0, Relaxed);
-        let kept = blocks.min(max as u32);
-        if kept < blocks {
-            slab.ring.restock(kept..blocks);
-            listed.insert(slab.id);
         }
-        (0..kept).for_each(|index| each(slab.block(index, block_bytes)));
+        // SAFETY: `retired_record` gave the record to this thread alone.
+        let has_free_blocks = unsafe { slab.open(run, class, block_bytes as u32, max, each) };
+        if has_free_blocks {
+            self.listed[class].insert(slab.id());
+        }
         Ok(())
     }
 
-    /// Returns blocks to their slabs, and passes on the run of each slab that this empties.
+    /// Returns blocks to their slabs, and passes the run of each slab that this empties to `emptied`.
     pub(crate) fn free(
         &self,
         blocks: impl IntoIterator<Item = Block>,
-        mut retired: impl FnMut(Run),
+        mut emptied: impl FnMut(Run),
     ) {
         let mut blocks = blocks.into_iter().peekable();
-        while let Some(first) = blocks.next() {
-            let record = first.slab;
-            // SAFETY: records live as long as `self`.
-            let slab = unsafe { record.as_ref() };
+        while let Some(block) = blocks.next() {
+            let slab = self.slab_of(&block);
             let class = slab.class();
-            let block_bytes = self.sizes.block_bytes(class) as u32;
             // A block that is a whole slab has no need of the ring.
-            if slab.blocks.load(Relaxed) == 1 {
-                retired(self.retire(slab));
-                continue;
-            }
-            let siblings = iter::from_fn(|| blocks.next_if(|block| block.slab == record));
-            for block in iter::once(first).chain(siblings) {
-                // SAFETY: the block held this index, and ends here.
-                slab.ring.free(unsafe { Claimed::from_held(block.offset() / block_bytes) });
-            }
-            if slab.ring.claim_all(|| slab.blocks.load(Relaxed)) {
-                retired(self.retire(slab));
+            let run = if slab.blocks() == 1 {
+                slab.retire_with(block).ok()
             } else {
-                self.listed[class].get().expect("`open` made the list").insert(slab.id);
+                slab.free(block);
+                while let Some(sibling) = blocks.next_if(|next| std::ptr::eq(next.slab(), slab)) {
+                    slab.free(sibling);
+                }
+                slab.retire_if_empty()
+            };
+            match run {
+                Some(run) => {
+                    self.keep_retired(slab);
+                    emptied(run);
+                }
+                None => _ = self.listed[class].insert(slab.id()),
             }
         }
+    }
+
+    /// Trades a block for all the pages of its slab, if no other block there is in use.
+    pub(crate) fn take_whole_slab(&self, block: Block) -> Result<Run, Block> {
+        let slab = self.slab_of(&block);
+        let run = slab.retire_with(block)?;
+        self.keep_retired(slab);
+        Ok(run)
+    }
+
+    /// A block as a number, so that an atomic can hold it. The number is below 2^63.
+    #[inline]
+    pub(crate) fn encode(block: &Block) -> u64 {
+        u64::from(block.slab().id()) << 32 | u64::from(block.offset())
+    }
+
+    /// # Safety
+    ///
+    /// `number` is the [`encode`](Self::encode) of a block of these slabs, whose holder has given it up.
+    #[inline]
+    pub(crate) unsafe fn decode(&self, number: u64) -> Block {
+        // SAFETY: the caller's promise.
+        unsafe { self.records.get_unchecked((number >> 32) as u32).block_at(number as u32) }
     }
 
     pub(crate) fn views(&self) -> impl Iterator<Item = SlabView> {
-        self.records.iter().filter_map(|(_, slab)| {
-            let place = Some(slab.place()).filter(|place| place.0 != NOWHERE)?;
-            let blocks = u64::from(slab.blocks.load(Relaxed));
-            Some(SlabView {
-                segment: place.segment(),
-                bytes: slab.bytes.load(Relaxed).into(),
-                block_bytes: self.sizes.block_bytes(slab.class()),
-                live_blocks: blocks.saturating_sub(slab.ring.available() as u64),
-            })
-        })
-    }
-
-    /// About the most slabs that have been open at once.
-    pub(crate) fn peak_count(&self) -> u64 {
-        self.ring_slots.load(Relaxed) / SLAB_BLOCKS
+        self.records.iter().filter_map(|(_, slab)| slab.view())
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        let sets = self.listed.iter().chain(&*self.spares).filter_map(OnceBox::get);
-        sets.map(IdSet::metadata_bytes).sum::<u64>()
+        let sets = self.listed.iter().chain(self.retired.iter());
+        sets.map(|set| size_of_val(set) as u64 + set.metadata_bytes()).sum::<u64>()
             + self.records.metadata_bytes()
-            + self.ring_slots.load(Relaxed) * size_of::<u64>() as u64
+            + self.ring_slots.get() * size_of::<u64>() as u64
     }
 
-    /// A retired record or a new one, with room for `blocks`. The caller holds every index.
-    fn record(&self, pool: Address, blocks: u32) -> Result<&Slab, AllocError> {
-        let slots = blocks.max(SLAB_BLOCKS as u32).next_power_of_two();
-        let spares = self.spares_with(slots as usize);
-        if let Some(id) = spares.get().and_then(|spares| spares.take(|_| true)) {
+    /// The slab of one of this account's blocks, for use after the block is gone.
+    fn slab_of(&self, block: &Block) -> &Slab {
+        assert_eq!(block.account().0, self.account.0, "the block is another account's");
+        // SAFETY: it is one of these records, which live as long as `self`.
+        unsafe { &*std::ptr::from_ref(block.slab()) }
+    }
+
+    /// A retired record or a new one, with room for `blocks`. The caller then holds its every index.
+    fn retired_record(&self, blocks: u64) -> Result<&Slab, AllocError> {
+        let slots = blocks.next_power_of_two();
+        let large_enough = &self.retired[slots.ilog2() as usize..];
+        if let Some(id) = large_enough.iter().find_map(|retired| retired.take(|_| true)) {
             return Ok(&self.records[id]);
         }
         self.records.push(|id| {
-            reserve(spares, id)?;
-            let ring = Ring::new(slots)?;
-            self.ring_slots.fetch_add(slots.into(), Relaxed);
-            let [class, blocks, bytes] = [0; 3].map(AtomicU32::new);
-            let (place, address) = (AtomicU64::new(NOWHERE), AtomicPtr::new(Address::NONE.0));
-            Ok(Slab { pool, id, ring, class, blocks, bytes, place, address })
+            large_enough[0].reserve(id)?;
+            let slab = Slab::new(self.account, id, slots as u32)?;
+            self.ring_slots.add(slots);
+            Ok(slab)
         })
     }
 
-    /// The caller holds every index.
-    fn retire(&self, slab: &Slab) -> Run {
-        let (address, bytes) = (Address(slab.address.load(Relaxed)), slab.bytes.load(Relaxed));
-        // SAFETY: the slab held these pages, and ends here.
-        let run = unsafe { Run::from_held(slab.place(), address, bytes.into()) };
-        slab.place.store(NOWHERE, Relaxed);
-        self.keep_spare(slab);
-        run
-    }
-
-    fn keep_spare(&self, slab: &Slab) {
-        self.spares_with(slab.ring.slots()).get().expect("`record` made the set").insert(slab.id);
-    }
-
-    fn spares_with(&self, slots: usize) -> &OnceBox<IdSet> {
-        &self.spares[(slots / SLAB_BLOCKS as usize).ilog2() as usize]
+    fn keep_retired(&self, slab: &Slab) {
+        self.retired[slab.slots().ilog2() as usize].insert(slab.id());
     }
 }
 
-/// The set, made if need be, with room for `id`.
-fn reserve(set: &OnceBox<IdSet>, id: u32) -> Result<&IdSet, AllocError> {
-    let set = set.get_or_fill(|| Ok(IdSet::new()))?;
-    set.reserve(id).map(|()| set)
+#[cfg(all(test, not(loom)))]
+impl Slabs {
+    /// The four blocks of class 0 in a new slab, whose address must never be followed.
+    pub(crate) fn four_blocks(&self, slab_number: u64) -> Vec<Block> {
+        let (offset, mut blocks) = (slab_number * 256, Vec::new());
+        let place = crate::pages::Place::new(0, offset);
+        // SAFETY: no memory is behind the run.
+        let run = unsafe { Run::from_held(place, Address::NONE.plus(offset), 256) };
+        self.open(run, 0, 64, 4, |block| blocks.push(block)).unwrap();
+        blocks
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    fn slabs() -> Slabs {
+        Slabs::new(Address::NONE, &SizeClasses::usual(), 2).unwrap()
+    }
+
+    #[test]
+    fn a_freed_block_is_claimed_again_by_its_own_class() {
+        let slabs = slabs();
+        let block = slabs.four_blocks(0).remove(2);
+        slabs.free([block], |_| panic!("three blocks are in use"));
+        let mut offsets = Vec::new();
+        assert_eq!(slabs.claim(1, 4, |_| true, drop), 0);
+        assert_eq!(slabs.claim(0, 4, |_| false, drop), 0);
+        slabs.claim(0, 4, |_| true, |block| offsets.push(block.offset()));
+        assert_eq!(offsets, [128]);
+    }
+
+    #[test]
+    fn the_last_block_retires_its_slab_and_the_record_is_used_again() {
+        let slabs = slabs();
+        let mut metadata = Vec::new();
+        for number in 0..3 {
+            let mut emptied = Vec::new();
+            slabs.free(slabs.four_blocks(number), |run| emptied.push(run.place().offset()));
+            assert_eq!((emptied, slabs.views().count()), (vec![number * 256], 0));
+            metadata.push(slabs.metadata_bytes());
+        }
+        assert_eq!(metadata, [metadata[0]; 3]);
+    }
+
+    #[test]
+    fn only_a_block_that_is_alone_can_take_its_whole_slab() {
+        let slabs = slabs();
+        let mut blocks = slabs.four_blocks(0);
+        let block = slabs.take_whole_slab(blocks.remove(1)).unwrap_err();
+        slabs.free(blocks, |_| panic!("one block is in use"));
+        assert!(slabs.take_whole_slab(block).is_ok_and(|run| run.bytes() == 256));
+    }
 }

@@ -36,7 +36,11 @@ impl Entry {
     /// The record of the allocation that starts at `start`, if there is one.
     #[inline]
     pub(super) fn record(&self, start: *mut u8) -> Option<NonNull<()>> {
-        (self.start.load(Relaxed) == start).then(|| NonNull::new(self.record.load(Relaxed)))?
+        if self.start.load(Relaxed) == start {
+            NonNull::new(self.record.load(Relaxed))
+        } else {
+            None
+        }
     }
 }
 

@@ -42,22 +42,22 @@ pub(super) struct InnerBytes {
 
 impl InnerBytes {
     /// Reports a change, and after a rise releases what the rule no longer has room for.
-    pub(super) fn report(&self, more_bytes: isize, engine: &Handle<SystemStorage>) {
+    pub(super) fn report(&self, more_bytes: isize, handle: &Handle<SystemStorage>) {
         let live = (self.live.add(more_bytes as u64) as i64).max(0) as u64;
-        let reserved = engine.pages.budget().reserved();
+        let reserved = handle.pages().budget().reserved();
         let excess = || (reserved + live).saturating_sub(most_to_reserve(self.peak_need.get()));
-        self.peak_need.raise_to(engine.peak_need_bytes());
+        self.peak_need.raise_to(handle.peak_need_bytes());
         if more_bytes > 0 && is_inner_large(live, reserved) && excess() > 0 {
-            let lent = engine.lent_bytes();
-            self.peak_need.raise_to(lent + live);
+            let padded = handle.padded_bytes();
+            self.peak_need.raise_to(padded + live);
             if let excess @ 1.. = excess() {
-                // A little more, or each step would revoke every heap.
-                engine.trim_to(reserved.saturating_sub(lent + excess + reserved / 16));
+                // A little more, or each step would flush every cache.
+                handle.trim_to(reserved.saturating_sub(padded + excess + reserved / 16));
             }
         }
     }
 
-    pub(super) fn forget_peak(&self, engine: &Handle<SystemStorage>) {
-        self.peak_need.lower_to(engine.pages.budget().reserved().saturating_add(self.live.get()));
+    pub(super) fn forget_peak(&self, handle: &Handle<SystemStorage>) {
+        self.peak_need.lower_to(handle.pages().budget().reserved().saturating_add(self.live.get()));
     }
 }

@@ -105,22 +105,24 @@ impl<A> PoolAlloc<A> {
     ///
     /// [`AllocError::Storage`] if the system has no thread to give. Memory then goes back as before.
     pub fn release_after(&'static self, period: Duration) -> Result<(), AllocError> {
-        self.pooled()?.engine.decay_every(period)
+        self.pooled()?.handle.decay_every(period)
     }
 
     /// The counters of the pooled requests. A failure is a request that fell back to the inner allocator.
     pub fn stats(&self) -> Stats {
-        self.pooled.get().map(|pooled| Stats::new(pooled.engine.stats())).unwrap_or_default()
+        self.pooled.get().map(|pooled| Stats::new(pooled.handle.stats())).unwrap_or_default()
     }
 
     /// Like [`Pool::reset_peaks`](crate::Pool::reset_peaks).
     pub fn reset_peaks(&self) {
-        self.pooled.get().inspect(|pooled| pooled.engine.reset_peaks());
+        if let Some(pooled) = self.pooled.get() {
+            pooled.handle.reset_peaks();
+        }
     }
 
-    /// Where the pooled memory is. This empties the threads' heaps into the pool.
+    /// Where the pooled memory is. This flushes the threads' caches.
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot::new(self.pooled.get().map(|pooled| pooled.engine.views()).unwrap_or_default())
+        Snapshot::new(self.pooled.get().map(|pooled| pooled.handle.views()).unwrap_or_default())
     }
 
     /// Like [`Pool::write_trace`](crate::Pool::write_trace), for the pooled requests.
@@ -129,17 +131,17 @@ impl<A> PoolAlloc<A> {
     ///
     /// As there.
     pub fn write_trace(&self, output: impl io::Write) -> io::Result<()> {
-        self.pooled()?.engine.write_trace(output)
+        self.pooled()?.handle.write_trace(output)
     }
 
     /// Gives idle pages back to the system, and returns how many bytes went.
     pub fn trim(&self) -> u64 {
-        self.pooled.get().map_or(0, |pooled| pooled.engine.trim())
+        self.pooled.get().map_or(0, |pooled| pooled.handle.trim())
     }
 
     /// Like [`Pool::trim_to`](crate::Pool::trim_to).
     pub fn trim_to(&self, idle_bytes: u64) -> u64 {
-        self.pooled.get().map_or(0, |pooled| pooled.engine.trim_to(idle_bytes))
+        self.pooled.get().map_or(0, |pooled| pooled.handle.trim_to(idle_bytes))
     }
 
     #[inline]
@@ -152,7 +154,8 @@ impl<A> PoolAlloc<A> {
     #[inline(always)]
     fn serve(
         &self,
-        (bytes, inner_bytes): (usize, usize),
+        bytes: usize,
+        inner_bytes: usize,
         pooled: impl FnOnce(&Pooled) -> Option<*mut u8>,
         inner: impl Fn() -> *mut u8,
     ) -> *mut u8 {
@@ -160,25 +163,29 @@ impl<A> PoolAlloc<A> {
             return inner();
         }
         keeping_last_error(|| {
-            if decay::should_look() {
-                self.look_at_the_clock();
+            if decay::should_poll() {
+                self.poll_the_clock();
             }
-            let large = (bytes >= MIN_BYTES).then(|| never_unwind(|| pooled(self.pooled().ok()?)));
-            large.flatten().unwrap_or_else(|| {
-                let start = match inner() {
-                    start if start.is_null() && self.make_room(bytes) => inner(),
-                    start => start,
-                };
-                self.count_inner(if start.is_null() { 0 } else { bytes.wrapping_sub(inner_bytes) });
-                start
-            })
+            if bytes >= MIN_BYTES
+                && let Some(start) = never_unwind(|| pooled(self.pooled().ok()?))
+            {
+                return start;
+            }
+            let mut start = inner();
+            if start.is_null() && self.make_room(bytes) {
+                start = inner();
+            }
+            if !start.is_null() {
+                self.count_inner(bytes.wrapping_sub(inner_bytes));
+            }
+            start
         })
     }
 
     #[cold]
     #[inline(never)]
-    fn look_at_the_clock(&self) {
-        decay::look_later();
+    fn poll_the_clock(&self) {
+        decay::poll_later();
         match self.pooled.get() {
             Some(pooled) => never_unwind(|| pooled.decay_if_due()),
             // A program's first call comes before its second thread, while this is instant.
@@ -198,7 +205,7 @@ impl<A> PoolAlloc<A> {
     #[inline(never)]
     fn report_inner(&self) {
         let more_bytes = inner_bytes::take_change();
-        let report = |pooled: &Pooled| pooled.inner_bytes.report(more_bytes, &pooled.engine);
+        let report = |pooled: &Pooled| pooled.inner_bytes.report(more_bytes, &pooled.handle);
         never_unwind(|| self.pooled().map(report).ok());
     }
 
@@ -207,7 +214,7 @@ impl<A> PoolAlloc<A> {
     #[inline(never)]
     fn make_room(&self, bytes: usize) -> bool {
         never_unwind(|| {
-            self.pooled.get().is_some_and(|pooled| pooled.engine.make_way_for(bytes as u64))
+            self.pooled.get().is_some_and(|pooled| pooled.handle.make_way_for(bytes as u64))
         })
     }
 
@@ -223,7 +230,10 @@ impl<A> PoolAlloc<A> {
         layout: Layout,
         work: impl FnOnce(&Pooled, Found<'_>) -> R,
     ) -> Option<R> {
-        let pooled = (layout.size() >= MIN_BYTES).then(|| self.pooled.get())??;
+        if layout.size() < MIN_BYTES {
+            return None;
+        }
+        let pooled = self.pooled.get()?;
         // SAFETY: the caller's promise.
         let find = || unsafe { pooled.find(start, layout) };
         never_unwind(|| Some(work(pooled, find()?)))
@@ -253,14 +263,14 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for PoolAlloc<A> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises hold for the inner allocator too.
         let inner = || unsafe { self.inner.alloc(layout) };
-        self.serve((layout.size(), 0), |pooled| Some(pooled.allocate(layout)?.0), inner)
+        self.serve(layout.size(), 0, |pooled| Some(pooled.allocate(layout)?.0), inner)
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as in `alloc`.
         let inner = || unsafe { self.inner.alloc_zeroed(layout) };
-        self.serve((layout.size(), 0), |pooled| pooled.allocate_zeroed(layout), inner)
+        self.serve(layout.size(), 0, |pooled| pooled.allocate_zeroed(layout), inner)
     }
 
     #[inline]
@@ -296,14 +306,15 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for PoolAlloc<A> {
             };
             // SAFETY: the caller promises that the new size is not zero.
             let inner = || copy_to(unsafe { self.inner.alloc(new_layout) });
-            return self.serve((new_size, 0), pooled, inner);
+            return self.serve(new_size, 0, pooled, inner);
         }
         // A large one is the inner allocator's because the pages could not serve it, and stays there.
         let is_small = layout.size() < MIN_BYTES;
-        let pooled =
-            |pooled: &Pooled| is_small.then(|| Some(copy_to(pooled.allocate(new_layout)?.0)))?;
+        let pooled = |pooled: &Pooled| {
+            if is_small { Some(copy_to(pooled.allocate(new_layout)?.0)) } else { None }
+        };
         // SAFETY: the inner allocator made it.
-        self.serve((new_size, layout.size()), pooled, || unsafe {
+        self.serve(new_size, layout.size(), pooled, || unsafe {
             self.inner.realloc(start, layout, new_size)
         })
     }

@@ -1,4 +1,4 @@
-//! An engine whose runs are known by address and size alone, as `GlobalAlloc` knows them.
+//! A pool whose runs are known by address and size alone, as `GlobalAlloc` knows them.
 //!
 //! Its pages are never shared with a `Pool`: they can come back uninitialised, and a pool's
 //! `scratch` lets safe code read what it hands out.
@@ -14,19 +14,19 @@ use super::{
 };
 use crate::{
     base::{error::AllocError, settings::GIANT_BYTES},
-    pages::{HugePages, Limits, Pages},
-    pool::{Handle, Lease, Placement, Serves},
+    pages::{Geometry, HugePages, Limits, Pages},
+    pool::{Handle, Placement, RawAllocation},
     storage::{SystemStorage, sparse},
 };
 
 /// A live allocation.
 pub(super) struct Found<'a> {
     pub(super) entry: &'a Entry,
-    pub(super) lease: ManuallyDrop<Lease<SystemStorage>>,
+    pub(super) raw: ManuallyDrop<RawAllocation<SystemStorage>>,
 }
 
 pub(super) struct Pooled {
-    pub(super) engine: Handle<SystemStorage>,
+    pub(super) handle: Handle<SystemStorage>,
     pub(super) directory: Directory,
     pub(super) inner_bytes: InnerBytes,
     schedule: Schedule,
@@ -35,19 +35,30 @@ pub(super) struct Pooled {
 impl Pooled {
     pub(super) fn new(huge_pages: HugePages, max_events: Option<u64>) -> Result<Self, AllocError> {
         let limits = Limits { huge_pages, ..Limits::default() };
-        let engine = Handle::new(Pages::on_host(SystemStorage, limits)?, Serves::Runs, max_events)?;
-        let (directory, inner_bytes) = Default::default();
-        Ok(Self { engine, directory, inner_bytes, schedule: Schedule::new() })
+        let handle = Handle::new(Pages::on_host(SystemStorage, limits)?, max_events)?;
+        Ok(Self {
+            handle,
+            directory: Directory::default(),
+            inner_bytes: InnerBytes::default(),
+            schedule: Schedule::new(),
+        })
     }
 
     /// An allocation, and the offset from which it is known to be zero.
     #[inline]
     pub(super) fn allocate(&self, layout: Layout) -> Option<(*mut u8, usize)> {
         let (bytes, alignment) = (layout.size() as u64, layout.align() as u64);
-        match (alignment <= self.engine.alignment()).then(|| self.engine.hit_run(bytes)).flatten() {
-            Some(lease) => Some((self.enter(lease)?, layout.size())),
-            None => self.allocate_slowly(bytes, alignment),
+        if alignment <= self.geometry().alignment
+            && let Some(raw) = self.handle.hit_run(bytes)
+        {
+            return Some((self.enter(raw)?, layout.size()));
         }
+        self.allocate_slowly(bytes, alignment)
+    }
+
+    #[inline(always)]
+    pub(super) fn geometry(&self) -> &Geometry {
+        self.handle.pages().geometry()
     }
 
     /// A zeroed allocation.
@@ -55,34 +66,33 @@ impl Pooled {
     pub(super) fn allocate_zeroed(&self, layout: Layout) -> Option<*mut u8> {
         let (start, dirty_bytes) = self.allocate(layout)?;
         // SAFETY: the dirty bytes are within the new allocation, which is never freed after an error.
-        unsafe { sparse::clear(start, dirty_bytes) }.ok().map(|()| start)
+        unsafe { sparse::clear(start, dirty_bytes) }.ok()?;
+        Some(start)
     }
 
     #[inline(never)]
     fn allocate_slowly(&self, bytes: u64, alignment: u64) -> Option<(*mut u8, usize)> {
-        if alignment > self.engine.page_bytes() {
-            return None;
-        }
-        let (lease, dirty_bytes) = self.engine.miss(bytes, Placement::Apart(&[])).ok()?;
-        let mut lease = lease.unpacked();
-        let staggered = lease.address().addr();
-        if alignment > self.engine.alignment() {
-            lease.unstagger();
-        }
-        let dirty_bytes = dirty_bytes as usize + (staggered - lease.address().addr());
-        Some((self.enter(lease)?, dirty_bytes.min(bytes as usize)))
-    }
-
-    /// Puts a lease in the directory, and returns its address.
-    #[inline(always)]
-    pub(super) fn enter(&self, lease: Lease<SystemStorage>) -> Option<*mut u8> {
-        let (start, record) = (lease.address(), lease.into_record());
-        let Some(entry) = self.directory.get(start).or_else(|| self.directory.make(start)) else {
-            // SAFETY: it is the lease from above.
-            drop(unsafe { Lease::<SystemStorage>::from_record(record, self.engine.slot) });
+        let placement = if alignment <= self.geometry().alignment {
+            Placement::Run
+        } else if alignment <= self.geometry().page_bytes {
+            Placement::Aligned { alignment, extra_bytes: 0 }
+        } else {
             return None;
         };
-        entry.set(start, record);
+        let (raw, dirty_bytes) = self.handle.miss(bytes, placement).ok()?;
+        Some((self.enter(raw.unpacked())?, dirty_bytes as usize))
+    }
+
+    /// Puts an allocation in the directory, and returns its address.
+    #[inline(always)]
+    pub(super) fn enter(&self, raw: RawAllocation<SystemStorage>) -> Option<*mut u8> {
+        let raw = ManuallyDrop::new(raw);
+        let start = raw.address();
+        let Some(entry) = self.directory.get(start).or_else(|| self.directory.make(start)) else {
+            drop(ManuallyDrop::into_inner(raw));
+            return None;
+        };
+        entry.set(start, raw.record());
         Some(start)
     }
 
@@ -97,33 +107,33 @@ impl Pooled {
     #[inline]
     pub(super) unsafe fn find(&self, start: *mut u8, layout: Layout) -> Option<Found<'_>> {
         let entry = self.directory.get(start)?;
-        // SAFETY: the caller holds all or a part of the run, so it is lent. Only `free` drops a lease.
-        let lease = ManuallyDrop::new(unsafe {
-            Lease::from_record(entry.record(start)?, self.engine.slot)
+        // SAFETY: the caller holds all or a part of the run, so it is live. Only `free` drops an allocation.
+        let raw = ManuallyDrop::new(unsafe {
+            RawAllocation::from_record(entry.record(start)?, self.handle.slot())
         });
-        let is_pooled = lease.requested_bytes() == layout.size() as u64
-            && layout.align() as u64 <= self.engine.page_bytes();
-        is_pooled.then_some(Found { entry, lease })
+        let is_pooled = raw.requested_bytes() == layout.size() as u64
+            && layout.align() as u64 <= self.geometry().page_bytes;
+        is_pooled.then_some(Found { entry, raw })
     }
 
     #[inline]
     pub(super) fn free(found: Found<'_>) {
         found.entry.clear();
-        let bytes = found.lease.requested_bytes();
+        let bytes = found.raw.requested_bytes();
         // A table that is sparse in other places each time would end up resident all over.
-        // SAFETY: the bytes are the lease's, which is never freed after an error.
-        let thin = || unsafe { sparse::thin(found.lease.address(), bytes as usize) };
+        // SAFETY: the bytes are the allocation's, which is never freed after an error.
+        let thin = || unsafe { sparse::thin(found.raw.address(), bytes as usize) };
         if bytes < GIANT_BYTES || thin().is_ok() {
-            drop(ManuallyDrop::into_inner(found.lease));
+            drop(ManuallyDrop::into_inner(found.raw));
         }
     }
 
     pub(super) fn decay_if_due(&self) {
         if self.schedule.is_due() {
-            if !self.engine.has_timer() {
-                self.engine.decay();
+            if !self.handle.has_timer() {
+                self.handle.decay();
             }
-            self.inner_bytes.forget_peak(&self.engine);
+            self.inner_bytes.forget_peak(&self.handle);
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::{
     api::offset_pool::Allocation,
     base::{
         error::AllocError,
-        settings::{BLOCK_BYTES, LOOKS_FOR_REUSE},
+        settings::{BLOCK_BYTES, POLLS_FOR_REUSE},
     },
 };
 
@@ -93,10 +93,10 @@ impl Recycler {
         apart_from: &[&Memory],
     ) -> Result<(), AllocError> {
         let bytes = memory.temp_bytes;
-        self.collect(LOOKS_FOR_REUSE, bytes > BLOCK_BYTES);
+        self.collect(POLLS_FOR_REUSE, bytes > BLOCK_BYTES);
         // A spare piece is taken only if the intermediate, aligned, fills more than half of it.
         let capacities = bytes..bytes.max(self.stream.pool.alignment()).saturating_mul(2);
-        let piece = match self.take_spare(LOOKS_FOR_REUSE, capacities, apart_from) {
+        let piece = match self.take_spare(POLLS_FOR_REUSE, capacities, apart_from) {
             Some(piece) => piece,
             None => self.allocate(bytes, apart_from)?,
         };

@@ -61,7 +61,7 @@ impl<S: Storage> Stream<S> {
         if bytes <= BLOCK_BYTES || pages.budget().headroom() < bytes {
             return Vec::new();
         }
-        let usual_bytes = pages.segment_bytes(self.pool.handle().own_arena());
+        let usual_bytes = self.pool.handle().next_segment_bytes();
         let most_bytes = bytes.max(usual_bytes).saturating_mul(OVERSIZED);
         let oversized = pages.segment_sizes().filter(|&(_, bytes)| bytes > most_bytes);
         oversized.map(|(segment, _)| segment).collect()

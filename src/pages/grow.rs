@@ -5,7 +5,7 @@ use super::{
     backend::{Backend, NewSegment},
     bitmap::Age,
     budget::Charge,
-    isolation::Isolation,
+    isolation::{Isolation, Scope},
     release::Releaser,
     request::{Grant, Refusal},
     segment::{Claim, Contents, Segment},
@@ -15,7 +15,10 @@ use super::{
 use crate::{
     base::{
         error::AllocError,
-        settings::{self, SEGMENTS_IN_A_LIMIT, SEGMENTS_IN_THE_ADDRESS_SPACE, slab_lead_bytes},
+        settings::{
+            self, ADDRESS_BYTES_PER_BUDGET_BYTE, MIN_SEGMENTS_PER_ADDRESS_LIMIT,
+            MIN_SEGMENTS_PER_LIMIT, slab_commit_ahead_bytes,
+        },
     },
     storage::Storage,
 };
@@ -80,7 +83,7 @@ impl<'a, S: Storage> Grower<'a, S> {
     pub(super) fn commit_ahead(&self, mut claim: Claim<'a, S::Segment>) -> Granted<'a, S> {
         let budget = self.backend.budget();
         let room_bytes = budget.headroom().min(self.max_idle_bytes());
-        let ahead_bytes = slab_lead_bytes(budget.reserved().min(room_bytes));
+        let ahead_bytes = slab_commit_ahead_bytes(budget.reserved().min(room_bytes));
         let wanted_pages = claim.page_count();
         let end = claim.pages().end;
         let ahead_end =
@@ -98,12 +101,13 @@ impl<'a, S: Storage> Grower<'a, S> {
     /// Adds a segment to `arena`, and claims its first `bytes`. A dedicated one has only those.
     pub(super) fn add_segment(&self, bytes: u64, arena: Arena, tenant: Tenant) -> Granted<'a, S> {
         let geometry = self.backend.geometry();
-        let mut segment_bytes = self.segment_bytes_for(bytes, arena);
+        let mut segment_bytes = self.segment_bytes_for(bytes, arena, tenant);
         let new = loop {
             match self.allocate(segment_bytes, bytes) {
                 Err(refusal) if segment_bytes > bytes && refusal.is_shortage() => {
                     // The refusal may have shown a limit on address space, which lowers the usual size.
-                    let smaller_bytes = (segment_bytes / 2).min(self.usual_segment_bytes(arena));
+                    let smaller_bytes =
+                        (segment_bytes / 2).min(self.usual_segment_bytes(arena, tenant));
                     segment_bytes = geometry.whole_pages(smaller_bytes).max(bytes);
                 }
                 result => break result?,
@@ -147,31 +151,37 @@ impl<'a, S: Storage> Grower<'a, S> {
         missing_bytes == 0 || self.allocate(missing_bytes, missing_bytes).is_ok()
     }
 
-    /// The size of the segment that `arena` would get next, unless a request needs more.
-    pub(super) fn usual_segment_bytes(&self, arena: Arena) -> u64 {
+    /// The size of the segment that `arena` would get next for `tenant`, unless a request needs more.
+    pub(super) fn usual_segment_bytes(&self, arena: Arena, tenant: Tenant) -> u64 {
         let (geometry, budget) = (self.backend.geometry(), self.backend.budget());
         let limit_bytes = if geometry.commits_on_demand {
             // Only addresses are at stake. A budget of 10 MiB gets segments of up to 40 MiB.
             let address_bytes = self.backend.address_limit().unwrap_or(u64::MAX);
-            let useful_bytes = budget.max_bytes().saturating_mul(SEGMENTS_IN_A_LIMIT);
-            useful_bytes.min(address_bytes / SEGMENTS_IN_THE_ADDRESS_SPACE)
+            let useful_bytes = budget.max_bytes().saturating_mul(ADDRESS_BYTES_PER_BUDGET_BYTE);
+            useful_bytes.min(address_bytes / MIN_SEGMENTS_PER_ADDRESS_LIMIT)
         } else {
             // All of the segment counts. A budget of 10 MiB gets segments of up to 2.5 MiB.
             let tightest_bytes = budget.max_bytes().min(self.max_idle_bytes());
-            (tightest_bytes / SEGMENTS_IN_A_LIMIT).min(budget.headroom())
+            (tightest_bytes / MIN_SEGMENTS_PER_LIMIT).min(budget.headroom())
         };
-        let arena_bytes = self.mapped_bytes(|segment| segment.arena() == arena);
-        let bytes =
-            settings::segment_bytes(arena_bytes, geometry.commits_on_demand, arena == Arena::SLABS);
+        let arena_bytes = self.mapped_bytes(|segment| {
+            segment.arena() == arena
+                && self.isolation.suits(self.segments, segment.id(), Scope::of(tenant))
+        });
+        let bytes = settings::next_segment_bytes(
+            arena_bytes,
+            geometry.commits_on_demand,
+            arena == Arena::SLABS,
+        );
         geometry.bytes(geometry.pages(bytes.min(limit_bytes)))
     }
 
     /// The size of the segment to add to `arena` for a request of `bytes`.
-    fn segment_bytes_for(&self, bytes: u64, arena: Arena) -> u64 {
+    fn segment_bytes_for(&self, bytes: u64, arena: Arena, tenant: Tenant) -> u64 {
         if arena == Arena::DEDICATED {
             return bytes;
         }
-        let usual_bytes = self.usual_segment_bytes(arena);
+        let usual_bytes = self.usual_segment_bytes(arena, tenant);
         if self.backend.geometry().commits_on_demand || arena == Arena::SLABS {
             return usual_bytes.max(bytes);
         }

@@ -29,7 +29,7 @@ use super::{
 use crate::{
     base::{
         error::{AllocError, StorageError},
-        settings::HOLE_BYTES,
+        settings::MIN_UNMAP_BYTES,
         sync::AtomicU64,
     },
     storage::{AsPaging, HostStorage, Storage},
@@ -225,9 +225,10 @@ impl<S: Storage> Pages<S> {
         self.segments[place.segment()].seems(Want::Free, self.page_range(place, bytes))
     }
 
-    /// The size of the segment that `arena` would get next, unless a request needs more.
-    pub(crate) fn segment_bytes(&self, arena: Arena) -> u64 {
-        self.grower().usual_segment_bytes(arena)
+    /// The size of the segment that `arena` would get next for `tenant`, unless a request needs more.
+    #[cfg_attr(not(any(feature = "wgpu-30", feature = "wgpu-31", loom)), allow(dead_code))]
+    pub(crate) fn segment_bytes(&self, arena: Arena, tenant: Tenant) -> u64 {
+        self.grower().usual_segment_bytes(arena, tenant)
     }
 
     /// Whether the storage could serve `bytes` if the pool gave back all but its `live_bytes`.
@@ -326,7 +327,7 @@ impl<S: Storage> Pages<S> {
         let released_bytes = self.releaser().release_aged(least_age);
         // Under a limit on address space, the rest of the process may need the addresses too.
         if self.idle_bytes() == 0 && self.address_limit().is_some() {
-            self.unmap_free(HOLE_BYTES);
+            self.unmap_free(MIN_UNMAP_BYTES);
         }
         released_bytes
     }
@@ -406,14 +407,46 @@ impl<S: Storage> Pages<S> {
         dirty_bytes: u64,
         tenant: Tenant,
     ) -> Result<(), StorageError> {
+        // SAFETY: the caller's promises.
+        unsafe { self.hand_over_with(place, bytes, dirty_bytes, tenant, &|| self.is_paged(place)) }
+    }
+
+    /// Like [`hand_over`](Self::hand_over), for pages that are about to be written anyway. It clears them with
+    /// plain writes, and so cannot fail.
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    pub(crate) unsafe fn hand_over_by_writing(
+        &self,
+        place: Place,
+        bytes: u64,
+        dirty_bytes: u64,
+        tenant: Tenant,
+    ) {
+        // SAFETY: the caller's promises.
+        let result = unsafe { self.hand_over_with(place, bytes, dirty_bytes, tenant, &|| false) };
+        result.expect("plain writes lose no page");
+    }
+
+    /// # Safety
+    ///
+    /// As for [`hand_over`](Self::hand_over).
+    #[inline]
+    unsafe fn hand_over_with(
+        &self,
+        place: Place,
+        bytes: u64,
+        dirty_bytes: u64,
+        tenant: Tenant,
+        is_paged: &dyn Fn() -> bool,
+    ) -> Result<(), StorageError> {
         if !self.isolation.needs_clearing() {
             return Ok(());
         }
         let pages = self.page_range(place, bytes);
         let dirty_end = place.offset() + dirty_bytes.min(bytes);
-        // SAFETY: the caller holds the page at `place` throughout this call.
-        let is_paged = || unsafe { self.is_paged(place) };
-        let handover = Handover { pages, dirty_end, is_paged: &is_paged, tenant };
+        let handover = Handover { pages, dirty_end, is_paged, tenant };
         // SAFETY: only host memory needs clearing, and the caller vouches for the pages.
         unsafe { handover.carry_out(&self.segments[place.segment()], self.geometry()) }
     }

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::{
         sanitizer,
-        settings::{REMAP_BYTES, spare_bytes_to_grow},
+        settings::{REMAP_BYTES, spare_address_bytes},
     },
     storage::{AsPaging, HostStorage, Paging, sparse},
 };
@@ -76,7 +76,7 @@ impl<'a, S: HostStorage<Segment: AsPaging>> Mover<'a, S> {
     pub(super) fn finish(self) -> Result<(Claim<'a, S::Segment>, Moved), Refusal> {
         let geometry = self.backend.geometry();
         let new_bytes = self.run.new_bytes;
-        let spare_bytes = spare_bytes_to_grow(new_bytes, self.backend.address_limit().is_some());
+        let spare_bytes = spare_address_bytes(new_bytes, self.backend.address_limit().is_some());
         let roomy_bytes =
             geometry.whole_pages(new_bytes + spare_bytes).min(geometry.max_segment_bytes);
         self.move_to_segment_of(roomy_bytes).or_else(|_| self.move_to_segment_of(new_bytes))

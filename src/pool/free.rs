@@ -1,229 +1,369 @@
-//! Freeing what the thread's heap had no room for, or what belongs to another's.
+//! Freeing: into the thread's cache if it has room, and otherwise past it.
+//!
+//! Memory is freed before its account is refunded. A quota that is granted those bytes then finds them.
 
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 use super::{
-    lease::{Lease, Parts, Piece},
-    share::WakeOnPanic,
-    state::Engine,
+    caches::{Caches, owner_of},
+    core::{Core, Reference},
+    handle::KeepAlive,
+    raw::{Parts, RawAllocation, tag},
+    request::Piece,
+    room,
 };
 use crate::{
-    account::{AccountId, Debit},
-    front_end::{Block, Heap, Lent},
-    pages::{Address, Run},
+    account::{Account, Charge},
+    front_end::{Block, CLASSES, LiveRun, RunRef},
+    pages::Address,
     storage::Storage,
-    threads::{Notice, Shard, Visit},
+    threads::{CriticalSection, Notice, ThreadState},
 };
 
-/// The shard that a run belongs to, if any.
-fn owner<'a>(run: &Lent) -> Option<&'a Shard> {
-    // SAFETY: a shard lives as long as its pool, which every caller keeps alive while it uses this.
-    unsafe { run.home.shard.0.cast::<Shard>().as_ref() }
+/// Frees an allocation into the thread's bin, if it is a block of the root and the bin has room.
+///
+/// # Safety
+///
+/// If this says `true`, the allocation has ended.
+#[inline(always)]
+pub(super) unsafe fn keep_block(section: &mut CriticalSection<'_>, parts: Parts) -> bool {
+    let class = usize::from(parts.tag);
+    if class >= CLASSES {
+        return false;
+    }
+    // SAFETY: the tag is a block's, and the caller's promise.
+    let block = unsafe { parts.block() };
+    let is_kept = section.with_quickly(|data| data.cache.bins().push(class, block)).is_ok();
+    if is_kept {
+        section.tally().block_freed(class, parts.detail.into());
+    }
+    is_kept
 }
 
-/// A piece that goes to its slab or to the page map, unless a heap takes it first.
+/// Frees a run of the root into the thread's cache, and its charge into the thread's reservation. The pool may
+/// then be gone.
+#[inline(always)]
+pub(super) fn keep_root_run(mut section: CriticalSection<'_>, run: LiveRun) -> Result<(), LiveRun> {
+    if !can_keep(&mut section, &run) || !section.with_quickly(|data| data.reservation.is_open()) {
+        return Err(run);
+    }
+    let run_bytes = run.bytes();
+    section.with_quickly(|data| data.reservation.add(run_bytes));
+    section.tally().run_freed(run_bytes, run.requested_bytes());
+    match section.with_quickly(|data| data.cache.put_last(run, run_bytes)) {
+        Some(older) => coalesce_and_end(section, older),
+        None => section.end_free(),
+    }
+    Ok(())
+}
+
+/// Apart, so that the quicker path does not pay for its registers.
+#[inline(never)]
+fn coalesce_and_end(mut section: CriticalSection<'_>, run: LiveRun) {
+    section.with_quickly(|data| data.cache.coalesce(run));
+    section.end_free();
+}
+
+/// Whether a run is of the thread's own cache, and that has room for it.
+#[inline(always)]
+fn can_keep(section: &mut CriticalSection<'_>, run: &LiveRun) -> bool {
+    ptr::addr_eq(run.home().thread.0, section.thread())
+        && section.with_quickly(|data| data.cache.has_room(run.bytes()))
+}
+
+/// Takes a run away from its child or quota, and returns that account. The caller takes over the run's
+/// charge and its reference, which keeps the account and the pool alive.
+///
+/// # Safety
+///
+/// The run is of a child or a quota.
+#[inline(always)]
+unsafe fn leave_account<'a>(run: &LiveRun) -> &'a Account {
+    // SAFETY: the run has a reference to its account.
+    let account = unsafe { Account::at(run.account()) };
+    run.clear_account();
+    account
+}
+
+/// # Safety
+///
+/// `record` is that of a run of a child or a quota, which ends here. `thread` is in a critical section.
+#[inline(never)]
+pub(super) unsafe fn free_account_run<S: Storage>(
+    thread: NonNull<ThreadState>,
+    record: NonNull<()>,
+) {
+    // SAFETY: the caller's promises.
+    let (mut section, run) = unsafe {
+        (CriticalSection::from_raw(thread), LiveRun::from_raw(RunRef::from_ptr(record.cast())))
+    };
+    if !can_keep(&mut section, &run) {
+        drop(section);
+        // SAFETY: as above.
+        return unsafe { free_account_run_slowly::<S>(run) };
+    }
+    let (run_bytes, requested_bytes) = (run.bytes(), run.requested_bytes());
+    // SAFETY: as above.
+    let account = unsafe { leave_account(&run) };
+    section.tally().run_freed(run_bytes, requested_bytes);
+    account.count_free(requested_bytes, Some(run_bytes));
+    if let Some(older) = section.with_quickly(|data| data.cache.put_last(run, run_bytes)) {
+        section = coalesce(section, older);
+    }
+    let flagged = section.leave_after_free();
+    account.refund(run_bytes);
+    // SAFETY: the run had this reference. The thread owns the state that it has left, with or without a pool.
+    unsafe {
+        drop(Reference::<S>::take_over(account));
+        // This comes last, since it can call the storage, which may panic.
+        if let Some(thread) = flagged {
+            ThreadState::empty_if_closed(thread);
+        }
+    }
+}
+
+#[inline(never)]
+fn coalesce(mut section: CriticalSection<'_>, run: LiveRun) -> CriticalSection<'_> {
+    section.with_quickly(|data| data.cache.coalesce(run));
+    section
+}
+
+/// # Safety
+///
+/// The run is of a child or a quota, in a pool of this type.
+#[cold]
+#[inline(never)]
+unsafe fn free_account_run_slowly<S: Storage>(run: LiveRun) {
+    // SAFETY: the caller's promise.
+    let (core, account) = unsafe { (Core::<S>::at(run.home().pool), leave_account(&run)) };
+    account.count_free(run.requested_bytes(), Some(run.bytes()));
+    // SAFETY: the run had this reference.
+    let _reference = unsafe { Reference::<S>::take_over(account) };
+    let charge = Charge::take_over(account, run.bytes());
+    free_run_slowly(core, run, charge).finish();
+}
+
+/// # Safety
+///
+/// These are the [`Parts`] of a block of a child or a quota, which ends here. `thread` is in a critical section.
+#[inline(never)]
+pub(super) unsafe fn free_account_block<S: Storage>(
+    thread: NonNull<ThreadState>,
+    record: NonNull<()>,
+    address: Address,
+    detail: u32,
+    tag: u8,
+) {
+    let class = usize::from(tag % tag::ACCOUNT_BLOCK);
+    // SAFETY: the caller's promises.
+    unsafe {
+        let section = CriticalSection::from_raw(thread);
+        section.tally().block_freed(class, detail.into());
+        // The block still keeps the pool alive.
+        section.end_free();
+        return_to_account::<S>(Block::from_raw(address, record), class, detail.into());
+    }
+}
+
+/// Frees a block that the thread has counted into its account's cache, or else into its slab.
+///
+/// # Safety
+///
+/// The block is of a child or a quota, in a pool of this type.
+#[inline(always)]
+unsafe fn return_to_account<S: Storage>(block: Block, class: usize, requested_bytes: u64) {
+    // SAFETY: the block keeps its account alive until it is freed.
+    let account = unsafe { Account::at(block.account()) };
+    account.count_free(requested_bytes, None);
+    if let Err(block) = account.blocks().expect("it has a block").cache(class, block) {
+        // SAFETY: the caller's promise.
+        drop(free_to_account_slab(unsafe { Core::<S>::at(account.pool()) }, account, block));
+    }
+}
+
+/// Returns a reference to the account. Once the block is in its ring, another thread may retire the slab and
+/// end the slab's own.
+#[inline(never)]
+fn free_to_account_slab<S: Storage>(
+    core: &Core<S>,
+    account: &Account,
+    block: Block,
+) -> Reference<S> {
+    let reference = Reference::new(core, account);
+    let emptied_bytes = core.caches().free_to_slabs(account, [block]);
+    if emptied_bytes > 0 {
+        account.refund(emptied_bytes);
+        KeepAlive::new(core).finish();
+    }
+    reference
+}
+
+/// Frees any allocation that the quick paths could not.
+///
+/// # Safety
+///
+/// These are the [`Parts`] of an allocation, which ends here.
+#[cold]
+#[inline(never)]
+pub(super) unsafe fn free_slowly<S: Storage>(
+    record: NonNull<()>,
+    address: Address,
+    detail: u32,
+    tag: u8,
+) {
+    let parts = Parts { record, address, detail, tag };
+    // SAFETY: the caller's promise.
+    let allocation = unsafe { RawAllocation::<S>::view(parts) };
+    // SAFETY: the allocation keeps the pool alive until it is freed, and a `KeepAlive` after that.
+    let Some((core, account)) = (unsafe { allocation.home() }) else { return };
+    let Some(piece) = allocation.piece() else {
+        // SAFETY: an empty allocation has this reference.
+        return drop(unsafe { Reference::<S>::take_over(account) });
+    };
+    allocation.log_freed(core);
+
+    match piece {
+        Piece::Block { block, class } if !account.is_root() => {
+            core.threads().tally().block_freed(class, detail.into());
+            // SAFETY: the block is of a child or a quota.
+            unsafe { return_to_account::<S>(block, class, detail.into()) };
+        }
+        // SAFETY: so is the run.
+        Piece::Run(run) if !account.is_root() => unsafe { free_account_run_slowly::<S>(run) },
+        // These two may be hits after all, for a thread that needs a real fence or has very many pools.
+        Piece::Block { block, class } => {
+            if let Some(mut section) = core.threads().enter()
+                // SAFETY: the allocation ends here.
+                && unsafe { keep_block(&mut section, parts) }
+            {
+                return section.end_free();
+            }
+            core.threads().tally().block_freed(class, detail.into());
+            free_root_block_slowly(core, block, class).finish();
+        }
+        Piece::Run(run) => {
+            let mut charged_bytes = run.bytes();
+            let result = match (core.threads().enter(), owner_of(&run)) {
+                (Some(section), Some(owner)) if ptr::eq(owner, section.thread()) => {
+                    keep_root_run(section, run)
+                }
+                // SAFETY: the run is of this pool.
+                (Some(section), Some(_)) => unsafe {
+                    send_root_run::<S>(section, run, &mut charged_bytes)
+                },
+                _ => Err(run),
+            };
+            if let Err(run) = result {
+                free_run_slowly(core, run, Charge::take_over(account, charged_bytes)).finish();
+            }
+        }
+    }
+}
+
+/// Puts a run of the root on another thread's remote-free list, if that needs no handle. The pool may then be
+/// gone. If it fails, `charged_bytes` is what has yet to be refunded.
+///
+/// # Safety
+///
+/// The run is of a pool of this type, and belongs to a cache.
+unsafe fn send_root_run<S: Storage>(
+    mut section: CriticalSection<'_>,
+    run: LiveRun,
+    charged_bytes: &mut u64,
+) -> Result<(), LiveRun> {
+    // SAFETY: the run keeps the pool alive until it is sent.
+    let core = unsafe { Core::<S>::at(run.home().pool) };
+    let has_loan = section.with_quickly(|data| data.reservation.is_open());
+    if core.pages().limits().max_idle_bytes.is_some() || (core.root().is_limited() && !has_loan) {
+        return Err(run);
+    }
+    // The refund has to come first here, while there is still a pool. A quota that is granted these bytes
+    // before the run has arrived waits for it.
+    core.root().refund_quietly(std::mem::take(charged_bytes));
+    let (run_bytes, requested_bytes) = (run.bytes(), run.requested_bytes());
+    owner_of(&run).expect("it belongs to a cache").remote_frees().push(run, Notice::None)?;
+    section.tally().run_freed(run_bytes, requested_bytes);
+    section.end_free();
+    Ok(())
+}
+
+/// A piece that goes to its slab or to the page map, unless a cache takes it first. Making room for it can
+/// call the storage, which may panic.
 struct Unfreed<'a, S: Storage> {
-    engine: &'a Engine<S>,
+    caches: &'a Caches<'a, S>,
     piece: Option<Piece>,
 }
 
 impl<S: Storage> Drop for Unfreed<'_, S> {
     fn drop(&mut self) {
         match self.piece.take() {
-            Some(Piece::Block { block, .. }) => self.engine.free_blocks([block].into_iter()),
-            Some(Piece::Run(run)) => self.engine.free_to_map(run),
+            Some(Piece::Block { block, .. }) => {
+                let root = self.caches.accounts.root();
+                drop(Charge::take_over(root, self.caches.free_to_slabs(root, [block])));
+            }
+            Some(Piece::Run(run)) => self.caches.free_to_map(run),
             None => {}
         }
     }
 }
 
-/// A debit that is settled on drop, even in a panic. A quota's promise needs the memory to be free first.
-struct Unsettled<'a, S: Storage>(&'a Engine<S>, Debit);
-
-impl<S: Storage> Drop for Unsettled<'_, S> {
-    fn drop(&mut self) {
-        self.0.accounts.returned(self.1);
-    }
+/// Starts a slow free, which needs the pool to stay as it is.
+fn keep_alive<S: Storage>(core: &Core<S>) -> KeepAlive<S> {
+    // A closing pool may have seen the critical section that failed, and left the cache to this thread.
+    core.threads().empty_own_if_closed();
+    let keep_alive = KeepAlive::new(core);
+    core.register();
+    keep_alive
 }
 
-impl<S: Storage> Lease<S> {
-    /// Frees the lease made of these [`Parts`].
-    ///
-    /// # Safety
-    ///
-    /// The lease ends here.
-    #[cold]
-    #[inline(never)]
-    pub(super) unsafe fn free_slowly(
-        record: NonNull<()>,
-        address: Address,
-        requested_bytes: u32,
-        class: u8,
-    ) {
-        // SAFETY: the caller's promise.
-        let mut lease =
-            unsafe { Self::from_parts(Parts { record, address, requested_bytes, class }) };
-        // SAFETY: the lease or a pin keeps the pool alive for as long as this is used.
-        let Some(engine) =
-            lease.engine().map(|engine| unsafe { Engine::<S>::at(engine.address()) })
-        else {
-            return;
-        };
-        if class == Parts::ANCHOR {
-            // SAFETY: the anchor's own.
-            let _pin = unsafe { engine.end_anchor() };
-            return engine.accounts.release(lease.account());
+fn free_root_block_slowly<S: Storage>(core: &Core<S>, block: Block, class: usize) -> KeepAlive<S> {
+    let keep_alive = keep_alive(core);
+    let (caches, block_bytes) = (&core.caches(), block.bytes());
+    let mut unfreed = Unfreed { caches, piece: Some(Piece::Block { block, class }) };
+    room::make_room(caches, |cache| {
+        cache.bins().growth_bytes(class, block_bytes, u64::MAX).min(block_bytes)
+    });
+    caches.with_own(|_, data| {
+        if data.cache.bins().is_full(class) && !room::grow_bin(caches, data, class, block_bytes) {
+            data.cache.bins().shed(class, |blocks| caches.free_cached(core.root(), blocks));
         }
-        engine.record(&lease, false);
-
-        // 1. A hit after all, for a thread that needs a real fence or has very many pools.
-        let visit = || engine.shards.visit().filter(|visit| !visit.shard().is_observed());
-        if let Some(Debit { account, cost_bytes, .. }) = lease.debit()
-            && let Some(mut visit) = visit()
-        {
-            visit.with_quickly(|heap| {
-                heap.tabs.get(account).map(|tab| engine.accounts.clear(tab, cost_bytes))
-            });
-            if lease.keep_on_tab(visit) {
-                return;
-            }
+        if let Some(Piece::Block { block, .. }) = unfreed.piece.take() {
+            unfreed.piece = data
+                .cache
+                .bins()
+                .push(class, block)
+                .err()
+                .map(|block| Piece::Block { block, class });
         }
-        let _settled_last = lease.take_debit().map(|debit| {
-            let pin = engine.pin();
-            (Unsettled(engine, debit), pin)
-        });
-        if visit().is_some_and(|visit| lease.keep_or_post(engine, visit)) {
-            return;
-        }
-        // That visit kept nothing, but a closing pool may have seen it and left the heap to this thread.
-        engine.shards.empty_own_if_closed();
-        lease.count_returned(engine.shards.tally());
-
-        // 3. The rest needs the pool to stay as it is: open, or closed but alive.
-        // SAFETY: the lease ends here.
-        let piece = unsafe { lease.piece() }.expect("it has an engine");
-        let Some(handle) = engine.upgrade() else {
-            let _pin = engine.pin();
-            return engine.free_after_closing(piece);
-        };
-        let most_freed_bytes = match &piece {
-            &Piece::Block { class, .. } => engine.slabs.sizes.slab_bytes(class),
-            Piece::Run(run) => run.bytes(),
-        };
-        let _wake = WakeOnPanic(engine, AccountId::ROOT);
-        handle.register();
-        handle.free(piece);
-        handle.report_freed(most_freed_bytes);
-        handle.release_above_cap();
-    }
-
-    /// Frees an uncharged lease within a visit, if it can. The pool may then be gone.
-    fn keep_or_post(&self, engine: *const Engine<S>, mut visit: Visit<'_>) -> bool {
-        // SAFETY: the caller forgets the lease if the piece is freed.
-        let Some(Piece::Run(run)) = (unsafe { self.piece() }) else {
-            return self.keep_block(&mut visit).then(|| visit.end_free()).is_some();
-        };
-        // SAFETY: the run keeps the pool alive.
-        let has_idle_cap = unsafe { &*engine }.pages.limits().max_idle_bytes.is_some();
-        match owner(&run).filter(|owner| owner.id != visit.shard().id) {
-            None => Self::keep_run(visit, run),
-            // 2. Another thread's run goes to its inbox, if that takes no accounting.
-            Some(owner) => {
-                let (bytes, requested_bytes) = (run.bytes(), run.requested_bytes());
-                let is_posted = !has_idle_cap && owner.inbox.post(run, Notice::None).is_ok();
-                if is_posted {
-                    visit.tally().returned_run(bytes, requested_bytes);
-                    visit.end_free();
-                }
-                is_posted
-            }
-        }
-    }
+    });
+    keep_alive
 }
 
-impl<S: Storage> Engine<S> {
-    /// Returns blocks to their slabs, and emptied slabs to the page map.
-    pub(super) fn free_blocks(&self, blocks: impl Iterator<Item = Block>) {
-        self.slabs.free(blocks, |run| self.give_back(run));
-    }
+/// Frees a run of any account into its cache or past it, and then refunds its `charge`.
+#[cold]
+fn free_run_slowly<S: Storage>(core: &Core<S>, run: LiveRun, charge: Charge<'_>) -> KeepAlive<S> {
+    let (run_bytes, owner) = (run.bytes(), owner_of(&run));
+    core.threads().tally().run_freed(run_bytes, run.requested_bytes());
+    // These drop in the opposite order: the memory, the charge, and then the pool.
+    let keep_alive = keep_alive(core);
+    let _charge = charge;
+    let caches = &core.caches();
+    let mut unfreed = Unfreed { caches, piece: Some(Piece::Run(run)) };
 
-    /// Gives a run's pages to the page map.
-    pub(super) fn free_to_map(&self, run: Lent) {
-        self.detach_pages(run).into_iter().for_each(|pages| self.give_back(pages));
-    }
-
-    /// Takes a run's pages, once its heap has been told: it must hear that before it can get them again.
-    pub(super) fn detach_pages(&self, run: Lent) -> Option<Run> {
-        let (pages, record) = run.into_pages();
-        if record.is_loose() {
-            self.loose.put(record);
-        } else if self.is_open() {
-            self.post(record);
-        }
-        pages
-    }
-
-    /// Frees a piece into its heap, or else past it.
-    fn free(&self, piece: Piece) {
-        // Getting room can call the storage, which may panic.
-        let mut left = Unfreed { engine: self, piece: None };
-        match &*left.piece.insert(piece) {
-            &Piece::Block { class, .. } => {
-                let block_bytes = self.slabs.sizes.block_bytes(class);
-                self.make_room(|heap| {
-                    heap.bins.widening_bytes(class, block_bytes).min(block_bytes)
-                });
+    let Some(owner) = owner.filter(|_| caches.is_open) else { return keep_alive };
+    if core.threads().own().is_some_and(|own| ptr::eq(own, owner)) {
+        room::make_room(caches, |_| run_bytes);
+        caches.with_own_cache(|cache| {
+            if let Some(Piece::Run(run)) = unfreed.piece.take_if(|_| cache.has_room(run_bytes)) {
+                cache.put(run);
             }
-            Piece::Run(run) => {
-                let (bytes, Some(owner)) = (run.bytes(), owner(run)) else { return };
-                if Some(owner.id) != self.shards.own_id() {
-                    let has_credit = self.obtain_all_credit(bytes);
-                    if let Some(Piece::Run(run)) = left.piece.take_if(|_| has_credit) {
-                        self.post(run);
-                    }
-                    return;
-                }
-                self.make_room(|_| bytes);
-            }
-        }
-        self.with_heap(|_, heap| {
-            left.piece = left.piece.take().and_then(|piece| self.keep(heap, piece))
         });
+    } else if room::make_room_for_remote_free(caches, run_bytes)
+        && let Some(Piece::Run(run)) = unfreed.piece.take()
+    {
+        caches.send_to_owner(run);
     }
-
-    /// Puts a block or one of its own runs in the thread's heap, or hands it back for want of room.
-    fn keep(&self, heap: &mut Heap, piece: Piece) -> Option<Piece> {
-        match piece {
-            Piece::Block { block, class } => {
-                if heap.bins.is_full(class) && !self.widen(heap, class) {
-                    heap.bins.shed(class, |blocks| self.free_blocks(blocks));
-                }
-                heap.bins.push(class, block).err().map(|block| Piece::Block { block, class })
-            }
-            Piece::Run(run) if heap.has_room(run.bytes()) => {
-                heap.put(run);
-                None
-            }
-            piece => Some(piece),
-        }
-    }
-
-    fn post(&self, run: Lent) {
-        let owner = owner(&run).expect("only a heap's runs are posted");
-        match owner.inbox.post(run, Notice::Inactive) {
-            Ok(true) => self.shards.activate(owner),
-            Ok(false) => {}
-            Err(_) => unreachable!("the caller has a handle"),
-        }
-    }
-
-    fn free_after_closing(&self, piece: Piece) {
-        match piece {
-            Piece::Block { block, .. } => self.free_blocks([block].into_iter()),
-            Piece::Run(run) => self.free_to_map(run),
-        }
-        self.pages.trim();
-    }
+    keep_alive
 }

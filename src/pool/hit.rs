@@ -1,177 +1,318 @@
-//! The two paths that matter most: a request that the thread's heap serves, and a free into it.
-//! Neither makes an atomic read-modify-write or writes what another thread writes.
+//! The paths that matter most: a request that cached memory serves, and a free that only caches it again.
 //!
-//! A block's path is inlined. A run's is one call, so that the inlined code stays small.
+//! For the pool itself, neither makes an atomic read-modify-write or writes what another thread writes. A
+//! block's path is inlined. A run's is one call, so that the inlined code stays small.
+//!
+//! For a child or a quota, a run takes the same path between a few atomic adds on the account. A block comes
+//! from the account's own slabs.
 
 #![allow(unsafe_code)]
 
-use std::{
-    mem::ManuallyDrop,
-    ptr::{self, NonNull},
-};
+use std::ptr::NonNull;
 
 use super::{
-    lease::{Lease, Parts},
-    state::{Engine, Handle},
+    core::Core,
+    free::{self, keep_block, keep_root_run},
+    handle::Handle,
+    raw::{Packed, Parts, RawAllocation, tag},
 };
 use crate::{
-    base::settings::BLOCK_BYTES,
-    front_end::{Block, CLASSES, Lent, NodeRef},
-    pages::Address,
+    base::{error::AllocError, settings::BLOCK_BYTES},
+    front_end::LiveRun,
+    pages::{Address, Scope, Tenant},
     storage::Storage,
-    threads::{NearSlot, Shard, Visit},
+    threads::{CriticalSection, QuickSlot, ThreadData, ThreadState},
 };
 
 impl<S: Storage> Handle<S> {
-    /// `len` elements of `element_bytes` from the thread's heap. It has none of no bytes, nor of too
-    /// many, so a caller need check for those only after a miss.
+    /// `len` elements of `element_bytes` from the thread's cache, if this is a handle to the root. The cache
+    /// has no run of no bytes, nor of too many, so a caller need check for those only after a miss.
     #[inline(always)]
-    pub(crate) fn hit(&self, len: u64, element_bytes: u64) -> Option<Lease<S>> {
-        self.hit_by(
+    pub(crate) fn hit(&self, len: u64, element_bytes: u64) -> Option<RawAllocation<S>> {
+        self.hit_in(
             len,
             element_bytes,
-            self.slot,
+            self.slot(),
             #[inline(always)]
-            || self.slot.visit(),
+            || self.slot().enter(),
         )
     }
 
     /// Like [`hit`](Self::hit), for a request that is no block.
     #[inline(always)]
-    pub(crate) fn hit_run(&self, bytes: u64) -> Option<Lease<S>> {
-        take_run(self.slot.visit()?.reborrow(), bytes).map(|run| Lease::of_run(run, self.slot))
+    pub(crate) fn hit_run(&self, bytes: u64) -> Option<RawAllocation<S>> {
+        let run = take_root_run(self.slot().enter()?, bytes, self.core())?;
+        Some(RawAllocation::of_run(run, self.slot()))
     }
-}
 
-impl<S: Storage> Engine<S> {
-    /// A hit, in the heap that `visit` enters.
+    /// A hit for the root, in the critical section that `enter` starts.
     #[inline(always)]
-    pub(super) fn hit_by<'a>(
+    pub(super) fn hit_in<'a>(
         &self,
         len: u64,
         element_bytes: u64,
-        slot: NearSlot,
-        visit: impl FnOnce() -> Option<Visit<'a>>,
-    ) -> Option<Lease<S>> {
+        slot: QuickSlot,
+        enter: impl FnOnce() -> Option<CriticalSection<'a>>,
+    ) -> Option<RawAllocation<S>> {
+        // Zero wraps, and so is no block.
         if len.wrapping_sub(1) < BLOCK_BYTES.checked_div(element_bytes)? {
-            let (bytes, mut visit) = (len * element_bytes, visit()?);
-            let class = self.classes.class((len - 1) * element_bytes + (element_bytes - 1));
-            let block = visit.with_quickly(|heap| heap.bins.pop(class))?;
-            visit.tally().lent_block(class, bytes);
-            Some(Lease::of_block(block, class, bytes, slot))
+            let (bytes, mut section) = (len * element_bytes, enter()?);
+            let class =
+                self.core().class_table().class((len - 1) * element_bytes + (element_bytes - 1));
+            let block = section.with_quickly(|data| data.cache.bins().pop(class))?;
+            section.tally().block_hit(class, bytes);
+            Some(RawAllocation::of_block(block, class, bytes, slot))
         } else {
             let bytes = len.checked_mul(element_bytes)?;
-            take_run(visit()?.reborrow(), bytes).map(|run| Lease::of_run(run, slot))
+            Some(RawAllocation::of_run(take_root_run(enter()?, bytes, self.core())?, slot))
         }
     }
+
+    /// Serves a request of `bytes`, which is not zero, that [`hit`](Self::hit) could not. Says from which offset on
+    /// the memory is known to be zero.
+    #[inline(always)]
+    pub(crate) fn allocate(&self, bytes: u64) -> Result<(Packed<S>, u64), AllocError> {
+        let is_small = bytes <= self.core().classes().max_packed_bytes();
+        match if is_small { self.account_block(bytes) } else { self.account_run(bytes) } {
+            Some(raw) => Ok((raw.packed(), bytes)),
+            None => self.miss_anywhere(bytes),
+        }
+    }
+
+    /// A block of an open slab, if this is a handle to a child or a quota.
+    #[inline(always)]
+    fn account_block(&self, bytes: u64) -> Option<RawAllocation<S>> {
+        // The critical section is only for the thread's counters.
+        let (section, account) = (self.account_slot().enter()?, self.account());
+        let class = self.core().classes().class_of(bytes);
+        let block = account.blocks()?.take(class)?;
+        section.tally().block_hit(class, bytes);
+        account.count_allocation(bytes, None, false);
+        Some(RawAllocation::of_account_block(block, class, bytes, self.account_slot()))
+    }
+
+    /// A run from the thread's cache, if this is a handle to a child or a quota.
+    #[inline(always)]
+    fn account_run(&self, bytes: u64) -> Option<RawAllocation<S>> {
+        let (core, account, slot) = (self.core(), self.account(), self.account_slot());
+        if slot == QuickSlot::NONE {
+            return None;
+        }
+        // A size for which this wraps is no run's.
+        let run_bytes = ((bytes - 1) | (core.pages().geometry().page_bytes - 1)).wrapping_add(1);
+        let charge = account.try_charge_quickly(run_bytes).ok()?;
+        let mut run =
+            take_run(slot.enter()?, bytes, core, Charged { run_bytes, tenant: account.tenant() })?;
+        charge.keep(run_bytes);
+        // In a quota, an offset could cost the buffer a page more than was promised, if it grows.
+        if account.is_in_a_quota() {
+            run.remove_offset();
+        }
+        account.retain();
+        account.count_allocation(bytes, Some(run_bytes), false);
+        Some(RawAllocation::of_account_run(run, account, slot))
+    }
+}
+
+/// Who pays for a run from the thread's cache.
+trait Payer: Copy {
+    fn tenant(self) -> Tenant;
+    /// The largest run that it can pay for.
+    fn max_bytes(self, data: &ThreadData) -> u64;
+    fn pay(self, data: &mut ThreadData, run_bytes: u64);
+}
+
+/// The root pays out of the thread's reservation.
+#[derive(Clone, Copy)]
+struct Root;
+
+impl Payer for Root {
+    #[inline(always)]
+    fn tenant(self) -> Tenant {
+        Tenant::ROOT
+    }
+
+    #[inline(always)]
+    fn max_bytes(self, data: &ThreadData) -> u64 {
+        data.reservation.bytes()
+    }
+
+    #[inline(always)]
+    fn pay(self, data: &mut ThreadData, run_bytes: u64) {
+        data.reservation.spend(run_bytes);
+    }
+}
+
+/// A child or a quota has been charged already.
+#[derive(Clone, Copy)]
+struct Charged {
+    run_bytes: u64,
+    tenant: Tenant,
+}
+
+impl Payer for Charged {
+    #[inline(always)]
+    fn tenant(self) -> Tenant {
+        self.tenant
+    }
+
+    #[inline(always)]
+    fn max_bytes(self, _: &ThreadData) -> u64 {
+        self.run_bytes
+    }
+
+    #[inline(always)]
+    fn pay(self, _: &mut ThreadData, _: u64) {}
 }
 
 #[inline(never)]
-pub(super) fn take_run(mut visit: ManuallyDrop<Visit<'_>>, bytes: u64) -> Option<Lent> {
-    /// Apart, so that the quicker path does not pay for its registers.
-    #[inline(never)]
-    fn fitting(mut visit: ManuallyDrop<Visit<'_>>, bytes: u64) -> Option<Lent> {
-        let (run, run_bytes) = visit.with_quickly(|heap| heap.take_fitting(bytes))?;
-        visit.tally().lent_run(run_bytes, bytes);
-        Some(run)
-    }
-    let Some((run, run_bytes)) = visit.with_quickly(|heap| heap.take_last(bytes)) else {
-        return fitting(visit, bytes);
-    };
-    visit.tally().lent_run(run_bytes, bytes);
-    Some(run)
+fn take_root_run<S: Storage>(
+    section: CriticalSection<'_>,
+    bytes: u64,
+    core: &Core<S>,
+) -> Option<LiveRun> {
+    take_run(section, bytes, core, Root)
 }
 
-impl<S: Storage> Drop for Lease<S> {
-    /// It makes one call at most, or the compiler would not inline it into the code that drops a buffer.
-    #[inline(always)]
-    fn drop(&mut self) {
-        let (mut parts, mut shard) = (self.parts(), None);
-        if let Some(mut visit) = self.slot().visit() {
-            if !self.keep_block(&mut visit) {
-                shard = Some(ManuallyDrop::new(visit).as_ptr());
-            } else if let Some(flagged) = visit.leave_after_free() {
-                (parts.class, shard) = (Parts::EMPTY, Some(flagged));
-            } else {
-                return;
-            }
+/// A run from the thread's cache, which holds no bytes of another tenant.
+#[inline(always)]
+fn take_run<S: Storage>(
+    mut section: CriticalSection<'_>,
+    bytes: u64,
+    core: &Core<S>,
+    payer: impl Payer,
+) -> Option<LiveRun> {
+    let last = section
+        .with_quickly(|data| data.cache.take_last(bytes, payer.max_bytes(data), payer.tenant()));
+    match last {
+        Some((run, run_bytes)) => {
+            pay_and_count(&mut section, payer, run_bytes, bytes);
+            Some(run)
         }
-        let Parts { record, address, requested_bytes, class } = parts;
-        // SAFETY: the lease ends here, and `shard` is what that function asks for.
-        unsafe { Self::finish_free(shard, record, address, requested_bytes, class) };
-    }
-}
-
-impl<S: Storage> Lease<S> {
-    /// Frees the lease made of these [`Parts`], which come one by one so as to stay in registers.
-    ///
-    /// # Safety
-    ///
-    /// The lease ends here. `shard` is the thread's: with a visit under way or, if the lease is empty,
-    /// as [`Visit::leave_after_free`] gave it.
-    #[inline(never)]
-    unsafe fn finish_free(
-        shard: Option<NonNull<Shard>>,
-        record: NonNull<()>,
-        address: Address,
-        requested_bytes: u32,
-        class: u8,
-    ) {
-        // SAFETY: the caller's promises.
-        unsafe {
-            match shard {
-                Some(shard) if class == Parts::RUN => {
-                    let run = Lent::from_raw(NodeRef::from_ptr(record.cast()));
-                    if Self::keep_run(Visit::from_ptr(shard), run) {
-                        return;
-                    }
-                }
-                Some(shard) => {
-                    return Self::finish_charged(shard, record, address, requested_bytes, class);
-                }
-                None => {}
-            }
-            Self::free_slowly(record, address, requested_bytes, class);
-        }
-    }
-
-    /// Frees a block into the heap, if the lease is an uncharged one and its bin has room.
-    #[inline(always)]
-    pub(super) fn keep_block(&self, visit: &mut Visit<'_>) -> bool {
-        let Parts { record, address, requested_bytes, class } = self.parts();
-        let class @ ..CLASSES = usize::from(class) else { return false };
-        // SAFETY: the lease is a block, and the caller forgets it if that is kept.
-        let block = unsafe { Block::from_raw(address, record.cast()) };
-        let kept = visit.with_quickly(|heap| heap.bins.push(class, block));
-        kept.map(|()| visit.tally().returned_block(class, requested_bytes.into())).is_ok()
-    }
-
-    #[inline(always)]
-    pub(super) fn can_keep(visit: &mut Visit<'_>, run: &Lent) -> bool {
-        ptr::addr_eq(run.home.shard.0, visit.shard())
-            && visit.with_quickly(|heap| heap.has_room(run.bytes()))
-    }
-
-    /// Frees a run into the heap, if it is that heap's and there is room. The engine may then be gone.
-    #[inline(always)]
-    pub(super) fn keep_run(mut visit: Visit<'_>, run: Lent) -> bool {
-        Self::can_keep(&mut visit, &run).then(|| Self::put_run(visit, run)).is_some()
-    }
-
-    #[inline(always)]
-    pub(super) fn put_run(mut visit: Visit<'_>, run: Lent) {
-        let run_bytes = run.bytes();
-        visit.tally().returned_run(run_bytes, run.requested_bytes());
-        match visit.with_quickly(|heap| heap.put_last(run, run_bytes)) {
-            Some(older) => coalesce(visit, older),
-            None => visit.end_free(),
-        }
+        None if core.pages().has_tenants() => search_among_tenants(section, bytes, core, payer),
+        None => search(section, bytes, payer),
     }
 }
 
 /// Apart, so that the quicker path does not pay for its registers.
 #[inline(never)]
-fn coalesce(mut visit: Visit<'_>, run: Lent) {
-    visit.with_quickly(|heap| heap.coalesce(run));
-    visit.end_free();
+fn search(mut section: CriticalSection<'_>, bytes: u64, payer: impl Payer) -> Option<LiveRun> {
+    let (run, run_bytes) = section.with_quickly(|data| {
+        data.cache.take_fitting(bytes, payer.max_bytes(data), payer.tenant())
+    })?;
+    pay_and_count(&mut section, payer, run_bytes, bytes);
+    Some(run)
+}
+
+/// Like [`search`], where another tenant may have had the pages.
+#[inline(never)]
+fn search_among_tenants<S: Storage>(
+    mut section: CriticalSection<'_>,
+    bytes: u64,
+    core: &Core<S>,
+    payer: impl Payer,
+) -> Option<LiveRun> {
+    let (pages, tenant) = (core.pages(), payer.tenant());
+    if !pages.is_on_host() {
+        let suits = |segment| pages.suits(segment, Scope::of(tenant));
+        let run = section
+            .with(|data| data.cache.take_where(bytes, payer.max_bytes(data), tenant, suits))?;
+        pay_and_count(&mut section, payer, run.bytes(), bytes);
+        return Some(run);
+    }
+    // That ends the critical section, so clearing holds up no flusher.
+    let run = search(section, bytes, payer)?;
+    // SAFETY: the run is this thread's. After an error it is never freed.
+    unsafe { pages.hand_over(run.start(), run.bytes(), u64::MAX, tenant) }.ok()?;
+    Some(run)
+}
+
+#[inline(always)]
+fn pay_and_count(
+    section: &mut CriticalSection<'_>,
+    payer: impl Payer,
+    run_bytes: u64,
+    requested_bytes: u64,
+) {
+    section.with_quickly(|data| payer.pay(data, run_bytes));
+    section.tally().run_hit(run_bytes, requested_bytes);
+}
+
+impl<S: Storage> Drop for RawAllocation<S> {
+    /// It makes one call at most, or the compiler would not inline it into the code that drops a buffer.
+    #[inline(always)]
+    fn drop(&mut self) {
+        let (mut parts, mut thread) = (self.parts(), None);
+        if let Some(mut section) = self.slot().enter() {
+            // SAFETY: the allocation ends here.
+            if !unsafe { keep_block(&mut section, parts) } {
+                thread = Some(section.into_raw());
+            } else if let Some(flagged) = section.leave_after_free() {
+                parts.tag = tag::DETACHED;
+                thread = Some(flagged);
+            } else {
+                return;
+            }
+        }
+        let Parts { record, address, detail, tag } = parts;
+        // SAFETY: the allocation ends here, and `thread` is what that function asks for.
+        unsafe { finish_drop::<S>(thread, record, address, detail, tag) };
+    }
+}
+
+/// The rest of a drop. The allocation's [`Parts`] come one by one, so that they stay in registers.
+///
+/// # Safety
+///
+/// The allocation ends here. `thread` is the calling thread's state, if the allocation has a slot. Either it is
+/// in a critical section, or the block has been freed, the tag is `DETACHED`, and the state has a flag.
+#[inline(never)]
+unsafe fn finish_drop<S: Storage>(
+    thread: Option<NonNull<ThreadState>>,
+    record: NonNull<()>,
+    address: Address,
+    detail: u32,
+    tag: u8,
+) {
+    // SAFETY: the caller's promises.
+    unsafe {
+        match thread {
+            Some(thread) if tag == tag::RUN => {
+                let run = Parts { record, address, detail, tag }.run();
+                if keep_root_run(CriticalSection::from_raw(thread), run).is_err() {
+                    free::free_slowly::<S>(record, address, detail, tag);
+                }
+            }
+            Some(thread) => finish_other_drop::<S>(thread, record, address, detail, tag),
+            None => free::free_slowly::<S>(record, address, detail, tag),
+        }
+    }
+}
+
+/// Apart, so that a run of the root pays for neither its choices nor its registers.
+///
+/// # Safety
+///
+/// As for [`finish_drop`].
+#[inline(never)]
+unsafe fn finish_other_drop<S: Storage>(
+    thread: NonNull<ThreadState>,
+    record: NonNull<()>,
+    address: Address,
+    detail: u32,
+    tag: u8,
+) {
+    // SAFETY: the caller's promises.
+    unsafe {
+        if tag == tag::ACCOUNT_RUN {
+            free::free_account_run::<S>(thread, record);
+        } else if tag == tag::DETACHED {
+            ThreadState::empty_if_closed(thread);
+        } else if tag >= tag::ACCOUNT_BLOCK {
+            free::free_account_block::<S>(thread, record, address, detail, tag);
+        } else {
+            drop(CriticalSection::from_raw(thread));
+            free::free_slowly::<S>(record, address, detail, tag);
+        }
+    }
 }

@@ -1,128 +1,65 @@
-//! The cap on idle bytes.
+//! The cap on idle bytes, shared out among the threads' caches.
 //!
-//! A heap keeps no more than its credit, and a run in an inbox carries credit of its own. All credit
-//! and the idle pages in the map together stay within the cap, so a hit need not look at it. With no
-//! cap, an active heap has more credit than it can use.
+//! A cache keeps no more than its limit, and a run on a remote-free list has a limit of its own size. All
+//! those limits and the idle pages in the page map together stay within the cap, so a hit need not look at it.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::state::Engine;
-use crate::{
-    base::settings::{bins_bytes, is_credit_wasted},
-    front_end::Heap,
-    storage::Storage,
-    threads::Reach,
-};
+use crate::base::sync::AtomicU64;
 
-const UNLIMITED: u64 = 1 << 62;
+/// More than any cache can use.
+const NO_LIMIT: u64 = 1 << 62;
 
-impl<S: Storage> Engine<S> {
-    /// What a heap gets when it becomes active.
-    pub(super) fn first_credit(&self) -> u64 {
-        if self.cap().is_some() { 0 } else { UNLIMITED }
+pub(super) struct IdleCap {
+    max_bytes: Option<u64>,
+    /// The sum of all limits. With no cap it stays zero.
+    granted: AtomicU64,
+}
+
+impl IdleCap {
+    pub(super) fn new(max_bytes: Option<u64>) -> Self {
+        Self { max_bytes: max_bytes.map(|bytes| bytes.min(NO_LIMIT)), granted: AtomicU64::new(0) }
     }
 
-    /// Gets the thread's heap room for the `wanted` bytes: with more credit, or else in place of its
-    /// least useful runs.
-    pub(super) fn make_room(&self, wanted: impl Fn(&Heap) -> u64) {
-        let Some(cap) = self.cap() else { return };
-        let shortfall =
-            |heap: &Heap| if wanted(heap) > cap { 0 } else { heap.shortfall(wanted(heap)) };
-        let Some(bytes @ 1..) = self.with_heap(|_, heap| shortfall(heap)) else { return };
-        let credit = self.obtain_credit(bytes);
-        let kept = self.with_heap(|_, heap| {
-            heap.add_credit(credit);
-            let bytes = self.pages.geometry().whole_pages(shortfall(heap));
-            heap.evict(bytes, |run| self.give_back(run));
-        });
-        if kept.is_none() {
-            self.return_credit(credit);
-        }
+    #[inline]
+    pub(super) fn max_bytes(&self) -> Option<u64> {
+        self.max_bytes
     }
 
-    /// Gets credit for a run that goes to an inbox, or says that there is too little.
-    pub(super) fn obtain_all_credit(&self, bytes: u64) -> bool {
-        let Some(cap) = self.cap() else { return true };
-        let credit = if bytes <= cap { self.obtain_credit(bytes) } else { 0 };
-        if credit < bytes {
-            self.return_credit(credit);
-        }
-        credit == bytes
+    /// The limit that a cache gets when its thread becomes active.
+    pub(super) fn first_limit(&self) -> u64 {
+        if self.max_bytes.is_some() { 0 } else { NO_LIMIT }
     }
 
-    /// Takes over the credit of `bytes` from the heap's inbox, as far as the heap needs it.
-    pub(super) fn settle_credit(&self, heap: &mut Heap, bytes: u64) {
-        if self.cap().is_some() && bytes > 0 {
-            heap.add_credit(bytes);
-            self.return_credit(heap.take_credit(bytes));
-        }
+    /// What the cap has left beside the limits, if the page map had no idle pages.
+    pub(super) fn ungranted_bytes(&self) -> u64 {
+        self.max_bytes.map_or(u64::MAX, |max| max.saturating_sub(self.granted.load(Relaxed)))
     }
 
-    pub(super) fn return_credit(&self, bytes: u64) {
-        if self.cap().is_some() && bytes > 0 {
-            self.shared.credit.fetch_sub(bytes, Relaxed);
-        }
+    /// Grants as much of `bytes` as there is room for beside `idle_bytes` in the page map.
+    pub(super) fn grant(&self, bytes: u64, idle_bytes: u64) -> u64 {
+        let available = self.max_bytes.unwrap_or(0).saturating_sub(idle_bytes);
+        let share = |granted: u64| bytes.min(available.saturating_sub(granted));
+        let add = |granted| (share(granted) > 0).then(|| granted + share(granted));
+        self.granted.fetch_update(Relaxed, Relaxed, add).map_or(0, share)
     }
 
-    /// Releases the idle pages for which the cap has no room.
-    pub(crate) fn release_above_cap(&self) {
-        if !self.release_for_credit(0) {
-            // An eager storage takes back only whole segments, and the heap may have a part of one.
-            self.empty_own_heap();
-            self.release_for_credit(0);
+    pub(super) fn take_back(&self, bytes: u64) {
+        if self.max_bytes.is_some() && bytes > 0 {
+            self.granted.fetch_sub(bytes, Relaxed);
         }
     }
+}
 
-    pub(super) fn cap(&self) -> Option<u64> {
-        self.pages.limits().max_idle_bytes
-    }
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
 
-    /// Up to `bytes` of credit, in place of idle pages or of what other heaps keep.
-    fn obtain_credit(&self, bytes: u64) -> u64 {
-        let cap = self.cap().unwrap_or(0);
-        if self.shared.credit.load(Relaxed) + bytes > cap {
-            self.revoke(Reach::Idle);
-        }
-        // Slabs come and go through the map, so a thread that uses blocks leaves room for some there.
-        let for_slabs = self.with_heap(|_, heap| heap.bins.bytes_at_limits()).unwrap_or(0);
-        let for_heaps = cap - for_slabs.min(bins_bytes(0, cap));
-        let bytes = bytes.min(for_heaps.saturating_sub(self.shared.credit.load(Relaxed)));
-        self.release_for_credit(bytes);
-        self.unused_credit(bytes)
-    }
-
-    /// Releases idle pages until the cap has room for `bytes` more credit, and says whether it could.
-    pub(super) fn release_for_credit(&self, bytes: u64) -> bool {
-        let Some(cap) = self.cap() else { return true };
-        let excess = || {
-            let allowed = cap.saturating_sub(self.shared.credit.load(Relaxed) + bytes);
-            self.pages.idle_bytes().saturating_sub(allowed)
-        };
-        // A heap's credit stays at the most that it has kept, also while it has lent all that.
-        let return_unused = |heap: &mut Heap| self.return_credit(heap.take_credit(u64::MAX));
-        if excess() > 0 {
-            self.with_heap(|_, heap| return_unused(heap));
-        }
-        let kept_bytes = || self.pages.taken_bytes().saturating_sub(self.lent_bytes());
-        let unused_bytes = || self.shared.credit.load(Relaxed).saturating_sub(kept_bytes());
-        if excess() > 0 && is_credit_wasted(unused_bytes(), cap) {
-            self.for_each_heap(|_, _, heap| return_unused(heap));
-        }
-        match excess() {
-            0 => true,
-            excess => {
-                let _in_flight = self.in_flight();
-                self.pages.release(excess) >= excess
-            }
-        }
-    }
-
-    /// Up to `bytes` of the credit that the cap has room for now.
-    pub(super) fn unused_credit(&self, bytes: u64) -> u64 {
-        let available =
-            self.cap().unwrap_or(0).min(UNLIMITED).saturating_sub(self.pages.idle_bytes());
-        let share = |credit: u64| bytes.min(available.saturating_sub(credit));
-        let add = |credit| (share(credit) > 0).then(|| credit + share(credit));
-        self.shared.credit.fetch_update(Relaxed, Relaxed, add).map_or(0, share)
+    #[test]
+    fn limits_and_idle_pages_together_stay_within_the_cap() {
+        let cap = IdleCap::new(Some(100));
+        assert_eq!([cap.grant(30, 50), cap.grant(30, 50), cap.grant(30, 50)], [30, 20, 0]);
+        cap.take_back(40);
+        assert_eq!((cap.ungranted_bytes(), cap.grant(200, 0)), (90, 90));
     }
 }

@@ -1,55 +1,81 @@
-//! Threads that may be holding pages which are neither lent nor idle. This only steers retries and waits.
+//! The threads that may be holding pages which are neither allocated nor idle, such as those that they
+//! are releasing. The count only steers retries and waits.
 
 use std::{cell::Cell, ptr, sync::atomic::Ordering::Relaxed};
 
-use super::state::Engine;
-use crate::{
-    base::sync::{AtomicU64, thread_local},
-    storage::Storage,
-};
+use crate::base::sync::{AtomicU64, thread_local};
 
-/// The address of a pool's count, and how much of that count is one thread's.
-type Depth = (usize, u32);
+/// How much of one pool's count is the calling thread's.
+#[derive(Clone, Copy, Default)]
+struct Depth {
+    pool: usize,
+    count: u32,
+}
 
 // With no destructor, it allocates nothing and works while the thread is torn down.
 thread_local! {
-    static DEPTH: Cell<Depth> = const { Cell::new((0, 0)) };
+    static DEPTH: Cell<Depth> = const { Cell::new(Depth { pool: 0, count: 0 }) };
 }
 
-/// Counts a thread as in flight until it drops.
-pub(super) struct InFlight<'a> {
-    count: &'a AtomicU64,
+pub(super) struct InFlight {
+    count: AtomicU64,
+}
+
+impl InFlight {
+    pub(super) fn new() -> Self {
+        Self { count: AtomicU64::new(0) }
+    }
+
+    /// Counts the calling thread until the result drops.
+    pub(super) fn enter(&self) -> Flight<'_> {
+        self.count.fetch_add(1, Relaxed);
+        let inner = Depth { pool: ptr::from_ref(self).addr(), count: self.own_count() + 1 };
+        let outer = DEPTH.try_with(|depth| depth.replace(inner)).unwrap_or_default();
+        Flight { in_flight: self, outer }
+    }
+
+    /// For a thread in flight: whether the storage has called back into the pool. A wait could then be for
+    /// the thread itself.
+    pub(super) fn is_reentered(&self) -> bool {
+        self.own_count() > 1
+    }
+
+    /// For a thread in flight: whether it is not the only one.
+    pub(super) fn has_others(&self) -> bool {
+        self.count.load(Relaxed) > 1
+    }
+
+    fn own_count(&self) -> u32 {
+        let depth = DEPTH.try_with(Cell::get).unwrap_or_default();
+        if depth.pool == ptr::from_ref(self).addr() { depth.count } else { 0 }
+    }
+}
+
+pub(super) struct Flight<'a> {
+    in_flight: &'a InFlight,
     outer: Depth,
 }
 
-impl Drop for InFlight<'_> {
+impl Drop for Flight<'_> {
     fn drop(&mut self) {
-        self.count.fetch_sub(1, Relaxed);
+        self.in_flight.count.fetch_sub(1, Relaxed);
         _ = DEPTH.try_with(|depth| depth.set(self.outer));
     }
 }
 
-impl<S: Storage> Engine<S> {
-    pub(super) fn in_flight(&self) -> InFlight<'_> {
-        let count = &self.shared.in_flight;
-        count.fetch_add(1, Relaxed);
-        let inner = (ptr::from_ref(count).addr(), self.depth() + 1);
-        InFlight { count, outer: DEPTH.try_with(|depth| depth.replace(inner)).unwrap_or_default() }
-    }
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
 
-    /// For a thread in flight: whether the storage has called back. A wait could then be for the thread itself.
-    pub(super) fn is_reentered(&self) -> bool {
-        self.depth() > 1
-    }
-
-    /// For a thread in flight that has just emptied all heaps: whether another is at work.
-    pub(super) fn is_contended(&self) -> bool {
-        self.shared.in_flight.load(Relaxed) > 1
-            || self.engines().any(|engine| engine.shards.others().next().is_some())
-    }
-
-    fn depth(&self) -> u32 {
-        let (count, depth) = DEPTH.try_with(Cell::get).unwrap_or_default();
-        if count == ptr::from_ref(&self.shared.in_flight).addr() { depth } else { 0 }
+    #[test]
+    fn only_a_second_entry_to_the_same_pool_is_a_reentry() {
+        let (pool, other_pool) = (InFlight::new(), InFlight::new());
+        let _outer = pool.enter();
+        drop(other_pool.enter());
+        assert!(!pool.is_reentered() && !pool.has_others());
+        let inner = pool.enter();
+        assert!(pool.is_reentered());
+        drop(inner);
+        assert!(!pool.is_reentered());
     }
 }

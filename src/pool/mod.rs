@@ -1,40 +1,46 @@
-//! The size-class front end: shards, slabs, accounts and pages put together, for any storage.
+//! A pool: the layers below, put together for any storage.
 //!
-//! A request is a [`hit`] in the thread's heap or goes down the steps in [`miss`], and comes back
-//! through [`free`]. [`retention`] decides what stays reserved, and [`lifetime`] when it all ends.
-//! [`charge`] counts requests against children and quotas, [`share`] keeps a quota's promise, and
-//! [`queue`] grants quotas in turn.
+//! | file | job |
+//! | --- | --- |
+//! | [`core`] | the components that a pool is made of, and how long they live |
+//! | [`handle`] | what a user's `Pool` holds: a counted pointer to the pool and one of its accounts |
+//! | [`raw`] | what a user's buffer holds: a block or a run |
+//! | [`hit`] | allocating from the thread's cache, and freeing into it. **Start here.** |
+//! | [`allocate`], [`free`] | what happens when that fails |
+//! | [`attempt`] | one attempt to cut a request out of some source of memory |
+//! | [`supply`] | where more memory comes from, and when it goes back |
+//! | [`caches`], [`room`] | getting at the threads' caches, and keeping them under the idle cap |
+//! | [`resize`], [`grow`] | changing a buffer's size |
+//!
+//! The rest are small, and are named for what they do.
 
-mod charge;
+mod allocate;
+mod attempt;
+mod caches;
+mod core;
 mod free;
-mod growth;
+mod grow;
+mod handle;
 mod hit;
-mod hit_on_tab;
 mod idle_cap;
 mod in_flight;
-mod lease;
-mod lifetime;
-mod miss;
-mod paging;
 mod preallocate;
-mod queue;
+mod quota;
+mod raw;
 pub(crate) mod recording;
 mod refusal;
-mod relocate;
 mod report;
+mod request;
 mod resize;
 mod retention;
-mod revoke;
-mod share;
-mod state;
-mod take;
-mod timer;
-mod trim;
+mod room;
+mod supply;
 
 pub(crate) use self::{
-    lease::{Lease, Packed},
-    miss::Placement,
-    queue::Waiting,
-    report::{Readings, Views},
-    state::{Handle, Serves},
+    handle::Handle,
+    quota::Waiting,
+    raw::{Packed, RawAllocation},
+    report::{ChildView, Readings, Views},
+    request::Placement,
+    resize::{move_to_own_segment, resize_in_place},
 };

@@ -24,7 +24,7 @@ struct Event {
 
 pub(crate) struct Recording {
     max_events: u64,
-    /// Those too for which there was no room.
+    /// How many there have been, with those for which there was no room.
     events: Gauge,
     chunks: Table<Array<Event>>,
 }
@@ -54,9 +54,9 @@ impl Recording {
     fn get(&self, index: u64) -> Option<(u64, u64)> {
         let chunk = self.chunks.get((index / CHUNK_EVENTS) as u32)?;
         let event = &chunk[(index % CHUNK_EVENTS) as usize];
-        Some(event.key.load(Acquire))
-            .filter(|&key| key != 0)
-            .map(|key| (key, event.bytes.load(Relaxed)))
+        // Acquire: pairs with `log`.
+        let key = event.key.load(Acquire);
+        (key != 0).then(|| (key, event.bytes.load(Relaxed)))
     }
 
     /// Writes the events so far as a trace, which is well formed even if some are missing.

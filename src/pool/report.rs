@@ -1,22 +1,22 @@
-//! What a pool can say about itself.
+//! What a pool can say about itself, or about one of its accounts and those below it.
 
-use std::io::{self, Write};
-
-use super::{
-    lease::Lease,
-    state::{Engine, Handle},
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
 };
+
+use super::{core::Core, handle::Handle};
 use crate::{
-    account::{Account, AccountId},
+    account::{Account, Kind},
     base::containers::Array,
-    front_end::SlabView,
+    front_end::{RunView, SlabView},
     pages::SegmentView,
     storage::Storage,
     threads::Totals,
 };
 
-/// Counters read one after another, which need not agree while threads are at work.
-#[derive(Clone, Copy)]
+/// Counters that were read one after another, and so need not agree while threads are at work.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Readings {
     pub(crate) hits: u64,
     pub(crate) misses: u64,
@@ -24,8 +24,8 @@ pub(crate) struct Readings {
     pub(crate) failures: u64,
     pub(crate) live_buffers: u64,
     pub(crate) live_bytes: u64,
-    /// With the padding.
-    pub(crate) lent_bytes: u64,
+    /// The live bytes with their padding.
+    pub(crate) padded_bytes: u64,
     pub(crate) reserved_bytes: u64,
     pub(crate) set_aside_bytes: u64,
     pub(crate) waiting_quotas: u64,
@@ -41,18 +41,24 @@ pub(crate) struct Views {
     pub(crate) slabs: Vec<SlabView>,
     /// What each live run was asked for.
     pub(crate) runs: Vec<u64>,
-    /// The path of names, the cap and the readings of each child.
-    pub(crate) children: Vec<(String, u64, Readings)>,
+    pub(crate) children: Vec<ChildView>,
+}
+
+pub(crate) struct ChildView {
+    /// Its name after those of its ancestors.
+    pub(crate) path: String,
+    pub(crate) max_bytes: u64,
+    pub(crate) readings: Readings,
 }
 
 impl<S: Storage> Handle<S> {
-    /// The readings of this handle's account.
     pub(crate) fn stats(&self) -> Readings {
-        if self.account != AccountId::ROOT {
-            return self.settled_readings(self.accounts.get(self.account));
+        let (core, account) = (self.core(), self.account());
+        if !account.is_root() {
+            self.free_cached_blocks();
         }
         // A reader that is preempted sees allocations without their frees, or the reverse.
-        let all = [(); 3].map(|()| self.readings());
+        let all = [read(core, account), read(core, account), read(core, account)];
         let median = |of: fn(&Readings) -> u64| {
             let [a, b, c] = all.each_ref().map(of);
             c.clamp(a.min(b), a.max(b))
@@ -60,159 +66,165 @@ impl<S: Storage> Handle<S> {
         Readings {
             live_buffers: median(|readings| readings.live_buffers),
             live_bytes: median(|readings| readings.live_bytes),
-            lent_bytes: median(|readings| readings.lent_bytes),
+            padded_bytes: median(|readings| readings.padded_bytes),
+            metadata_bytes: self.metadata_bytes(),
             ..all[2]
         }
     }
 
     pub(crate) fn reset_peaks(&self) {
-        if self.account != AccountId::ROOT {
-            return self
-                .accounts
-                .get(self.account)
-                .counts
-                .peak_cost_bytes
-                .set(self.stats().lent_bytes);
+        let (core, account) = (self.core(), self.account());
+        if !account.is_root() {
+            self.free_cached_blocks();
+            return account.counts().reset_peak();
         }
-        self.pages.budget().reset_peak();
-        self.shared.peak_live.set(0);
-        // So that the live bytes cannot rise without pages being taken.
-        let _in_flight = self.in_flight();
-        self.empty_all_heaps();
-        self.shared.peak_live.raise_to(self.stats().live_bytes);
-    }
-}
-
-impl<S: Storage> Engine<S> {
-    /// The readings of the whole pool.
-    pub(super) fn readings(&self) -> Readings {
-        let Totals { hits, misses, returns, live_bytes, lent_bytes } = totals(self.engines());
-        let own_metadata = |engine: &Self| {
-            size_of::<Self>() as u64
-                + engine.slabs.metadata_bytes()
-                + engine.loose.metadata_bytes()
-                + engine.shards.metadata_bytes()
-        };
-        Readings {
-            hits,
-            misses,
-            returns,
-            failures: self.shared.failures.get(),
-            live_buffers: (hits + misses).saturating_sub(returns),
-            live_bytes: live_bytes.max(0) as u64,
-            lent_bytes: lent_bytes.max(0) as u64,
-            reserved_bytes: self.pages.budget().reserved(),
-            set_aside_bytes: self.accounts.root.counts.set_aside_bytes.get(),
-            waiting_quotas: self.accounts.root.counts.waiting_quotas.get(),
-            peak_live_bytes: self.shared.peak_live.get(),
-            peak_reserved_bytes: self.pages.budget().peak(),
-            metadata_bytes: size_of_val(&**self) as u64
-                + self.pages.metadata_bytes()
-                + self.accounts.metadata_bytes()
-                + self.recording.as_ref().map_or(0, |recording| recording.metadata_bytes())
-                + self.engines().map(own_metadata).sum::<u64>(),
-        }
+        core.pages().budget().reset_peak();
+        core.peak_live_bytes().set(0);
+        // With nothing cached, the live bytes cannot rise again without pages being taken.
+        let _flight = core.caches().in_flight.enter();
+        core.supply().flush_everything();
+        core.peak_live_bytes().raise_to(self.stats().live_bytes);
     }
 
-    /// The bytes of the pool's live buffers, with their padding.
-    pub(crate) fn lent_bytes(&self) -> u64 {
-        totals(self.engines()).lent_bytes.max(0) as u64
-    }
-
-    /// Without the padding, and quicker to read.
-    pub(super) fn live_bytes(&self) -> u64 {
-        let sum = self.engines().fold(0_u64, |sum, it| sum.wrapping_add(it.shards.live_bytes()));
-        (sum as i64).max(0) as u64
-    }
-
-    /// The lent bytes of this engine alone.
-    pub(super) fn own_lent_bytes(&self) -> u64 {
-        totals([self].into_iter()).lent_bytes.max(0) as u64
-    }
-
-    fn settled_readings(&self, account: &Account) -> Readings {
-        let engines = self.engines().filter(|_| account.has_tabs());
-        engines.for_each(|engine| engine.close_tabs(account.id, false));
-        self.account_readings(account)
-    }
-
-    pub(super) fn account_readings(&self, Account { counts, .. }: &Account) -> Readings {
-        let (hits, misses, returns) =
-            (counts.hits.get(), counts.misses.get(), counts.returns.get());
-        let (cost_bytes, peak_bytes) = (counts.cost_bytes.get(), counts.peak_cost_bytes.get());
-        Readings {
-            hits,
-            misses,
-            returns,
-            failures: counts.failures.get(),
-            live_buffers: (counts.live_buffers.get() as i64).max(0) as u64,
-            live_bytes: (counts.live_bytes.get() as i64).max(0) as u64,
-            lent_bytes: cost_bytes,
-            reserved_bytes: cost_bytes,
-            set_aside_bytes: counts.set_aside_bytes.get(),
-            waiting_quotas: counts.waiting_quotas.get(),
-            peak_live_bytes: peak_bytes,
-            peak_reserved_bytes: peak_bytes,
-            metadata_bytes: size_of::<Account>() as u64,
-        }
-    }
-
-    /// Empties the heaps first, since what they hold would look live.
-    #[allow(unsafe_code)]
+    /// The views of this handle's account and those below it. Segments are shared, so only the root has them.
     pub(crate) fn views(&self) -> Views {
-        self.pages.storage().flush();
-        let runs = self.engines().flat_map(Self::empty_heaps_and_list_runs).collect();
-        let mut children = Vec::new();
-        self.accounts.for_each(|account| {
-            let named = self.accounts.ancestry(account.id).filter(|above| !above.is_quota());
-            // SAFETY: `for_each` has a reference.
-            let mut path: Vec<String> = named.map(|above| unsafe { above.name() }).collect();
-            path.reverse();
-            if !account.is_quota() {
-                children.push((
-                    path.join("/"),
-                    account.max_bytes(),
-                    self.account_readings(account),
-                ));
+        let (core, top) = (self.core(), self.account());
+        core.pages().storage().flush();
+        // What is cached would look live.
+        self.free_cached_blocks();
+        let runs = live_runs(core, top.is_root());
+
+        let (mut views, mut ids) = (Views::default(), BTreeSet::new());
+        self.for_each_account(|account| {
+            if !account.is_within(top) {
+                return;
+            }
+            ids.insert(account.id());
+            if let Some(blocks) = account.blocks() {
+                views.slabs.extend(blocks.slabs().views());
+            }
+            if let Kind::Child { .. } = account.kind() {
+                let (max_bytes, readings) = (account.limit().max_bytes(), read(core, account));
+                views.children.push(ChildView { path: path_of(account), max_bytes, readings });
             }
         });
-        let slabs = self.engines().flat_map(|engine| engine.slabs.views()).collect();
-        Views { segments: self.pages.views().collect(), slabs, runs, children }
-    }
-
-    fn empty_heaps_and_list_runs(&self) -> Vec<u64> {
-        let _in_flight = self.in_flight();
-        // Nothing may call the global allocator while it has a heap.
-        let mut lists: Vec<Array<u64>> = Vec::with_capacity(2 * self.shards.iter().count());
-        self.shards.sweep(|shard, heap| {
-            self.deactivate(shard, heap);
-            let count = heap.lent_sizes().count();
-            let mut sizes = heap.lent_sizes();
-            if count > 0 && lists.len() < lists.capacity() {
-                lists.extend(Array::new(count, |_| sizes.next().unwrap_or(0)).ok());
-            }
-        });
-        let sizes = lists.iter().flat_map(|list| list.iter().copied()).filter(|&bytes| bytes > 0);
-        sizes.chain(self.loose.sizes()).collect()
-    }
-
-    /// Logs that a lease has been lent, or is about to end.
-    #[inline]
-    pub(super) fn record(&self, lease: &Lease<S>, is_lent: bool) {
-        if let Some(recording) = &self.recording {
-            recording.log(lease.key(), if is_lent { lease.requested_bytes() } else { 0 });
+        views.runs = runs
+            .iter()
+            .filter(|run| ids.contains(&run.account_id))
+            .map(|run| run.requested_bytes)
+            .collect();
+        if top.is_root() {
+            views.segments = core.pages().views().collect();
         }
+        views
     }
 
     pub(crate) fn write_trace(&self, output: impl Write) -> io::Result<()> {
         let not_recording =
             || io::Error::new(io::ErrorKind::InvalidInput, "the pool was not made with `record`");
-        self.recording.as_ref().ok_or_else(not_recording)?.write(output)
+        self.core().recording().ok_or_else(not_recording)?.write(output)
+    }
+
+    /// Frees the cached blocks of this account and those below it, whose slabs would count as reserved.
+    fn free_cached_blocks(&self) {
+        let account = self.account();
+        if !account.is_root() || account.has_children() {
+            self.core().caches().stop_caching_within(account, |_| true);
+            self.release_above_cap();
+        }
+    }
+
+    fn metadata_bytes(&self) -> u64 {
+        let (core, account) = (self.core(), self.account());
+        if !account.is_root() {
+            return size_of::<Account>() as u64 + account.metadata_bytes();
+        }
+        let mut bytes = size_of::<Core<S>>() as u64
+            + core.pages().metadata_bytes()
+            + core.accounts().metadata_bytes()
+            + core.threads().metadata_bytes()
+            + core.caches().unowned.metadata_bytes()
+            + core.recording().map_or(0, |recording| recording.metadata_bytes());
+        self.for_each_account(|account| bytes += account.metadata_bytes());
+        bytes
+    }
+
+    #[allow(unsafe_code)]
+    fn for_each_account(&self, mut each: impl FnMut(&Account)) {
+        for account in self.core().accounts().retain_each() {
+            each(account);
+            // SAFETY: the iterator made this reference, and `self` keeps the pool open.
+            unsafe { self.core().caches().release(account) };
+        }
     }
 }
 
-fn totals<'a, S: Storage>(engines: impl Iterator<Item = &'a Engine<S>>) -> Totals {
-    let mut totals = Totals::default();
-    engines.for_each(|engine| engine.shards.add_to(&mut totals, engine.slabs.sizes.all()));
-    totals
+/// The readings of an account, without its metadata.
+pub(super) fn read<S: Storage>(core: &Core<S>, account: &Account) -> Readings {
+    let counts = account.counts();
+    let mut readings = if account.is_root() {
+        let Totals { hits, misses, frees, live_bytes, padded_bytes } =
+            core.threads().totals(core.classes().all());
+        Readings {
+            hits,
+            misses,
+            returns: frees,
+            live_bytes: live_bytes.max(0) as u64,
+            padded_bytes: padded_bytes.max(0) as u64,
+            reserved_bytes: core.pages().budget().reserved(),
+            peak_live_bytes: core.peak_live_bytes().get(),
+            peak_reserved_bytes: core.pages().budget().peak(),
+            ..Readings::default()
+        }
+    } else {
+        let page_bytes = counts.page_bytes.get();
+        Readings {
+            hits: counts.hits.get(),
+            misses: counts.misses.get(),
+            returns: counts.frees.get(),
+            live_bytes: counts.live_bytes.get(),
+            padded_bytes: page_bytes,
+            reserved_bytes: page_bytes,
+            peak_live_bytes: counts.peak_page_bytes.get(),
+            peak_reserved_bytes: counts.peak_page_bytes.get(),
+            ..Readings::default()
+        }
+    };
+    readings.live_buffers = (readings.hits + readings.misses).saturating_sub(readings.returns);
+    readings.failures = counts.failures.get();
+    readings.set_aside_bytes = counts.set_aside_bytes.get();
+    readings.waiting_quotas = counts.waiting_quotas.get();
+    readings
+}
+
+fn path_of(account: &Account) -> String {
+    let mut names = Vec::new();
+    for above in account.ancestry() {
+        if let Kind::Child { name, .. } = above.kind() {
+            names.push(name.as_str());
+        }
+    }
+    names.reverse();
+    names.join("/")
+}
+
+/// Lists the live runs of every account. If it `flushes`, the page map then has all the free memory.
+fn live_runs<S: Storage>(core: &Core<S>, flushes: bool) -> Vec<RunView> {
+    let caches = core.caches();
+    let _flight = caches.in_flight.enter();
+    // Nothing may call the global allocator while it has a thread's cache.
+    let mut lists: Vec<Array<RunView>> = Vec::with_capacity(2 * core.threads().iter().count());
+    core.threads().flush_waiting(|thread, data| {
+        if flushes {
+            caches.deactivate(thread, data);
+        }
+        let count = data.cache.live_runs().count();
+        let mut runs = data.cache.live_runs();
+        if count > 0 && lists.len() < lists.capacity() {
+            lists.extend(Array::new(count, |_| runs.next().unwrap_or_default()).ok());
+        }
+    });
+    let cached =
+        lists.iter().flat_map(|list| list.iter().copied()).filter(|run| run.requested_bytes > 0);
+    cached.chain(caches.unowned.views()).collect()
 }

@@ -14,7 +14,7 @@ use std::{
 use super::{density::dense_pages, os, paging::Released};
 use crate::base::{
     error::{StorageError, StorageErrorKind},
-    settings::{BLOCK_BYTES, HUGE_VECTOR_BYTES, MOVE_STEP_BYTES},
+    settings::{BLOCK_BYTES, COPY_STEP_BYTES, HUGE_VECTOR_BYTES},
 };
 
 pub(crate) const LOST: StorageError =
@@ -45,8 +45,8 @@ pub(crate) fn is_full(start: *mut u8, bytes: u64) -> bool {
     if bytes < HUGE_VECTOR_BYTES {
         return false;
     }
-    let last_step = start.wrapping_add(bytes as usize - MOVE_STEP_BYTES);
-    dense_bytes(last_step, MOVE_STEP_BYTES) == Some(MOVE_STEP_BYTES)
+    let last_step = start.wrapping_add(bytes as usize - COPY_STEP_BYTES);
+    dense_bytes(last_step, COPY_STEP_BYTES) == Some(COPY_STEP_BYTES)
 }
 
 /// Gives back the whole pages after the dense ones, and returns their offsets.
@@ -162,9 +162,9 @@ pub(crate) unsafe fn move_bytes(
         unsafe {
             let (from, to) = (from.add(offset), to.add(offset));
             // Aligned steps give back whole huge pages.
-            let step = (MOVE_STEP_BYTES - from.addr() % MOVE_STEP_BYTES).min(bytes - offset);
+            let step = (COPY_STEP_BYTES - from.addr() % COPY_STEP_BYTES).min(bytes - offset);
             let is_fresh =
-                bytes >= MOVE_STEP_BYTES && dense_bytes(to, step).is_none_or(|dense| dense < step);
+                bytes >= COPY_STEP_BYTES && dense_bytes(to, step).is_none_or(|dense| dense < step);
             from.copy_to_nonoverlapping(to, step);
             if is_fresh && let Err(error) = discard(from, step) {
                 result = Err(error);

@@ -1,44 +1,61 @@
-//! Whether a thread is busy enough with its heap to keep it, when another would rather not grow.
+//! Whether a thread is busy enough to keep its cache, when another thread would rather not grow the pool.
 //!
-//! Threads that take each other's holes in the middle of their work interleave their runs, which
-//! wastes more than it shares. So each operation extends a heap's grace period, and it is taken only
+//! Threads that take each other's holes in the middle of their work interleave their runs, which wastes
+//! more than it shares. So each operation extends a thread's *grace period*, and its cache is flushed only
 //! when that has run out.
 //!
-//! These numbers only steer, so racing revokers need not agree.
+//! These numbers only steer, so threads that race here need not agree.
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use super::counters::Counters;
 use crate::base::{
     settings::{GRACE_PER_OPERATION, MAX_GRACE},
-    sync::AtomicU64,
+    sync::Gauge,
 };
 
+#[derive(Default)]
 pub(super) struct Activity {
-    /// The thread's operations at the last look, or zero before the first.
-    seen: AtomicU64,
-    /// When the grace period ends, in nanoseconds.
-    grace_ends: AtomicU64,
+    /// The thread's count of operations at the last poll, or zero before the first.
+    operations: Gauge,
+    grace_ends_nanoseconds: Gauge,
 }
 
 impl Activity {
-    pub(super) fn new() -> Self {
-        Self { seen: AtomicU64::new(0), grace_ends: AtomicU64::new(0) }
+    /// Polls a thread that has made `operations` so far. The first poll knows nothing of when it made
+    /// them, and takes it for idle.
+    pub(super) fn is_busy(&self, operations: u64, now_nanoseconds: u64) -> bool {
+        let new_operations = match self.operations.get() {
+            0 => 0,
+            before => operations.saturating_sub(before),
+        };
+        let earned = new_operations.saturating_mul(GRACE_PER_OPERATION.as_nanos() as u64);
+        let latest = now_nanoseconds + MAX_GRACE.as_nanos() as u64;
+        let ends =
+            self.grace_ends_nanoseconds.get().saturating_add(earned).clamp(now_nanoseconds, latest);
+        self.operations.set(operations);
+        self.grace_ends_nanoseconds.set(ends);
+        ends > now_nanoseconds
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    const MILLISECOND: u64 = 1_000_000;
+
+    #[test]
+    fn each_operation_earns_a_millisecond_of_grace() {
+        let activity = Activity::default();
+        assert!(!activity.is_busy(100, 0));
+        assert!(activity.is_busy(150, 10 * MILLISECOND));
+        assert!(activity.is_busy(150, 49 * MILLISECOND));
+        assert!(!activity.is_busy(150, 50 * MILLISECOND));
     }
 
-    /// Takes a look at the thread. The first knows nothing of it, and takes it for idle.
-    pub(super) fn is_busy(&self, counters: &Counters, now: u64) -> bool {
-        let operations = counters.heap_operations();
-        let grace = match self.seen.load(Relaxed) {
-            0 => 0,
-            seen => operations
-                .saturating_sub(seen)
-                .saturating_mul(GRACE_PER_OPERATION.as_nanos() as u64),
-        };
-        let until = self.grace_ends.load(Relaxed).saturating_add(grace);
-        let until = until.clamp(now, now + MAX_GRACE.as_nanos() as u64);
-        self.seen.store(operations, Relaxed);
-        self.grace_ends.store(until, Relaxed);
-        until > now
+    #[test]
+    fn a_thread_that_stops_loses_its_grace_however_busy_it_was() {
+        let activity = Activity::default();
+        activity.is_busy(1, 0);
+        assert!(activity.is_busy(u64::MAX, 0));
+        assert!(!activity.is_busy(u64::MAX, MAX_GRACE.as_nanos() as u64));
     }
 }

@@ -84,13 +84,16 @@ fn one_for_each_request_leaves_nothing_behind() {
 }
 
 #[test]
-fn there_can_be_more_than_a_block_has_room_to_name() {
+fn the_last_of_very_many_is_like_the_first() {
     let pool = Pool::new();
-    let children: Vec<_> = (0..70_000).map(|_| pool.child("", 8192).unwrap()).collect();
-    for child in [&children[65_534], &children[69_999]] {
+    let children: Vec<_> = (0..70_000).map(|_| pool.child("", 64 << 10).unwrap()).collect();
+    for child in [&children[100], &children[65_535], &children[69_999]] {
+        let small_ones: Vec<_> = std::iter::from_fn(|| child.scratch_of::<u8>(64).ok()).collect();
+        assert_eq!(small_ones.len(), 1024);
+        drop(small_ones);
         warm(child, 100);
         let mut buffer = child.copied(&[7_u8; 100]).unwrap();
-        buffer.try_reserve(5000).unwrap();
+        buffer.try_reserve(62 << 10).unwrap();
         assert!(buffer == [7; 100] && child.scratch(1024).is_err());
         buffer.shrink_to_fit();
         drop(buffer);
@@ -125,4 +128,73 @@ fn an_offset_pool_has_them_too_on_either_kind_of_storage() {
         assert_eq!(limit_of(tenant.allocate(3 << 20)), Limit::Child("tenant".into()));
         assert_eq!(tenant.stats().live_bytes, 6 << 20);
     }
+}
+
+#[test]
+fn survivors_pin_no_more_than_the_cap() {
+    let pool = with_budget(64 * MIB);
+    let (tenant, mut kept) = (pool.child("tenant", 8 << 20).unwrap(), Vec::new());
+    for bytes in (1..=16).map(|step| 128 * step - 64 * (step % 2)) {
+        let burst: Vec<_> = std::iter::from_fn(|| tenant.scratch_of::<u8>(bytes).ok()).collect();
+        kept.extend(burst.into_iter().step_by(64));
+    }
+    pool.trim();
+    assert!(!kept.is_empty() && pool.stats().reserved_bytes <= 8 << 20, "{}", pool.stats());
+    assert_eq!(tenant.stats().reserved_bytes, pool.stats().reserved_bytes);
+    take(&pool.child("other", 56 << 20).unwrap(), 56 * MIB);
+}
+
+#[test]
+fn preallocating_stays_within_the_limits() {
+    let pool = Pool::new();
+    let (child, quota) = (pool.child("child", 1 << 20).unwrap(), pool.try_quota(1 << 20).unwrap());
+    assert_eq!(limit_of(child.preallocate(&[50 * MIB])), Limit::Child("child".into()));
+    assert_eq!(limit_of(quota.preallocate(&[100_000; 3])), Limit::Quota);
+    assert_eq!(pool.stats().peak_reserved_bytes, 0);
+    quota.preallocate(&[100_000, 10, 10, 5000]).unwrap();
+    let held = [100_000, 10, 10, 5000].map(|len| quota.scratch(len).unwrap());
+    assert_eq!((quota.stats().hits, quota.stats().misses), (held.len() as u64, 0));
+}
+
+#[test]
+fn small_lists_pack_in_a_quota_as_they_do_in_a_child() {
+    let pool = Pool::new();
+    let (child, quota) =
+        (pool.child("child", 100 << 20).unwrap(), pool.try_quota(100 << 20).unwrap());
+    let peaks = [&child, &quota].map(|pool| {
+        let mut lists: Vec<_> =
+            (0..40_000).map(|_| pool.with_capacity::<u64>(0).unwrap()).collect();
+        for value in 0..300_000 {
+            lists[value as usize * 7 % 40_000].try_push(value).unwrap();
+        }
+        pool.stats().peak_reserved_bytes
+    });
+    assert!(peaks[0] == peaks[1] && peaks[1] < 10 << 20, "{peaks:?}");
+}
+
+#[test]
+fn a_snapshot_has_only_its_own_subtree() {
+    let pool = Pool::new();
+    let [a, b] = ["a", "b"].map(|name| pool.child(name, u64::MAX).unwrap());
+    let job = a.try_quota(8 << 20).unwrap();
+    let stage = job.child("stage", u64::MAX).unwrap();
+    let _own = [take(&a, 64), take(&job, MIB), take(&stage, 2 * MIB)];
+    let _others = [take(&b, 256), take(&b, 3 * MIB), take(&pool, 512), take(&pool, 4 * MIB)];
+    let summary = |pool: &Pool| {
+        let snapshot = pool.snapshot();
+        let mut names: Vec<_> = snapshot.children.into_iter().map(|child| child.name).collect();
+        names.sort();
+        let classes = snapshot.classes.iter().map(|class| class.block_bytes);
+        let large = snapshot.large.iter().map(|size| size.buffer_bytes >> 20);
+        format!(
+            "{names:?} {:?} {:?} {}",
+            Vec::from_iter(classes),
+            Vec::from_iter(large),
+            snapshot.segments.len()
+        )
+    };
+    assert_eq!(summary(&a), r#"["a", "a/stage"] [64] [2, 1] 0"#);
+    assert_eq!(summary(&job), r#"["a/stage"] [] [2, 1] 0"#);
+    assert_eq!(summary(&b), r#"["b"] [256] [3] 0"#);
+    assert_eq!(summary(&pool), r#"["a", "a/stage", "b"] [64, 256, 512] [4, 3, 2, 1] 2"#);
 }

@@ -3,6 +3,7 @@
 mod answers;
 mod children;
 mod growth;
+mod isolation;
 mod promise;
 mod recording;
 mod waiting;
@@ -29,7 +30,7 @@ fn limit_of<T: std::fmt::Debug>(result: Result<T, AllocError>) -> Limit {
     }
 }
 
-/// Allocates and frees until the thread has a tab with the pool's account.
+/// Allocates and frees until the thread and the account have memory of this size cached.
 fn warm(pool: &Pool, bytes: usize) {
     (0..40).for_each(|_| drop(take(pool, bytes)));
 }

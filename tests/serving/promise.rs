@@ -23,7 +23,11 @@ fn exactly_the_costs_fit_beside_a_full_pool() {
         warm(&quota, bytes);
         let rest: Vec<_> = std::iter::from_fn(|| pool.scratch(1024).ok()).collect();
         assert_eq!(rest.len() as u64 * 4096, (16 << 20) - pool.stats().set_aside_bytes);
-        let held: Vec<_> = (0..10).map(|_| take(&quota, bytes)).collect();
+        let mut held: Vec<_> = (0..10).map(|_| take(&quota, bytes)).collect();
+        // Small buffers share pages, so more of those fit.
+        let small_ones = std::iter::from_fn(|| quota.scratch_of::<u8>(bytes).ok());
+        held.extend(small_ones);
+        assert_eq!(held.len(), 10 * (pool.cost_of(1) as usize / bytes.next_multiple_of(64)).max(1));
         assert_eq!(limit_of(quota.scratch(1)), Limit::Quota);
         // What the quota frees stays its own.
         drop(held);
@@ -137,4 +141,39 @@ fn a_storage_that_keeps_its_pages_ends_the_wait_with_an_error() {
     assert_eq!(limit_of(quota.allocate_dedicated(2 << 20)), Limit::Budget);
     storage.ledger().refuses_decommit = false;
     assert!(quota.allocate_dedicated(2 << 20).is_ok() && kept.len() == 2);
+}
+
+#[test]
+fn a_small_buffer_grows_to_all_of_a_quota_that_is_all_of_the_budget() {
+    for (pages, neighbours) in [(1, 0), (1, 5), (2, 3), (256, 7)] {
+        let bytes = pages * Pool::new().cost_of(1) as usize;
+        let pool = with_budget(bytes);
+        let quota = pool.try_quota(bytes as u64).unwrap();
+        // The neighbours leave it in the middle of its slab.
+        let earlier: Vec<_> = (0..neighbours).map(|_| take(&quota, 64)).collect();
+        let mut buffer = quota.copied(&[1_u8, 2, 3]).unwrap();
+        drop(earlier);
+        let address = buffer.as_ptr();
+        assert!(buffer.try_reserve(bytes).is_err() && buffer.as_ptr() == address);
+        buffer.resize(bytes, 4).unwrap();
+        assert!(buffer.starts_with(&[1, 2, 3, 4]));
+        drop((buffer, quota));
+        assert_all_back(&pool, bytes);
+    }
+}
+
+#[test]
+fn a_buffer_that_is_moving_costs_no_other_its_promise() {
+    let pool = Pool::new();
+    let quota = pool.try_quota(2 * pool.cost_of(2000)).unwrap();
+    let grow_and_free = |first_bytes: usize| {
+        for _ in 0..20_000 {
+            let mut buffer = take(&quota, first_bytes);
+            buffer.resize(4 * first_bytes, 1).unwrap();
+        }
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| grow_and_free(64));
+        grow_and_free(500);
+    });
 }

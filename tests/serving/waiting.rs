@@ -86,7 +86,7 @@ fn any_free_on_any_thread_ends_the_wait() {
         warm(&pool, bytes);
         let (earlier, buffer) = (take(&pool, bytes), take(&pool, bytes));
         let mut waiter = Waiter::pending(&pool, 4 * MIB);
-        // The heap fills again, so that these frees could be hits.
+        // The cache fills again, so that these frees could be hits.
         warm(&pool, bytes);
         drop(earlier);
         assert!(waiter.run().is_none());

@@ -56,14 +56,6 @@ impl<T> OnceBox<T> {
         Ok(self.put(boxed(make()?)?))
     }
 
-    /// A full box, whose value `finish` completes in place.
-    pub(crate) fn with(value: T, finish: impl FnOnce(&mut T)) -> Result<Self, AllocError> {
-        let mut value = boxed(value)?;
-        // SAFETY: nobody else has it yet.
-        finish(unsafe { value.as_mut() });
-        Ok(Self { value: AtomicPtr::new(value.as_ptr()), owns: PhantomData })
-    }
-
     /// Fills the box with what `spare` has, unless it is full. This allocates nothing.
     pub(crate) fn get_or_take(&self, spare: Self) -> Option<&T> {
         if let Some(value) = self.get() {

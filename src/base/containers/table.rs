@@ -60,6 +60,20 @@ impl<T> Table<T> {
         self.chunks.get(chunk)?.get()?[index].get()
     }
 
+    /// # Safety
+    ///
+    /// The entry has been added, and the calling thread has seen that.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn get_unchecked(&self, id: u32) -> &T {
+        let (chunk, index) = Self::locate(id);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let entries = self.chunks.get_unchecked(chunk).get().unwrap_unchecked();
+            entries.get_unchecked(index).get().unwrap_unchecked()
+        }
+    }
+
     fn entry(&self, id: u32) -> Result<&OnceBox<T>, AllocError> {
         let (chunk, index) = Self::locate(id);
         let slot = self.chunks.get(chunk).ok_or(AllocError::NO_METADATA)?;
@@ -71,8 +85,10 @@ impl<T> Table<T> {
     /// The chunk of `id`, and its index there. Chunk 0 has the ids 0..16, and chunk 1 has 16..48.
     #[inline]
     fn locate(id: u32) -> (usize, usize) {
-        let chunk = (id / FIRST_CHUNK + 1).ilog2();
-        (chunk as usize, (id - FIRST_CHUNK * ((1 << chunk) - 1)) as usize)
+        // Counted from the first chunk's size, each chunk starts at a power of two.
+        let position = u64::from(id) + u64::from(FIRST_CHUNK);
+        let power = position.ilog2();
+        ((power - FIRST_CHUNK.ilog2()) as usize, (position ^ (1 << power)) as usize)
     }
 }
 

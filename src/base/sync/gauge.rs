@@ -32,14 +32,12 @@ impl Gauge {
     }
 
     /// Returns the sum.
+    #[inline(always)]
     pub(crate) fn add(&self, amount: u64) -> u64 {
-        if amount == 0 {
-            self.get()
-        } else {
-            self.0.fetch_add(amount, Relaxed).wrapping_add(amount)
-        }
+        self.0.fetch_add(amount, Relaxed).wrapping_add(amount)
     }
 
+    #[inline(always)]
     pub(crate) fn subtract(&self, amount: u64) {
         self.0.fetch_sub(amount, Relaxed);
     }
@@ -48,6 +46,7 @@ impl Gauge {
         self.0.fetch_min(value, Relaxed);
     }
 
+    #[inline(always)]
     pub(crate) fn raise_to(&self, value: u64) {
         if self.get() < value {
             self.0.fetch_max(value, Relaxed);

@@ -12,7 +12,7 @@
 use std::ops::Range;
 
 use crate::base::{
-    settings::{DENSE_BYTES_TO_TRUST, most_on_trust},
+    settings::{DENSE_BYTES_PER_ALLOWANCE_BYTE, max_huge_allowance_bytes},
     sync::Gauge,
 };
 
@@ -37,7 +37,7 @@ impl Allowance {
 
     pub(crate) fn reset(&self) {
         self.sample_bytes.set(0);
-        self.left_bytes.set(most_on_trust(0));
+        self.left_bytes.set(max_huge_allowance_bytes(0));
         self.found_sparse();
     }
 
@@ -64,10 +64,10 @@ impl Allowance {
     /// Records that `dense_bytes` of the sample were written, in a pool that holds `reserved_bytes`.
     pub(super) fn found_dense(&self, dense_bytes: u64, reserved_bytes: u64) {
         let spent_bytes = self.spent_bytes.get();
-        let earned_bytes = (spent_bytes + dense_bytes) / DENSE_BYTES_TO_TRUST;
+        let earned_bytes = (spent_bytes + dense_bytes) / DENSE_BYTES_PER_ALLOWANCE_BYTE;
         let left_bytes = self.left_bytes.get() + spent_bytes + earned_bytes;
         self.spent_bytes.set(0);
-        self.left_bytes.set(left_bytes.min(most_on_trust(reserved_bytes)));
+        self.left_bytes.set(left_bytes.min(max_huge_allowance_bytes(reserved_bytes)));
         self.was_dense.set(1);
     }
 

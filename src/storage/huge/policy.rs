@@ -12,7 +12,7 @@ use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 use super::{allowance::Allowance, frames::Frames, setting::HugePages};
 use crate::{
     base::{
-        settings::{DENSE_STEP_PAGES, LOW_TRUST_BYTES},
+        settings::{DENSE_STEP_PAGES, LOW_ALLOWANCE_BYTES},
         sync::AtomicU64,
     },
     storage::{HugePaging, Released},
@@ -104,7 +104,7 @@ impl<P: SegmentPages> HugePagePolicy<'_, P> {
         let last_frame = self.frames.at(fresh.end - 1);
         let may_commit_ahead = huge.start <= last_frame.start
             && last_frame.end - last_frame.start == frame_bytes
-            && last_frame.end - huge.start + LOW_TRUST_BYTES <= allowed_bytes;
+            && last_frame.end - huge.start + LOW_ALLOWANCE_BYTES <= allowed_bytes;
         // The claim lasts until the frame is advised, or another thread could unmap it first.
         let claim_ahead =
             if may_commit_ahead { self.commit_ahead(&last_frame, fresh.end) } else { None };

@@ -15,7 +15,7 @@ use portable_atomic::AtomicU8;
 
 use super::{Mapping, address_limit, find_resident, page_bytes, replace};
 use crate::{
-    base::settings::LEAD_BYTES,
+    base::settings::SMALL_START_BYTES,
     storage::{
         density::dense_pages,
         paging::{HugePaging, Released},
@@ -46,10 +46,10 @@ pub(super) fn slack_bytes(bytes: usize) -> usize {
     }
 }
 
-/// How far past `address` a mapping should start, so that [`LEAD_BYTES`] of small pages come before its
+/// How far past `address` a mapping should start, so that [`SMALL_START_BYTES`] of small pages come before its
 /// first whole frame.
 pub(super) fn skip_bytes(address: usize) -> usize {
-    address.wrapping_add(LEAD_BYTES as usize).wrapping_neg() % frame_bytes()
+    address.wrapping_add(SMALL_START_BYTES as usize).wrapping_neg() % frame_bytes()
 }
 
 /// For advice that changes no contents, and that a kernel may not know.

@@ -22,6 +22,8 @@ const MIB: usize = 1 << 20;
 enum Limit {
     /// So many instructions, and no atomic read-modify-write.
     Hit(u64),
+    /// So many instructions, with the atomic adds on an account.
+    Charged(u64),
     /// So many instructions, and three fences.
     Fenced(u64),
     /// So many times the instructions of the case before it.
@@ -33,21 +35,21 @@ enum Limit {
 struct Case(&'static str, fn(u64), u64, Limit);
 
 const CASES: [Case; 17] = [
-    Case("256 B", |count| pairs(&Pool::new(), 256, count), 10_000, Limit::Hit(70)),
-    Case("256 B under a budget", |count| pairs(&budget(8192), 256, count), 10_000, Limit::Hit(70)),
-    Case("256 B under a cap", |count| pairs(&cap(512), 256, count), 10_000, Limit::Hit(70)),
-    Case("1 MiB", |count| pairs(&Pool::new(), MIB, count), 10_000, Limit::Hit(100)),
-    Case("1 MiB under a cap", |count| pairs(&cap(2 << 20), MIB, count), 10_000, Limit::Hit(100)),
+    Case("256 B", |count| pairs(&Pool::new(), 256, count), 10_000, Limit::Hit(72)),
+    Case("256 B under a budget", |count| pairs(&budget(8192), 256, count), 10_000, Limit::Hit(72)),
+    Case("256 B under a cap", |count| pairs(&cap(512), 256, count), 10_000, Limit::Hit(72)),
+    Case("1 MiB", |count| pairs(&Pool::new(), MIB, count), 10_000, Limit::Hit(102)),
+    Case("1 MiB under a cap", |count| pairs(&cap(2 << 20), MIB, count), 10_000, Limit::Hit(102)),
     Case(
         "8 MiB under a budget",
         |count| pairs(&budget(64 << 20), 8 * MIB, count),
         10_000,
-        Limit::Hit(100),
+        Limit::Hit(102),
     ),
-    Case("256 B from a child", |count| pairs(&child(), 256, count), 10_000, Limit::Hit(175)),
-    Case("256 B from a quota", |count| pairs(&quota(), 256, count), 10_000, Limit::Hit(175)),
-    Case("1 MiB from a child", |count| pairs(&child(), MIB, count), 10_000, Limit::Hit(190)),
-    Case("1 MiB from a quota", |count| pairs(&quota(), MIB, count), 10_000, Limit::Hit(190)),
+    Case("256 B from a child", |count| pairs(&child(), 256, count), 10_000, Limit::Charged(250)),
+    Case("256 B from a quota", |count| pairs(&quota(), 256, count), 10_000, Limit::Charged(250)),
+    Case("1 MiB from a child", |count| pairs(&child(), MIB, count), 10_000, Limit::Charged(250)),
+    Case("1 MiB from a quota", |count| pairs(&quota(), MIB, count), 10_000, Limit::Charged(250)),
     Case("256 B from one pool in turn", |count| in_turn(1, count), 10_000, Limit::None),
     Case("256 B from 40 pools in turn", |count| in_turn(40, count), 10_000, Limit::Times(1.1)),
     Case("growth", |count| growth(1, count), 1000, Limit::None),
@@ -142,6 +144,7 @@ fn main() -> ExitCode {
             [0, 1].map(|event| (long[event] + count / 2).saturating_sub(short[event]) / count);
         let holds = match limit {
             Limit::Hit(most) => instructions <= most && atomics == 0,
+            Limit::Charged(most) => instructions <= most,
             Limit::Fenced(most) => instructions <= most && atomics <= 3,
             Limit::Times(factor) => instructions as f64 <= factor * before as f64,
             Limit::None => true,

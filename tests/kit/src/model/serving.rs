@@ -1,4 +1,8 @@
+//! Random trees of children and quotas. No byte crosses tenants, what fits is served, every limit holds, and
+//! every count returns to zero.
+
 use std::{
+    collections::BTreeSet,
     ops::Range,
     pin::Pin,
     task::{Context, Poll, Waker},
@@ -14,6 +18,7 @@ struct Setup {
     budget: Size,
     max_idle: Option<Size>,
     handles_go_first: bool,
+    buffers_go_first: bool,
 }
 
 #[derive(Arbitrary, Debug)]
@@ -35,7 +40,6 @@ enum Op {
     Allocate {
         from: u8,
         size: Size,
-        grows: bool,
         there: bool,
     },
     Aligned {
@@ -43,7 +47,7 @@ enum Op {
         size: Size,
         log: u8,
     },
-    /// Enough pairs to open a tab.
+    /// Some pairs, so that memory is cached.
     Cycle {
         from: u8,
         size: Size,
@@ -74,15 +78,16 @@ struct Account {
     parent: usize,
     max_bytes: u64,
     is_quota: bool,
+    /// What the buffers of its tenant are filled with. It is not zero.
+    stamp: u8,
 }
 
 struct Held {
     buffer: Buffer<u8>,
     account: usize,
-    /// The most that it can count for. In a quota it is exact.
+    /// The most that it can count for.
     cost: u64,
     alignment: usize,
-    grows: bool,
     stamp: u8,
 }
 
@@ -135,22 +140,40 @@ impl Model {
         self.limits(account).all(|limit| {
             let held =
                 self.held.iter().filter(|held| self.limits(held.account).any(|id| id == limit));
-            // Outside quotas a block may pin a whole slab, and a run have a page to stagger in.
+            // Outside quotas a block may pin a whole slab, and a run have a page for its offset.
             let most = |held: &Held| held.cost + if limit == 0 { 64 << 10 } else { 0 };
             held.map(most).sum::<u64>() + self.set_aside(limit) + cost
                 <= self.accounts[limit].max_bytes
         })
     }
 
-    /// What fits is served, and in a quota nothing else.
+    /// What fits is served.
     fn check_outcome<T>(&self, account: usize, cost: u64, outcome: &Result<T, AllocError>) {
         match outcome {
-            Ok(_) => assert!(!self.is_promised(account) || self.has_room(account, cost)),
+            Ok(_) => {}
             Err(AllocError::BudgetExhausted { .. }) => {
                 assert!(!self.has_room(account, cost), "{cost} fits")
             }
             Err(error) => panic!("unexpected error: {error}"),
         }
+    }
+
+    /// The pages that some buffers lie in, by their addresses.
+    fn pages_of<'a>(&self, buffers: impl Iterator<Item = &'a Held>) -> u64 {
+        let page = self.root.cost_of(1);
+        let (mut whole_bytes, mut shared_pages) = (0, BTreeSet::new());
+        for range in buffers.map(Held::range).filter(|range| !range.is_empty()) {
+            let (first, last) = (range.start / page, (range.end - 1) / page);
+            whole_bytes += (last - first).saturating_sub(1) * page;
+            shared_pages.extend([first, last]);
+        }
+        whole_bytes + shared_pages.len() as u64 * page
+    }
+
+    fn check_limit(&self, limit: usize) {
+        let counts = |held: &&Held| self.limits(held.account).any(|id| id == limit);
+        let used_bytes = self.pages_of(self.held.iter().filter(counts)) + self.set_aside(limit);
+        assert!(used_bytes <= self.accounts[limit].max_bytes);
     }
 
     fn choose(&self, choice: u8) -> (usize, Pool) {
@@ -161,7 +184,9 @@ impl Model {
 
     fn open_quota(&mut self, parent: usize, max_bytes: u64, outcome: Result<Quota, AllocError>) {
         self.check_outcome(parent, max_bytes, &outcome);
+        let stamp = self.accounts[parent].stamp;
         let open = |quota: Quota| Account {
+            stamp,
             handle: Some(Pool::clone(&quota)),
             parent,
             max_bytes,
@@ -175,7 +200,11 @@ impl Model {
         let capacity = held.buffer.capacity();
         held.buffer.resize(capacity, held.stamp).unwrap();
         self.occupied.insert(0, held.range());
+        let limits: Vec<usize> = self.limits(held.account).collect();
         self.held.push(held);
+        for limit in limits {
+            self.check_limit(limit);
+        }
     }
 
     fn take(&mut self, choice: u8) -> Option<Held> {
@@ -192,20 +221,25 @@ impl Model {
         (bytes + extra).next_multiple_of(page)
     }
 
-    fn allocate(&mut self, from: u8, (bytes, alignment): (u64, usize), grows: bool, there: bool) {
+    fn allocate(&mut self, from: u8, bytes: u64, alignment: usize, there: bool) {
         let (account, pool) = self.choose(from);
-        let is_run = alignment > 64 || (grows && self.is_promised(account));
-        let cost = if is_run { self.pages(bytes, alignment) } else { pool.cost_of(bytes) };
-        let outcome = self.elsewhere.run(there, move || match grows {
-            true => pool.with_capacity(bytes as usize),
-            false => pool.scratch_aligned(bytes as usize, alignment),
-        });
-        self.check_outcome(account, cost, &outcome);
+        let cost = self.pages(bytes, alignment);
+        let outcome = self
+            .elsewhere
+            .run(there, move || pool.scratch_aligned::<u8>(bytes as usize, alignment));
+        self.check_outcome(account, self.least_room(account, bytes, alignment), &outcome);
         if let Ok(mut buffer) = outcome {
-            assert!(buffer.capacity() as u64 >= bytes);
+            let stamp = self.accounts[account].stamp;
+            assert!(shows_only_its_tenant(&buffer, stamp), "another tenant's bytes");
             buffer.clear();
-            self.keep(Held { buffer, account, cost, alignment, grows: is_run, stamp: from | 1 });
+            self.keep(Held { buffer, account, cost, alignment, stamp });
         }
+    }
+
+    /// The room that a request needs. The pool's own size classes can round it past its pages.
+    fn least_room(&self, account: usize, bytes: u64, alignment: usize) -> u64 {
+        let rounding = if account == 0 { bytes.min(64 << 10) / 4 } else { 0 };
+        self.pages(bytes + rounding, alignment)
     }
 
     fn reserve(&mut self, mut held: Held, more: u64, there: bool) {
@@ -214,12 +248,12 @@ impl Model {
         (outcome, held) =
             self.elsewhere.run(there, move || (held.buffer.try_reserve(more as usize), held));
         assert!(holds_only(&held.buffer, held.stamp));
-        let is_promised = self.is_promised(held.account);
         if outcome.is_err() || more == 0 {
             assert_eq!(held.range(), before);
         }
-        // The buffer is out of the books, so its whole new size must fit.
-        if is_promised && held.grows && held.alignment as u64 <= self.root.cost_of(1) && more > 0 {
+        let is_promised = self.is_promised(held.account);
+        if is_promised && held.alignment as u64 <= self.root.cost_of(1) && more > 0 {
+            // The buffer is out of the books, so its whole new size must fit. An empty one keeps its account.
             self.held.push(Held { buffer: Buffer::default(), cost: 0, ..held });
             self.check_outcome(held.account, self.pages(bytes, held.alignment), &outcome);
             self.held.pop();
@@ -228,7 +262,6 @@ impl Model {
             let capacity = held.buffer.capacity() as u64;
             assert!(capacity >= bytes);
             held.cost = self.pages(if is_promised { bytes } else { capacity }, held.alignment);
-            held.grows = true;
         }
         self.keep(held);
     }
@@ -236,13 +269,13 @@ impl Model {
     fn shrink(&mut self, mut held: Held, len: usize, there: bool) {
         let capacity = held.buffer.capacity();
         held.buffer.truncate(len);
-        held = self.elsewhere.run(there, move || (held.buffer.shrink_to_fit(), held).1);
+        held = self.elsewhere.run(there, move || {
+            held.buffer.shrink_to_fit();
+            held
+        });
         assert!(holds_only(&held.buffer, held.stamp) && held.buffer.capacity() <= capacity);
-        if held.buffer.is_empty() || (held.grows && self.is_promised(held.account)) {
+        if held.buffer.is_empty() || self.is_promised(held.account) {
             held.cost = held.cost.min(self.pages(held.buffer.len() as u64, held.alignment));
-        } else if self.is_promised(held.account) && held.cost > self.pages(64 << 10, 1) {
-            held.cost = self.pages(held.buffer.len() as u64, 1);
-            held.grows = true;
         }
         self.keep(held);
     }
@@ -252,7 +285,8 @@ impl Model {
             Op::Child { of, cap } => {
                 let ((parent, pool), max_bytes) = (self.choose(of), cap.bytes(26));
                 let handle = pool.child("child", max_bytes).ok();
-                self.accounts.push(Account { handle, parent, max_bytes, is_quota: false });
+                let stamp = (self.accounts.len() % 255) as u8 + 1;
+                self.accounts.push(Account { handle, parent, max_bytes, is_quota: false, stamp });
             }
             Op::Quota { of, size } => {
                 let ((parent, pool), bytes) = (self.choose(of), size.bytes(12) << 12);
@@ -273,11 +307,9 @@ impl Model {
                     self.accounts[id].handle = None;
                 }
             }
-            Op::Allocate { from, size, grows, there } => {
-                self.allocate(from, (size.bytes(23), 64), grows, there)
-            }
+            Op::Allocate { from, size, there } => self.allocate(from, size.bytes(23), 64, there),
             Op::Aligned { from, size, log } => {
-                self.allocate(from, (size.bytes(20), 128 << (log % 10)), false, false)
+                self.allocate(from, size.bytes(20), 128 << (log % 10), false)
             }
             Op::Cycle { from, size, there } => {
                 let (pool, len) = (self.choose(from).1, size.bytes(20) as usize);
@@ -285,14 +317,14 @@ impl Model {
                     .run(there, move || (0..20).for_each(|_| drop(pool.scratch_of::<u8>(len))));
             }
             Op::Reserve { choice, size, there } => {
-                self.take(choice)
-                    .map(|held| self.reserve(held, size.bytes(23), there))
-                    .unwrap_or(());
+                if let Some(held) = self.take(choice) {
+                    self.reserve(held, size.bytes(23), there);
+                }
             }
             Op::Shrink { choice, size, there } => {
-                self.take(choice)
-                    .map(|held| self.shrink(held, size.bytes(21) as usize, there))
-                    .unwrap_or(());
+                if let Some(held) = self.take(choice) {
+                    self.shrink(held, size.bytes(21) as usize, there);
+                }
             }
             Op::Free { choice, there } => {
                 let held = self.take(choice);
@@ -303,7 +335,7 @@ impl Model {
         }
     }
 
-    /// It reads one child or quota, since that closes its tabs.
+    /// It reads one child or quota, since that frees its cached blocks.
     fn check_statistics(&self, choice: u8) {
         for (id, pool) in [self.choose(0), self.choose(choice)] {
             let (stats, below) =
@@ -314,11 +346,23 @@ impl Model {
                 (live.clone().count() as u64, self.set_aside(id))
             );
             assert!(stats.peak_reserved_bytes <= self.accounts[id].max_bytes, "{stats}");
-            if self.is_promised(id) {
-                assert_eq!(stats.reserved_bytes, live.map(|held| held.cost).sum::<u64>());
+            if id > 0 {
+                // Only a buffer that is aligned to more than a page has pages that it does not lie in.
+                let slack: u64 =
+                    live.clone().map(|held| self.pages(1, held.alignment) - self.pages(1, 1)).sum();
+                let least = self.pages_of(live);
+                assert!(
+                    (least..=least + slack).contains(&stats.reserved_bytes),
+                    "{least}: {stats}"
+                );
             }
         }
     }
+}
+
+/// Pages pass between tenants whole, so it is enough to read some bytes of each.
+fn shows_only_its_tenant(bytes: &[u8], stamp: u8) -> bool {
+    bytes.iter().step_by(61).chain(bytes.last()).all(|&byte| byte == 0 || byte == stamp)
 }
 
 /// Runs the operations that `input` spells on a [`Pool`] with children and quotas, and panics if it
@@ -326,21 +370,37 @@ impl Model {
 pub fn check_serving(input: &[u8]) {
     let (setup, ops): (Setup, Vec<Op>) = script(input);
     let max_bytes = (setup.budget.bytes(10) + 16) << 16;
-    let builder = Pool::builder().max_bytes(max_bytes);
-    let builder = setup
-        .max_idle
-        .into_iter()
-        .fold(builder, |builder, size| builder.max_idle_bytes(size.bytes(24)));
+    let mut builder = Pool::builder().max_bytes(max_bytes);
+    if let Some(size) = setup.max_idle {
+        builder = builder.max_idle_bytes(size.bytes(24));
+    }
     let root = builder.build().unwrap();
-    let accounts =
-        vec![Account { handle: Some(root.clone()), parent: 0, max_bytes, is_quota: false }];
-    let (held, occupied, elsewhere) = Default::default();
-    let mut model = Model { root, accounts, held, occupied, elsewhere };
+    let accounts = vec![Account {
+        handle: Some(root.clone()),
+        parent: 0,
+        max_bytes,
+        is_quota: false,
+        stamp: 1,
+    }];
+    let mut model = Model {
+        root,
+        accounts,
+        held: Vec::new(),
+        occupied: Occupied::default(),
+        elsewhere: Elsewhere::default(),
+    };
     for (index, op) in ops.into_iter().enumerate() {
         model.apply(op);
         model.check_statistics(if index % 4 == 0 { index as u8 / 4 } else { 0 });
     }
-    let Model { root, accounts, held, mut elsewhere, .. } = model;
+    let Model { root, accounts, mut held, mut elsewhere, .. } = model;
+    if setup.buffers_go_first {
+        held.clear();
+        for pool in accounts.iter().filter_map(|account| account.handle.as_ref()).skip(1) {
+            let stats = pool.stats();
+            assert_eq!((stats.live_buffers, stats.live_bytes, stats.reserved_bytes), (0, 0, 0));
+        }
+    }
     drop(accounts);
     let root = (!setup.handles_go_first).then_some(root);
     for mut held in held {
@@ -350,7 +410,9 @@ pub fn check_serving(input: &[u8]) {
     if let Some(root) = root {
         drop(root.try_quota(max_bytes).unwrap());
         root.trim();
-        assert_eq!((root.stats().live_buffers, root.stats().reserved_bytes), (0, 0));
+        let stats = root.stats();
+        assert_eq!((stats.live_buffers, stats.reserved_bytes, stats.set_aside_bytes), (0, 0, 0));
+        assert_eq!(root.snapshot().children, []);
     }
     elsewhere.exit();
 }

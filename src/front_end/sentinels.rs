@@ -1,20 +1,20 @@
-//! The edges of a heap's spans by place, so that pages which join the heap find their neighbours.
+//! The sentinels of a cache's spans by place, so that pages which join the cache find their neighbours.
 
 use std::iter;
 
-use super::node::NodeRef;
+use super::run_record::RunRef;
 use crate::{
     base::{containers::Array, error::AllocError},
     pages::Place,
 };
 
-/// A hash table, chained through the nodes.
-pub(super) struct Edges {
-    buckets: Array<Option<NodeRef>>,
+/// A hash table, chained through the records themselves.
+pub(super) struct Sentinels {
+    buckets: Array<Option<RunRef>>,
     len: usize,
 }
 
-impl Edges {
+impl Sentinels {
     pub(super) const EMPTY: Self = Self { buckets: Array::EMPTY, len: 0 };
 
     /// Makes the first buckets, or more if the chains have grown long.
@@ -28,37 +28,37 @@ impl Edges {
             };
             let old = std::mem::replace(self, Self { buckets, len: 0 });
             for mut chain in old.buckets.iter().copied() {
-                while let Some(edge) = chain {
-                    chain = edge.next.get();
-                    self.insert(edge);
+                while let Some(sentinel) = chain {
+                    chain = sentinel.next.get();
+                    self.insert(sentinel);
                 }
             }
         }
         Ok(())
     }
 
-    pub(super) fn insert(&mut self, edge: NodeRef) {
-        let bucket = self.bucket(edge.start());
-        edge.next.set(self.buckets[bucket].replace(edge));
+    pub(super) fn insert(&mut self, sentinel: RunRef) {
+        let bucket = self.bucket(sentinel.start());
+        sentinel.next.set(self.buckets[bucket].replace(sentinel));
         self.len += 1;
     }
 
-    /// The edge at `place` that is in `state`.
-    pub(super) fn find(&self, place: Place, state: u16) -> Option<NodeRef> {
+    /// The sentinel at `place` that is in `state`.
+    pub(super) fn find(&self, place: Place, state: u16) -> Option<RunRef> {
         self.chain(self.bucket(place))
-            .find(|edge| edge.start() == place && edge.state.get() == state)
+            .find(|sentinel| sentinel.start() == place && sentinel.state.get() == state)
     }
 
-    pub(super) fn remove(&mut self, edge: NodeRef) {
-        let bucket = self.bucket(edge.start());
-        match self.chain(bucket).find(|before| before.next.get() == Some(edge)) {
-            Some(before) => before.next.set(edge.next.get()),
-            None => self.buckets[bucket] = edge.next.get(),
+    pub(super) fn remove(&mut self, sentinel: RunRef) {
+        let bucket = self.bucket(sentinel.start());
+        match self.chain(bucket).find(|before| before.next.get() == Some(sentinel)) {
+            Some(before) => before.next.set(sentinel.next.get()),
+            None => self.buckets[bucket] = sentinel.next.get(),
         }
         self.len -= 1;
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = NodeRef> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = RunRef> {
         (0..self.buckets.len()).flat_map(|bucket| self.chain(bucket))
     }
 
@@ -66,8 +66,8 @@ impl Edges {
         size_of_val(&*self.buckets) as u64
     }
 
-    fn chain(&self, bucket: usize) -> impl Iterator<Item = NodeRef> + use<> {
-        iter::successors(self.buckets[bucket], |edge| edge.next.get())
+    fn chain(&self, bucket: usize) -> impl Iterator<Item = RunRef> + use<> {
+        iter::successors(self.buckets[bucket], |sentinel| sentinel.next.get())
     }
 
     /// Fibonacci hashing: the high bits of the product depend on all of the place.

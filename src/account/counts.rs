@@ -1,0 +1,41 @@
+//! The statistics of one account, with those of all accounts below it.
+
+use crate::base::sync::Gauge;
+
+/// The root keeps only the last three. Its other figures are sums over threads, so that tenants share
+/// no counter.
+#[derive(Default)]
+pub(crate) struct Counts {
+    pub(crate) hits: Gauge,
+    pub(crate) misses: Gauge,
+    pub(crate) frees: Gauge,
+    /// What the live buffers asked for.
+    pub(crate) live_bytes: Gauge,
+    /// The pages of live runs and open slabs.
+    pub(crate) page_bytes: Gauge,
+    pub(crate) peak_page_bytes: Gauge,
+    pub(crate) failures: Gauge,
+    /// For the quotas that count against this account.
+    pub(crate) set_aside_bytes: Gauge,
+    pub(crate) waiting_quotas: Gauge,
+}
+
+impl Counts {
+    /// The change wraps.
+    #[inline(always)]
+    pub(super) fn add_pages(&self, bytes: u64) {
+        self.peak_page_bytes.raise_to(self.page_bytes.add(bytes));
+    }
+
+    pub(crate) fn reset_peak(&self) {
+        self.peak_page_bytes.set(self.page_bytes.get());
+    }
+
+    /// For the record of an account that has ended, whose other counts have returned to zero.
+    pub(super) fn reset(&self) {
+        for count in [&self.hits, &self.misses, &self.frees, &self.failures] {
+            count.set(0);
+        }
+        self.reset_peak();
+    }
+}

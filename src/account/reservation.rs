@@ -1,0 +1,71 @@
+//! Bytes that the root has been charged for, and that one thread may spend on runs of the pool itself.
+//!
+//! Freeing such a run adds its bytes to the thread's reservation instead of refunding them, and the next
+//! allocation takes them from there. So the pair writes nothing that other threads write.
+//!
+//! An open reservation is a loan from the root. It also covers the thread's bins, whose blocks keep slabs
+//! open. A thread whose reservation is closed keeps nothing that is charged.
+
+use super::{limit::UNLIMITED, record::Account};
+
+#[repr(C)]
+pub(crate) struct Reservation {
+    /// A whole number of pages.
+    bytes: u64,
+    is_open: bool,
+}
+
+impl Reservation {
+    pub(crate) const CLOSED: Self = Self { bytes: 0, is_open: false };
+
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    /// Pays for a run, out of at least as many bytes.
+    #[inline(always)]
+    pub(crate) fn spend(&mut self, bytes: u64) {
+        self.bytes -= bytes;
+    }
+
+    /// Takes over the charge for a run that is freed. The reservation is open.
+    #[inline(always)]
+    pub(crate) fn add(&mut self, bytes: u64) {
+        self.bytes = self.bytes.wrapping_add(bytes);
+    }
+
+    /// Opens a closed reservation, unless the root has a hold. With no budget, it starts full.
+    pub(crate) fn open(&mut self, root: &Account) {
+        self.is_open = root.start_loan();
+        if !root.is_limited() {
+            self.bytes = UNLIMITED;
+        }
+    }
+
+    /// Gives up as much of `bytes` as there is, for the caller to spend or refund.
+    pub(crate) fn withdraw(&mut self, root: &Account, bytes: u64) -> u64 {
+        if !root.is_limited() {
+            // Runs that other threads free would otherwise use it up in the end.
+            self.bytes = UNLIMITED;
+            return bytes;
+        }
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        bytes
+    }
+
+    /// Ends the loan, for a thread whose bins are empty.
+    pub(crate) fn close(&mut self, root: &Account) {
+        if self.is_open {
+            root.refund_quietly(self.bytes);
+            root.end_loan();
+            *self = Self::CLOSED;
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! All the accounts of one pool.
+
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+use super::record::{Account, Kind};
+use crate::{
+    base::{
+        containers::{IdSet, Table},
+        error::AllocError,
+    },
+    front_end::Block,
+    pages::{Address, Tenant},
+};
+
+pub(crate) struct Accounts {
+    /// By id. The root is the first.
+    records: Table<Account>,
+    vacant: IdSet,
+    /// The accounts that may have cached blocks.
+    caching: IdSet,
+}
+
+impl Accounts {
+    /// A tree that is still without its root.
+    pub(crate) fn new() -> Self {
+        Self { records: Table::new(), vacant: IdSet::new(), caching: IdSet::new() }
+    }
+
+    /// Opens the root, with one handle. This comes before any other call.
+    pub(crate) fn open_root(&self, pool: Address, max_bytes: u64) -> Result<&Account, AllocError> {
+        let root = self.vacant_record(pool)?;
+        // SAFETY: the record is vacant, and a table's entries never move.
+        unsafe { root.open(None, Kind::Root, max_bytes) };
+        Ok(root)
+    }
+
+    /// Opens an account with one handle. For a quota, the caller has charged `parent` already.
+    pub(crate) fn open(
+        &self,
+        parent: &Account,
+        kind: Kind,
+        max_bytes: u64,
+    ) -> Result<&Account, AllocError> {
+        let account = self.vacant_record(parent.pool())?;
+        // SAFETY: as in `open_root`.
+        unsafe { account.open(Some(parent), kind, max_bytes) };
+        Ok(account)
+    }
+
+    fn vacant_record(&self, pool: Address) -> Result<&Account, AllocError> {
+        if let Some(id) = self.vacant.take(|_| true) {
+            return Ok(&self.records[id]);
+        }
+        self.records.push(|id| {
+            self.vacant.reserve(id)?;
+            self.caching.reserve(id)?;
+            Ok(Account::new(id, pool))
+        })
+    }
+
+    #[inline]
+    pub(crate) fn root(&self) -> &Account {
+        self.get(0)
+    }
+
+    /// For a caller that has a reference to this account, or to one below it.
+    #[inline]
+    pub(super) fn get(&self, id: u32) -> &Account {
+        &self.records[id]
+    }
+
+    /// Ends an account, and those above it that nothing else keeps. A quota's end returns its bytes, and wakes
+    /// who waits for them. A child's end is told to `tenant_ended`. Says whether the root has lost its last
+    /// reference too.
+    ///
+    /// # Safety
+    ///
+    /// The caller has released the last reference to `account`.
+    pub(crate) unsafe fn end(&self, mut account: &Account, tenant_ended: impl Fn(Tenant)) -> bool {
+        while let Some(parent) = account.parent() {
+            match account.kind() {
+                Kind::Child { tenant, .. } => tenant_ended(*tenant),
+                _ => {
+                    parent.count_set_aside(account.limit().max_bytes().wrapping_neg());
+                    parent.refund(account.limit().max_bytes());
+                }
+            }
+            // SAFETY: the last reference is gone, and the parent is borrowed from its own record.
+            unsafe { account.end() };
+            self.vacant.insert(account.id());
+            // SAFETY: the account had this reference.
+            if !unsafe { Account::release(parent.into()) } {
+                return false;
+            }
+            account = parent;
+        }
+        true
+    }
+
+    /// Ends a reference, for a caller that has a handle to the pool, so that the root keeps one.
+    ///
+    /// # Safety
+    ///
+    /// The caller has the reference, which ends here.
+    pub(crate) unsafe fn release(&self, account: &Account, tenant_ended: impl Fn(Tenant)) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if Account::release(NonNull::from(account)) {
+                self.end(account, tenant_ended);
+            }
+        }
+    }
+
+    /// The open accounts, each with a reference for the caller to release.
+    pub(crate) fn retain_each(&self) -> impl Iterator<Item = &Account> {
+        self.records.iter().map(|(_, account)| account).filter(|account| account.try_retain())
+    }
+
+    /// Like [`retain_each`](Self::retain_each), for those that may have cached blocks.
+    pub(crate) fn retain_each_caching(&self) -> impl Iterator<Item = &Account> {
+        self.caching.iter().map(|id| self.get(id)).filter(|account| account.try_retain())
+    }
+
+    /// Lets `account` cache a block of `class`, unless one of its limits has a hold. The caller has a handle
+    /// to the account, so that the last handle's drop finds every such loan.
+    pub(crate) fn start_caching(&self, account: &Account, class: usize) {
+        let Some(blocks) = account.blocks() else { return };
+        if !blocks.is_disabled(class) || !account.start_loan() {
+            return;
+        }
+        if blocks.enable(class) {
+            self.caching.insert(account.id());
+        } else {
+            account.end_loan();
+        }
+    }
+
+    /// Ends the loans of `account`, and passes each of its cached blocks to `free` first.
+    pub(crate) fn stop_caching(&self, account: &Account, mut free: impl FnMut(Block)) {
+        let Some(blocks) = account.blocks() else { return };
+        self.caching.remove(account.id());
+        blocks.disable(|block| {
+            if let Some(block) = block {
+                free(block);
+            }
+            account.end_loan();
+        });
+    }
+
+    /// The bytes of the records themselves, without their slabs'.
+    pub(crate) fn metadata_bytes(&self) -> u64 {
+        self.records.metadata_bytes() + self.vacant.metadata_bytes() + self.caching.metadata_bytes()
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    fn child<'a>(accounts: &'a Accounts, parent: &Account, max_bytes: u64) -> &'a Account {
+        let kind = Kind::Child { name: String::new(), tenant: Tenant::ROOT };
+        accounts.open(parent, kind, max_bytes).unwrap()
+    }
+
+    fn refused_by(account: &Account, bytes: u64) -> Option<u32> {
+        account.try_charge(bytes).err().map(Account::id)
+    }
+
+    #[test]
+    fn a_charge_counts_against_every_limit_above_or_against_none() {
+        let accounts = Accounts::new();
+        let root = accounts.open_root(Address::NONE, 100).unwrap();
+        let tenant = child(&accounts, root, 60);
+        let request = child(&accounts, tenant, u64::MAX);
+        let held = [request.try_charge(50).ok(), root.try_charge(45).ok()];
+        assert_eq!(refused_by(request, 11), Some(tenant.id()));
+        assert_eq!(refused_by(request, 6), Some(root.id()));
+        drop(held);
+        assert_eq!(refused_by(request, 60), None);
+    }
+
+    #[test]
+    fn a_quota_pays_once_and_returns_its_bytes_with_its_last_reference() {
+        let accounts = Accounts::new();
+        let root = accounts.open_root(Address::NONE, 100).unwrap();
+        root.try_charge(100).ok().unwrap().keep(100);
+        let quota = accounts.open(root, Kind::Quota, 100).unwrap();
+        let stage = child(&accounts, quota, 200);
+        assert!(stage.is_in_a_quota() && refused_by(stage, 100).is_none());
+        assert_eq!(refused_by(stage, 101), Some(quota.id()));
+        for account in [quota, stage] {
+            assert_eq!(refused_by(root, 1), Some(root.id()));
+            // SAFETY: the reference of the account's handle.
+            unsafe { accounts.release(account, |_| ()) };
+        }
+        assert_eq!(refused_by(root, 100), None);
+        assert_eq!(accounts.retain_each().count(), 1);
+    }
+}

@@ -1,0 +1,61 @@
+//! The records of runs that belong to no thread's cache. Any thread can take one, and resize its run.
+
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+use super::run_record::{Home, LiveRun, RunRecord, RunRef, RunView};
+use crate::{
+    base::{
+        containers::{IdSet, Table},
+        error::AllocError,
+    },
+    pages::Address,
+};
+
+/// An entry belongs to whoever took it from the vacant set, or has its run.
+#[repr(C)]
+struct Entry {
+    record: RunRecord,
+    id: u32,
+}
+
+pub(crate) struct UnownedRuns {
+    entries: Table<Entry>,
+    vacant: IdSet,
+}
+
+impl UnownedRuns {
+    pub(crate) fn new() -> Self {
+        Self { entries: Table::new(), vacant: IdSet::new() }
+    }
+
+    /// A record with no pages yet.
+    pub(crate) fn take(&self, pool: Address) -> Result<LiveRun, AllocError> {
+        let entry = match self.vacant.take(|_| true) {
+            Some(id) => &self.entries[id],
+            None => self.entries.push(|id| {
+                self.vacant.reserve(id)?;
+                Ok(Entry { record: RunRecord::new(Home { pool, thread: Address::NONE }), id })
+            })?,
+        };
+        // SAFETY: an entry starts with its record, and lives as long as the pool.
+        Ok(LiveRun(unsafe { RunRef::from_ptr(NonNull::from(entry).cast()) }))
+    }
+
+    /// Takes back one of these records, without its pages.
+    pub(crate) fn put(&self, record: LiveRun) {
+        assert!(record.is_unowned());
+        // SAFETY: every unowned record is the start of an entry.
+        let entry = unsafe { record.into_raw().as_ptr().cast::<Entry>().as_ref() };
+        self.vacant.insert(entry.id);
+    }
+
+    pub(crate) fn views(&self) -> impl Iterator<Item = RunView> {
+        self.entries.iter().filter_map(|(_, entry)| entry.record.view())
+    }
+
+    pub(crate) fn metadata_bytes(&self) -> u64 {
+        self.entries.metadata_bytes() + self.vacant.metadata_bytes()
+    }
+}

@@ -1,0 +1,278 @@
+//! A counted pointer to a pool and one of its accounts. While there is any, the pool is open.
+
+#![allow(unsafe_code)]
+
+use std::{ptr::NonNull, time::Duration};
+
+use super::{
+    core::{Core, Pin, Reference},
+    room,
+};
+use crate::{
+    account::{Account, Kind},
+    base::{
+        error::{AllocError, StorageError, StorageErrorKind},
+        settings::LEAST_PERIOD,
+        sync::{Timer, catch_panic},
+    },
+    pages::Pages,
+    storage::Storage,
+    threads::QuickSlot,
+};
+
+pub(crate) struct Handle<S: Storage> {
+    core: NonNull<Core<S>>,
+    account: NonNull<Account>,
+    /// For the inlined hits, which only the root has.
+    slot: QuickSlot,
+    /// For the hits of a child or a quota.
+    account_slot: QuickSlot,
+}
+
+// SAFETY: a pool is shared through atomics and the protocols of its layers, and a storage and its segments
+// are `Send + Sync`.
+unsafe impl<S: Storage> Send for Handle<S> {}
+// SAFETY: as above.
+unsafe impl<S: Storage> Sync for Handle<S> {}
+
+impl<S: Storage> Handle<S> {
+    /// The first handle to a new pool, which records its first `max_events` if there is such a number.
+    pub(crate) fn new(pages: Pages<S>, max_events: Option<u64>) -> Result<Self, AllocError> {
+        let core = Core::new(pages, max_events)?;
+        // SAFETY: the pool was made with this handle.
+        Ok(Self::to_root(unsafe { core.as_ref() }))
+    }
+
+    /// A handle to the root, unless the pool has closed.
+    pub(super) fn upgrade(core: &Core<S>) -> Option<Self> {
+        core.try_add_handle().then(|| Self::to_root(core))
+    }
+
+    /// For a caller that has counted the handle.
+    fn to_root(core: &Core<S>) -> Self {
+        Self {
+            core: core.as_ptr(),
+            account: core.root().into(),
+            slot: core.quick_slot(),
+            account_slot: QuickSlot::NONE,
+        }
+    }
+
+    pub(crate) fn child(&self, name: String, max_bytes: u64) -> Result<Self, AllocError> {
+        self.open(Kind::Child { name, tenant: self.pages().new_tenant()? }, max_bytes)
+    }
+
+    /// Opens an account below this one.
+    pub(super) fn open(&self, kind: Kind, max_bytes: u64) -> Result<Self, AllocError> {
+        let account = self.core().accounts().open(self.account(), kind, max_bytes)?;
+        self.core().add_handle();
+        Ok(Self {
+            core: self.core,
+            account: account.into(),
+            slot: QuickSlot::NONE,
+            account_slot: self.core().quick_slot(),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn core(&self) -> &Core<S> {
+        // SAFETY: a pool lives while it has a handle.
+        unsafe { self.core.as_ref() }
+    }
+
+    #[inline(always)]
+    pub(super) fn account(&self) -> &Account {
+        // SAFETY: an account's handles have a reference to it.
+        unsafe { self.account.as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn slot(&self) -> QuickSlot {
+        self.slot
+    }
+
+    #[inline(always)]
+    pub(super) fn account_slot(&self) -> QuickSlot {
+        self.account_slot
+    }
+
+    #[inline(always)]
+    pub(crate) fn pages(&self) -> &Pages<S> {
+        self.core().pages()
+    }
+
+    /// The size of the segment that the calling thread's runs would get next, unless one needs more.
+    #[cfg_attr(not(any(feature = "wgpu-30", feature = "wgpu-31", loom)), allow(dead_code))]
+    pub(crate) fn next_segment_bytes(&self) -> u64 {
+        self.pages().segment_bytes(self.core().caches().own_arena(), self.account().tenant())
+    }
+
+    /// Grants the waiting quotas that fit now.
+    fn grant_quotas(&self) {
+        self.core().queue().grant(self.core().accounts(), |full| self.recall_for_waiter(full));
+    }
+
+    /// Recalls the loans under a limit that a waiter has found full, and ends the queue's reference to it.
+    pub(super) fn recall_for_waiter(&self, full: &Account) -> bool {
+        // SAFETY: the queue made this reference for this call.
+        let _reference = unsafe { Reference::<S>::take_over(full) };
+        let _hold = full.limit().hold();
+        self.core().caches().recall(full, true)
+    }
+
+    /// Ends the reference that an account's handles had. `self` is another handle to the pool.
+    fn close_account(&self, account: &Account) {
+        // SAFETY: the last handle has gone.
+        let reference = unsafe { Reference::<S>::take_over(account) };
+        let is_in_a_quota = account.is_in_a_quota();
+        // A cached block would keep the account alive for ever.
+        self.core().caches().stop_caching(account);
+        drop(reference);
+        if is_in_a_quota {
+            self.grant_quotas();
+        }
+        self.release_above_cap();
+    }
+}
+
+impl<S: Storage> Clone for Handle<S> {
+    fn clone(&self) -> Self {
+        self.core().add_handle();
+        if !self.account().is_root() {
+            self.account().add_handle();
+        }
+        Self { ..*self }
+    }
+}
+
+impl<S: Storage> Drop for Handle<S> {
+    fn drop(&mut self) {
+        if self.account().is_root() {
+            // SAFETY: the handle ends here.
+            return unsafe { Core::drop_handle(self.core) };
+        }
+        // What is left drops as a handle to the root, even if the storage panics.
+        let rest = Self::to_root(self.core());
+        if self.account().drop_handle() {
+            rest.close_account(self.account());
+        }
+    }
+}
+
+/// Giving memory back. These act on the whole pool, whichever account the handle is to.
+impl<S: Storage> Handle<S> {
+    /// Gives every idle page back to the storage, and returns their bytes.
+    pub(crate) fn trim(&self) -> u64 {
+        self.core().supply().trim()
+    }
+
+    /// Releases idle memory until `idle_bytes` are left, and returns how much went.
+    pub(crate) fn trim_to(&self, idle_bytes: u64) -> u64 {
+        self.core().supply().trim_to(idle_bytes)
+    }
+
+    /// Releases the memory that no request has used since the last call.
+    pub(crate) fn decay(&self) {
+        self.core().supply().decay();
+    }
+
+    /// Releases the idle pages for which the idle cap has no room.
+    pub(crate) fn release_above_cap(&self) {
+        room::release_above_cap(&self.core().caches());
+    }
+
+    /// Gives back all idle memory and free address space, if that could let the system serve somebody
+    /// else's request for `bytes`. Says whether any went.
+    pub(crate) fn make_way_for(&self, bytes: u64) -> bool {
+        let pages = self.pages();
+        if bytes > pages.geometry().max_segment_bytes
+            || !pages.could_serve_after_a_trim(bytes, self.padded_bytes())
+        {
+            return false;
+        }
+        let has_released = self.trim() > 0;
+        pages.unmap_free(0) || has_released
+    }
+
+    /// The bytes of the pool's live buffers, with their padding.
+    pub(crate) fn padded_bytes(&self) -> u64 {
+        self.core().supply().padded_bytes()
+    }
+
+    /// The most that the pool has needed lately.
+    pub(crate) fn peak_need_bytes(&self) -> u64 {
+        self.core().retention().peak_need_bytes()
+    }
+
+    /// Has the pool's one thread call [`decay`](Self::decay) once in each `period`, until the pool closes.
+    pub(crate) fn decay_every(&self, period: Duration) -> Result<(), AllocError> {
+        let period = period.max(LEAST_PERIOD);
+        let start = || {
+            // A handle would keep the pool open.
+            let pin = self.core().pin();
+            Timer::start(period, move || decay_if_open(&pin)).map_err(|error| {
+                let message = format!("could not start the thread that releases memory: {error}");
+                StorageError::new(StorageErrorKind::Other, message).into()
+            })
+        };
+        self.core().timer().get_or_fill(start)?.set_period(period);
+        Ok(())
+    }
+
+    pub(crate) fn has_timer(&self) -> bool {
+        self.core().timer().get().is_some_and(Timer::is_running)
+    }
+}
+
+fn decay_if_open<S: Storage>(pin: &Pin<S>) {
+    // A panic in the storage leaves the pool whole, and has gone to the panic hook.
+    _ = catch_panic(|| {
+        if let Some(handle) = Handle::upgrade(pin.core()) {
+            handle.decay();
+        }
+    });
+}
+
+/// Keeps a pool as it is, open or closed, during a slow path that began without a handle.
+pub(super) enum KeepAlive<S: Storage> {
+    Open(Handle<S>),
+    Closed(Pin<S>),
+}
+
+impl<S: Storage> KeepAlive<S> {
+    /// For a caller that keeps the pool alive until this returns.
+    pub(super) fn new(core: &Core<S>) -> Self {
+        match Handle::upgrade(core) {
+            Some(handle) => Self::Open(handle),
+            None => Self::Closed(core.pin()),
+        }
+    }
+
+    /// Ends a slow path that may have left pages idle. That may free the pool.
+    pub(super) fn finish(self) {
+        match self {
+            Self::Open(handle) => {
+                handle.core().caches().wake_for_own_loan();
+                handle.release_above_cap();
+            }
+            Self::Closed(pin) => _ = pin.core().pages().trim(),
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use crate::Pool;
+
+    /// Without the timer, whose hold on the cache can turn a request at that moment into a miss.
+    #[test]
+    fn what_is_needed_between_all_decays_stays() {
+        let pool = Pool::new();
+        drop(pool.scratch(100 << 18));
+        for _ in 0..5 {
+            drop([1, 2, 3].map(|mib| pool.scratch(mib << 18).unwrap()));
+            pool.0.decay();
+        }
+        assert_eq!((pool.stats().reserved_bytes, pool.stats().misses), (6 << 20, 1));
+    }
+}

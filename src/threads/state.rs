@@ -1,0 +1,445 @@
+//! One thread's state in one pool, and the protocol by which another thread may flush its cache.
+//!
+//! The [`ThreadData`] belongs to one of two parties at a time, and neither ever waits for the other:
+//!
+//! - The **owner** sets `busy`, fences, and goes on only if `flags` has neither a flush request nor
+//!   `CLOSED`. Otherwise it does without its cache.
+//! - A **flusher** adds a flush request or sets `CLOSED`, fences, and goes on only if `busy` is clear and it
+//!   is the one who then sets `LOCKED`. Otherwise it leaves the cache alone.
+//!
+//! The fences make at least one of them see the other. The owner's fence costs nothing when the flusher's
+//! is a `membarrier` call. Where there is no such call, the state is `FENCED`, and its owner pays for a real one.
+//!
+//! A flusher makes many requests so that they share one fence, but locks one state at a time. If it is
+//! preempted, other flushers still reach the rest.
+//!
+//! A closed pool has no flusher to come back later. So after a critical section that frees, the owner looks at
+//! `flags` again, and empties the cache itself if the pool has closed. The pool may be gone by then, so the
+//! state lives until both the thread and the pool are done with it.
+
+#![allow(unsafe_code)]
+
+use std::{
+    marker::PhantomData,
+    mem::ManuallyDrop,
+    ptr::NonNull,
+    sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst},
+};
+
+use crossbeam_utils::CachePadded;
+
+use super::{
+    activity::Activity,
+    counters::{Counters, Tally},
+    remote_frees::RemoteFrees,
+};
+use crate::{
+    account::Reservation,
+    base::{
+        containers::{allocate, unbox},
+        error::AllocError,
+        sync::{AtomicBool, AtomicU32, Gauge, UnsafeCell, fence, membarrier},
+    },
+    front_end::{Home, RunShape, ThreadCache},
+    pages::Address,
+};
+
+/// A flusher, or the owner of a closed state, has the data.
+const LOCKED: u32 = 1;
+/// The pool's last handle is gone. Never cleared.
+const CLOSED: u32 = 2;
+/// The owner uses a real fence. Never cleared.
+const FENCED: u32 = 4;
+/// No thread owns the state, and the next new one may.
+const VACANT: u32 = 8;
+/// The pool is gone. Never cleared.
+const ORPHANED: u32 = 16;
+/// The remaining bits count the flush requests, which keep the owner out.
+const ONE_REQUEST: u32 = 32;
+const REQUESTS: u32 = !(ONE_REQUEST - 1);
+
+/// What only the owner or one flusher may touch.
+#[repr(C)]
+pub(crate) struct ThreadData {
+    pub(crate) reservation: Reservation,
+    /// Whether the pool knows that the thread may have something to flush.
+    pub(crate) is_active: bool,
+    pub(crate) cache: ThreadCache,
+}
+
+/// What every thread state of a pool is made from.
+#[derive(Clone, Copy)]
+pub(crate) struct Template {
+    pub(crate) pool: Address,
+    pub(crate) shape: RunShape,
+    /// Empties the cache of a closed pool, for the thread that owns the state. It may free the state.
+    pub(crate) empty_closed: unsafe fn(NonNull<ThreadState>),
+}
+
+/// [`ThreadState::new`] must write every field.
+#[repr(C)]
+pub(crate) struct ThreadState {
+    busy: AtomicBool,
+    flags: AtomicU32,
+    counters: Counters,
+    data: UnsafeCell<ThreadData>,
+    id: u32,
+    pool: Address,
+    empty_closed: unsafe fn(NonNull<ThreadState>),
+    activity: Activity,
+    cache_metadata_bytes: Gauge,
+    /// The padding also keeps two threads' states off one cache line.
+    remote_frees: CachePadded<RemoteFrees>,
+}
+
+/// What a flusher must do between setting a flag and trusting `busy`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Barrier {
+    Fence,
+    Membarrier,
+}
+
+impl Barrier {
+    fn needed_for(flags: u32) -> Self {
+        if flags & (FENCED | VACANT) == 0 { Self::Membarrier } else { Self::Fence }
+    }
+}
+
+/// The state's life.
+impl ThreadState {
+    /// A state that the calling thread owns.
+    pub(super) fn new(id: u32, template: Template) -> Result<NonNull<Self>, AllocError> {
+        const NO_DATA: ThreadData = ThreadData {
+            reservation: Reservation::CLOSED,
+            is_active: false,
+            cache: ThreadCache::EMPTY,
+        };
+        let Template { pool, shape, empty_closed } = template;
+        let this = allocate::<Self>(1)?;
+        let state = this.as_ptr();
+        let flags = if membarrier::is_available() { 0 } else { FENCED };
+        // SAFETY: nobody else has the state yet, and every field is written. That is done one by one
+        // because a new thread's stack may be too small for copies of the whole.
+        unsafe {
+            (&raw mut (*state).busy).write(AtomicBool::new(false));
+            (&raw mut (*state).flags).write(AtomicU32::new(flags));
+            (&raw mut (*state).counters).write(Counters::new());
+            (&raw mut (*state).data).write(UnsafeCell::new(NO_DATA));
+            (&raw mut (*state).id).write(id);
+            (&raw mut (*state).pool).write(pool);
+            (&raw mut (*state).empty_closed).write(empty_closed);
+            (&raw mut (*state).activity).write(Activity::default());
+            (&raw mut (*state).cache_metadata_bytes).write(Gauge::default());
+            (&raw mut (*state).remote_frees).write(CachePadded::new(RemoteFrees::new()));
+            let home = Home { pool, thread: Address(state.cast()) };
+            this.as_ref().with_data(|data| data.cache.set_up(home, shape));
+        }
+        Ok(this)
+    }
+
+    /// Makes the calling thread the owner of a vacant state.
+    pub(super) fn adopt(&self) -> bool {
+        // Acquire: pairs with `disown`, for the last owner's counters and data.
+        self.is_vacant() && self.flags.fetch_and(!VACANT, Acquire) & VACANT != 0
+    }
+
+    /// Leaves the state vacant. In an open pool the cache stays in it, where a flusher or the next new thread
+    /// finds it. Emptying it here could escape a trim, since `thread::scope` returns before its threads
+    /// have got this far.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the state, can no longer find it, and is in no critical section.
+    pub(super) unsafe fn disown(this: NonNull<Self>) {
+        /// Gives up a closed state, even if the storage panics.
+        struct Vacate(NonNull<ThreadState>);
+        impl Drop for Vacate {
+            fn drop(&mut self) {
+                // SAFETY: the thread is done with the state.
+                unsafe { ThreadState::let_go(self.0, VACANT) }
+            }
+        }
+        // SAFETY: the thread keeps the state alive until it is vacant.
+        let (flags, empty_closed) = unsafe { (&this.as_ref().flags, this.as_ref().empty_closed) };
+        let vacate = |flags| (flags & CLOSED == 0).then_some(flags | VACANT);
+        // Release: pairs with `adopt` and with a flusher's fence, for the data and the counters.
+        if flags.fetch_update(Release, Relaxed, vacate).is_err() {
+            let _vacate = Vacate(this);
+            // SAFETY: the pool has closed, and the state is this thread's.
+            unsafe { empty_closed(this) };
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The pool has closed, and is done with the state.
+    pub(super) unsafe fn orphan(this: NonNull<Self>) {
+        // SAFETY: the caller's promise.
+        unsafe { Self::let_go(this, ORPHANED) }
+    }
+
+    /// # Safety
+    ///
+    /// The party that `flag` stands for is done with the state.
+    unsafe fn let_go(this: NonNull<Self>, flag: u32) {
+        // SAFETY: that party keeps the state alive up to the change.
+        let flags = unsafe { &this.as_ref().flags };
+        // Pairs with the other party's call, so that every use of the state comes before its end.
+        if flags.fetch_or(flag, AcqRel) & (VACANT | ORPHANED) != 0 {
+            // SAFETY: the other party was done already.
+            unsafe { unbox(this) };
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller has the sole right to the data.
+    unsafe fn with_data<R>(&self, work: impl FnOnce(&mut ThreadData) -> R) -> R {
+        self.data.with_mut(|data| {
+            // SAFETY: the caller's promise.
+            let data = unsafe { &mut *data };
+            let result = work(data);
+            self.cache_metadata_bytes.set(data.cache.metadata_bytes());
+            result
+        })
+    }
+}
+
+/// What any thread may read.
+impl ThreadState {
+    /// The state's number in its pool.
+    pub(crate) fn id(&self) -> u32 {
+        self.id
+    }
+
+    #[inline(always)]
+    pub(crate) fn pool(&self) -> Address {
+        self.pool
+    }
+
+    #[inline(always)]
+    pub(crate) fn remote_frees(&self) -> &RemoteFrees {
+        &self.remote_frees
+    }
+
+    #[inline(always)]
+    pub(super) fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    pub(super) fn is_in_grace_period(&self, now_nanoseconds: u64) -> bool {
+        self.activity.is_busy(self.counters.cache_operations(), now_nanoseconds)
+    }
+
+    pub(super) fn is_vacant(&self) -> bool {
+        self.flags.load(Relaxed) & VACANT != 0
+    }
+
+    #[inline]
+    pub(super) fn is_closed(&self) -> bool {
+        self.flags.load(Relaxed) & CLOSED != 0
+    }
+
+    pub(super) fn metadata_bytes(&self) -> u64 {
+        size_of::<Self>() as u64 + self.cache_metadata_bytes.get()
+    }
+}
+
+/// The owner's side.
+impl ThreadState {
+    /// Starts a critical section, unless the state has any flag.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the state, and is in no critical section of it.
+    #[inline(always)]
+    pub(super) unsafe fn enter_quickly<'a>(this: NonNull<Self>) -> Option<CriticalSection<'a>> {
+        let section = CriticalSection(this, PhantomData);
+        section.thread().busy.store(true, Relaxed);
+        membarrier::light();
+        // Acquire: pairs with `Lock::drop`, for what a flusher did to the data.
+        (section.thread().flags.load(Acquire) == 0).then_some(section)
+    }
+
+    /// Starts a critical section, unless a flusher wants the data or the pool has closed.
+    ///
+    /// # Safety
+    ///
+    /// As for `enter_quickly`.
+    #[inline]
+    pub(super) unsafe fn enter<'a>(this: NonNull<Self>) -> Option<CriticalSection<'a>> {
+        // SAFETY: the thread keeps its state alive.
+        let state = unsafe { this.as_ref() };
+        if state.flags.load(Relaxed) & FENCED == 0 {
+            if membarrier::is_available() {
+                // SAFETY: the caller's promise.
+                return unsafe { Self::enter_quickly(this) };
+            }
+            // Release: pairs with a flusher's fence. That flusher then skips the `membarrier` which would
+            // have shown it the critical sections so far.
+            state.flags.fetch_or(FENCED, Release);
+        }
+        let section = CriticalSection(this, PhantomData);
+        state.busy.store(true, Relaxed);
+        fence(SeqCst);
+        // Acquire: as in `enter_quickly`.
+        (state.flags.load(Acquire) & (REQUESTS | CLOSED) == 0).then_some(section)
+    }
+
+    /// For an owner that has left a critical section: whether it must call
+    /// [`empty_if_closed`](Self::empty_if_closed).
+    #[inline(always)]
+    pub(super) fn is_flagged(&self) -> bool {
+        membarrier::light();
+        self.flags.load(Relaxed) != 0
+    }
+
+    /// Empties the cache if the pool has closed. That may free the pool and the state.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the state, and is in no critical section of it.
+    #[cold]
+    #[inline(never)]
+    pub(crate) unsafe fn empty_if_closed(this: NonNull<Self>) {
+        fence(SeqCst);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if this.as_ref().is_closed() {
+                (this.as_ref().empty_closed)(this);
+            }
+        }
+    }
+}
+
+/// The flusher's side.
+impl ThreadState {
+    /// Keeps the owner from starting new critical sections. The caller's fence afterwards is the acquire
+    /// that pairs with `disown` and `enter`.
+    pub(super) fn request_flush(&self) -> (FlushRequest<'_>, Barrier) {
+        let flags = self.flags.fetch_add(ONE_REQUEST, Relaxed);
+        (FlushRequest(self), Barrier::needed_for(flags))
+    }
+
+    pub(super) fn barrier(&self) -> Barrier {
+        Barrier::needed_for(self.flags.load(Relaxed))
+    }
+
+    /// Like `request_flush`, for good.
+    pub(super) fn close(&self) -> Barrier {
+        Barrier::needed_for(self.flags.fetch_or(CLOSED, Relaxed))
+    }
+
+    /// For a flusher that has set a flag and fenced: whether the owner is out and will stay out.
+    pub(super) fn is_quiet(&self) -> bool {
+        // Acquire: pairs with `CriticalSection::drop`, for what the owner did to the data.
+        !self.busy.load(Acquire)
+    }
+
+    /// Runs `work` on the data, unless another flusher is doing so.
+    ///
+    /// # Safety
+    ///
+    /// The owner is in no critical section, and before it starts one will see `CLOSED` or a flush request
+    /// of the caller's.
+    pub(crate) unsafe fn try_flush<R>(&self, work: impl FnOnce(&mut ThreadData) -> R) -> Option<R> {
+        // Acquire: pairs with `Lock::drop`, for what the last flusher did to the data.
+        if self.flags.fetch_or(LOCKED, Acquire) & LOCKED != 0 {
+            return None;
+        }
+        let _lock = Lock(self);
+        // SAFETY: the lock keeps other flushers out, and the caller vouches for the owner.
+        Some(unsafe { self.with_data(work) })
+    }
+}
+
+/// The owner's stay in its [`ThreadData`]. Nothing that it runs may call a storage, a waker or the global
+/// allocator, which could come back to the pool.
+pub(crate) struct CriticalSection<'a>(NonNull<ThreadState>, PhantomData<&'a ThreadState>);
+
+impl<'a> CriticalSection<'a> {
+    #[inline(always)]
+    pub(crate) fn thread(&self) -> &'a ThreadState {
+        // SAFETY: the thread keeps its state alive during a critical section.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn tally(&self) -> Tally<'a> {
+        self.thread().counters.own_tally()
+    }
+
+    /// Runs the work of a slow path.
+    pub(crate) fn with<R>(&mut self, work: impl FnOnce(&mut ThreadData) -> R) -> R {
+        self.tally().took_a_slow_path();
+        // SAFETY: a critical section is handed out only when it has won the data.
+        unsafe { self.thread().with_data(work) }
+    }
+
+    /// Like `with`, for work that leaves the cache's metadata the size that it was.
+    #[inline(always)]
+    pub(crate) fn with_quickly<R>(&mut self, work: impl FnOnce(&mut ThreadData) -> R) -> R {
+        self.thread().data.with_mut(
+            #[inline(always)]
+            // SAFETY: as in `with`.
+            |data| work(unsafe { &mut *data }),
+        )
+    }
+
+    /// Ends the critical section of a free. The pool may then be gone.
+    #[inline(always)]
+    pub(crate) fn end_free(self) {
+        if let Some(thread) = self.leave_after_free() {
+            // SAFETY: the thread owns the state that it has just left.
+            unsafe { ThreadState::empty_if_closed(thread) };
+        }
+    }
+
+    /// The first half of [`end_free`](Self::end_free). Returns the state if it has a flag, and so needs
+    /// [`ThreadState::empty_if_closed`].
+    #[inline(always)]
+    pub(crate) fn leave_after_free(self) -> Option<NonNull<ThreadState>> {
+        let (pointer, thread) = (self.0, self.thread());
+        drop(self);
+        thread.is_flagged().then_some(pointer)
+    }
+
+    /// Lets a call take the critical section in a register, without ending it.
+    #[inline(always)]
+    pub(crate) fn into_raw(self) -> NonNull<ThreadState> {
+        ManuallyDrop::new(self).0
+    }
+
+    /// # Safety
+    ///
+    /// `thread` came from [`into_raw`](Self::into_raw), and is passed here once.
+    #[inline(always)]
+    pub(crate) unsafe fn from_raw(thread: NonNull<ThreadState>) -> Self {
+        Self(thread, PhantomData)
+    }
+}
+
+impl Drop for CriticalSection<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.thread().busy.store(false, Release);
+    }
+}
+
+/// Keeps a state's owner out until it drops.
+pub(super) struct FlushRequest<'a>(&'a ThreadState);
+
+impl Drop for FlushRequest<'_> {
+    fn drop(&mut self) {
+        self.0.flags.fetch_sub(ONE_REQUEST, Relaxed);
+    }
+}
+
+/// The `LOCKED` flag, held.
+struct Lock<'a>(&'a ThreadState);
+
+impl Drop for Lock<'_> {
+    fn drop(&mut self) {
+        self.0.flags.fetch_and(!LOCKED, Release);
+    }
+}
