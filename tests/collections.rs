@@ -109,3 +109,15 @@ fn zeroed_growth_needs_no_second_copy() {
         quota.deallocate(grown.cast(), new);
     }
 }
+
+#[test]
+fn many_short_vectors_share_pages_in_a_quota() {
+    let pool = with_budget(128 * MIB);
+    let quota = pool.try_quota(100 << 20).unwrap();
+    let mut lists: std::vec::Vec<_> = (0..40_000).map(|_| Vec::new_in(&quota)).collect();
+    for value in 0..300_000_u64 {
+        lists[value as usize % 40_000].push(value);
+    }
+    assert!(lists[7].iter().copied().eq((7..300_000).step_by(40_000)));
+    assert!(pool.stats().peak_reserved_bytes < 10 << 20, "{}", pool.stats());
+}

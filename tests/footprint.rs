@@ -120,7 +120,7 @@ fn trim_lowers_the_resident_size() {
         thread::scope(|scope| {
             buffers.into_iter().for_each(|buffer| drop(scope.spawn(|| drop(buffer)).join()))
         });
-        // Most have a page more, to stagger their start in.
+        // Most have a page more, for cache colouring.
         assert_eq!(pool.trim() >> 20, 1020);
         assert!(grown() <= 8 && survivor.iter().all(|&byte| byte == 1), "{} MiB", grown());
         drop(survivor);

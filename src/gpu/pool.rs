@@ -59,7 +59,7 @@ impl GpuPool {
     }
 
     /// `len` floats of unspecified value, for an output that will be overwritten. They may be what
-    /// an earlier tensor of this pool held.
+    /// an earlier tensor of the same [tenant](Self::child) held.
     ///
     /// # Errors
     ///

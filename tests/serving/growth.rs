@@ -87,6 +87,24 @@ fn small_steps_move_seldom_and_keep_at_most_a_quarter_to_spare() {
     }
 }
 
+/// With no capacity to spare, each would otherwise be copied past the other at every step.
+#[test]
+fn caches_in_a_quota_stop_moving_while_they_are_still_small() {
+    let pool = with_budget(64 * MIB);
+    let quota = pool.try_quota(8 << 20).unwrap();
+    let (mut caches, mut moved_bytes) = ([(); 2].map(|()| quota.with_capacity(0).unwrap()), 0);
+    for _ in 0..1000 {
+        for cache in &mut caches {
+            let (address, len) = (cache.as_ptr(), cache.len());
+            push_step(cache, 4096).unwrap();
+            if cache.as_ptr() != address {
+                moved_bytes += len;
+            }
+        }
+    }
+    assert!(moved_bytes < 32 * MIB, "{moved_bytes}");
+}
+
 #[test]
 fn no_second_copy_is_resident() {
     isolated(|| {

@@ -18,15 +18,29 @@ fn repeat(count: usize, mut operation: impl FnMut()) -> impl FnMut() -> usize {
     }
 }
 
+#[inline(never)]
+fn write(buffer: &mut [f32]) {
+    // Four equal bytes make this a `memset`. A loop of our own is a third slower in a build that
+    // happens to lay it across two cache lines.
+    black_box(buffer).fill(f32::from_ne_bytes([0x3f; 4]));
+}
+
+/// Gets `scratch`, writes every element, and frees.
+pub fn filled(allocator: &str, bytes: usize) -> Vec<f64> {
+    let (len, count) = (bytes / 4, ((1 << 20) / bytes).max(1));
+    time(1, |_| {
+        let pool = match allocator {
+            "tensorpool" => Pool::new(),
+            "child" => tenant(),
+            _ => Pool::clone(&tenant().try_quota(256 << 20).unwrap()),
+        };
+        repeat(count, move || write(&mut pool.scratch(black_box(len)).unwrap()))
+    })
+}
+
 /// Gets zeros, writes every element, and frees.
 pub fn zeroed(allocator: &str, bytes: usize) -> Vec<f64> {
     let (len, count) = (bytes / 4, ((1 << 20) / bytes).max(1));
-    #[inline(never)]
-    fn write(buffer: &mut [f32]) {
-        // Four equal bytes make this a `memset`. A loop of our own is a third slower in a build that
-        // happens to lay it across two cache lines.
-        black_box(buffer).fill(f32::from_ne_bytes([0x3f; 4]));
-    }
     match allocator {
         "tensorpool" => time(1, |_| {
             let pool = Pool::new();

@@ -222,6 +222,13 @@ pub fn tables() -> Vec<Table> {
         .ours(&["child", "quota"], 2)
         .among(&["tensorpool"]),
         Table::new(
+            "tenant",
+            "Allocated, filled and freed by a lone tenant (ns)",
+            SIZES.map(|bytes| row(size(bytes), move |allocator| special::filled(allocator, bytes))),
+        )
+        .ours(&["child", "quota"], 2)
+        .among(&["tensorpool"]),
+        Table::new(
             "request",
             "A child or a quota for each request (ns)",
             [row("with one buffer", special::per_request)],

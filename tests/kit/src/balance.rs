@@ -7,11 +7,11 @@ use tensorpool::Pool;
 pub fn assert_empty(pool: &Pool) {
     // `Stats` clamps the live bytes between zero and the reserved bytes, which would hide a miscount in an
     // empty pool. So the counters are checked with one byte live.
-    let probe = pool.scratch_of::<u8>(1).unwrap();
+    let sample = pool.scratch_of::<u8>(1).unwrap();
     let stats = pool.stats();
     assert_eq!((stats.live_buffers, stats.live_bytes), (1, 1), "{stats}");
     assert!(stats.padding_bytes < 256, "{stats}");
-    drop(probe);
+    drop(sample);
     pool.trim();
     assert_eq!((pool.stats().reserved_bytes, pool.stats().set_aside_bytes), (0, 0));
 }

@@ -30,13 +30,16 @@ fn a_model_that_repeats_stops_creating_buffers() {
 }
 
 #[test]
-fn a_small_tensor_does_not_pin_most_of_the_budget() {
-    let (device, queue) = gpu::noop(32);
-    let pool = GpuPool::builder(&device, &queue).max_bytes(64 << 20).build().unwrap();
-    let created = [(); 2].map(|()| pool.scratch(15 * MIB).map(|_| pool.buffers_created()).unwrap());
-    let held = pool.scratch(MIB).unwrap();
-    assert!(!pool.apart_from(&[&held]).scratch(2 * MIB).unwrap().shares_buffer(&held));
-    assert_eq!(created, [1, 1]);
+fn tenants_share_no_buffer() {
+    let (_device, pool) = noop_pool(32);
+    let [a, b] = ["a", "b"].map(|name| pool.child(name, 64 << 20).unwrap());
+    for len in [64, 1024, MIB] {
+        let (kept, dropped) = (a.scratch(len).unwrap(), a.scratch(len).unwrap());
+        drop(dropped);
+        for other in [&b, &pool] {
+            assert!(!other.scratch(len).unwrap().shares_buffer(&kept), "{len}");
+        }
+    }
 }
 
 #[test]
