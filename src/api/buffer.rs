@@ -119,7 +119,7 @@ impl<T: Pod> Buffer<T> {
         let (raw, dirty_bytes) = match hit {
             Some(raw) => (raw, (len * size_of::<T>()) as u64),
             None => {
-                let (raw, dirty_bytes) = Self::miss(handle, len)?;
+                let (raw, dirty_bytes) = Self::allocate_out_of_line(handle, len)?;
                 (raw.unpacked(), dirty_bytes)
             }
         };
@@ -127,13 +127,16 @@ impl<T: Pod> Buffer<T> {
         Ok((unsafe { Self::from_raw(raw, len) }, dirty_bytes))
     }
 
-    /// All that the inlined path leaves, which includes every request of a child or a quota.
+    /// Serves what the inlined hit did not: the root's misses, and every request of a child or a quota.
     #[cold]
     #[inline(never)]
-    fn miss(handle: &Handle<AnyHost>, len: usize) -> Result<(Packed<AnyHost>, u64), AllocError> {
+    fn allocate_out_of_line(
+        handle: &Handle<AnyHost>,
+        len: usize,
+    ) -> Result<(Packed<AnyHost>, u64), AllocError> {
         let max_len = (isize::MAX as usize).checked_div(size_of::<T>()).unwrap_or(0);
         if Self::ALIGNMENT == AnyHost::ALIGNMENT && (1..=max_len).contains(&len) {
-            return handle.allocate((len * size_of::<T>()) as u64);
+            return handle.account_hit_or_miss((len * size_of::<T>()) as u64);
         }
         Self::miss_aligned(handle, len, Self::ALIGNMENT)
     }

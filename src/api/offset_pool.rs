@@ -52,7 +52,7 @@ impl<S: Storage> OffsetPool<S> {
         if bytes == 0 {
             return Ok(Allocation::EMPTY.0.packed());
         }
-        Ok(self.0.allocate(bytes)?.0)
+        Ok(self.0.account_hit_or_miss(bytes)?.0)
     }
 
     /// Takes a range in a segment that none of `others` lies in, for devices that track hazards by

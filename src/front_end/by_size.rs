@@ -11,7 +11,7 @@ const LISTS: usize = 512;
 const LIST_BITS: u32 = 4;
 
 pub(super) struct BySize {
-    /// What `list_for` would give for one page, were it not subtracted.
+    /// `logarithm(page_bytes)`. `list_for` subtracts it, so that a run of one page is on list 0.
     origin: u32,
     /// Which words of `filled` are not zero.
     filled_words: u64,
@@ -19,7 +19,8 @@ pub(super) struct BySize {
     heads: [Option<RunRef>; LISTS],
 }
 
-/// A float's exponent and leading digits are a logarithm that never falls as its number rises.
+/// About `16 * log2(bytes)` plus a constant: the exponent and the top four mantissa bits of `bytes` as an `f32`.
+/// It never falls as `bytes` rises.
 #[inline(always)]
 fn logarithm(bytes: u64) -> u32 {
     (bytes as i64 as f32).to_bits() >> (f32::MANTISSA_DIGITS - 1 - LIST_BITS)

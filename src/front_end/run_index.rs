@@ -89,7 +89,7 @@ impl RunIndex {
         Some(run)
     }
 
-    /// Makes a live run free, as one with its free neighbours.
+    /// Frees a live run, and merges it with its free neighbours.
     #[inline(always)]
     pub(super) fn coalesce(&mut self, run: RunRef) {
         let (mut left, right, mut start) = (run.left.get(), run.right.get(), run.start());
@@ -143,7 +143,7 @@ impl RunIndex {
         self.records.reserve()
     }
 
-    /// Adds free pages. Their end becomes the top, unless the cache goes on there.
+    /// Adds free pages. Their end becomes the top, unless one of the cache's spans starts there.
     pub(super) fn add(&mut self, pages: Run) {
         let (start, end) = (pages.place(), pages.end());
         let run = self.records.take().expect(RESERVED);
@@ -152,14 +152,14 @@ impl RunIndex {
         let before = self.sentinels.find(start, state::END);
         let after = self.sentinels.find(end, state::START);
         let right = match after {
-            Some(sentinel) => self.end_sentinel(sentinel).right.get(),
+            Some(sentinel) => self.remove_sentinel(sentinel).right.get(),
             None => self.new_sentinel(end, state::END),
         };
         if after.is_none() || before == self.top {
             self.move_top(after.is_none().then_some(right));
         }
         let left = match before {
-            Some(sentinel) => self.end_sentinel(sentinel).left.get(),
+            Some(sentinel) => self.remove_sentinel(sentinel).left.get(),
             None => self.new_sentinel(start, state::START),
         };
         link(left, run);
@@ -167,13 +167,13 @@ impl RunIndex {
         self.coalesce(run);
     }
 
-    /// Takes out the least useful free run, or its last `max_bytes`. That is the smallest, since a
-    /// larger one can serve all that it can.
+    /// Takes out the smallest free run, or only its last `max_bytes`. The smallest is the least useful, since
+    /// a larger run can serve the same requests.
     pub(super) fn evict(&mut self, max_bytes: u64) -> Option<Run> {
         let run = if self.reserve().is_ok() {
             self.free_runs(self.page_bytes).next()?
         } else {
-            // There are records to give up one run only, and the largest does most to end the shortage.
+            // The records that were held back are enough to evict only one run. The largest frees the most.
             let largest = self.free_runs(self.page_bytes).max_by_key(|run| run.bytes())?;
             self.records.spend_held_back();
             largest
@@ -208,7 +208,7 @@ impl RunIndex {
         });
     }
 
-    /// Takes out `bytes` of free runs, a whole number of pages, those that were freed longest ago first.
+    /// Takes out up to `bytes` of free runs, starting with those freed longest ago. `bytes` is whole pages.
     pub(super) fn evict_oldest(&mut self, mut bytes: u64, mut each: impl FnMut(Run)) {
         let now = self.frees;
         let age = |run: RunRef| now.wrapping_sub(run.freed_at.get());
@@ -235,7 +235,8 @@ impl RunIndex {
     fn for_each_free(&mut self, mut evict: impl FnMut(&mut Self, RunRef)) {
         let (top, mut next) = (self.top_run(), self.by_size.at_least(self.page_bytes).next());
         while let Some(run) = next {
-            // What is left of it goes to the head of this list or of an earlier one.
+            // What `evict` leaves of this run moves to the head of this list or an earlier one, so it is
+            // not visited twice.
             next = self.by_size.after(run);
             evict(self, run);
         }
@@ -273,12 +274,12 @@ impl RunIndex {
             self.move_top(new_end);
         }
         if right.state.get() == state::END {
-            self.end_sentinel(right);
+            self.remove_sentinel(right);
         } else {
             link(self.new_sentinel(run.end(), state::START), right);
         }
         if new_end.is_none() {
-            self.end_sentinel(left);
+            self.remove_sentinel(left);
         }
         self.records.put(run);
     }
@@ -349,7 +350,7 @@ impl RunIndex {
         }
     }
 
-    /// Leaves `bytes` to a run that is on no list, and returns the rest as a live run.
+    /// Shortens `run`, which is on no list, to `bytes`. Returns the rest as a live run.
     fn split(&mut self, run: RunRef, bytes: u64) -> RunRef {
         let tail = self.records.take().expect(RESERVED);
         tail.state.set(state::LIVE);
@@ -371,8 +372,8 @@ impl RunIndex {
         sentinel
     }
 
-    /// Makes a sentinel spare. Its links stay readable until the next run is taken.
-    fn end_sentinel(&mut self, sentinel: RunRef) -> RunRef {
+    /// Removes a sentinel and recycles its record. Its links stay readable until the next record is taken.
+    fn remove_sentinel(&mut self, sentinel: RunRef) -> RunRef {
         self.sentinels.remove(sentinel);
         self.records.put(sentinel);
         sentinel

@@ -1,4 +1,6 @@
-//! The sentinels of a cache's spans by place, so that pages which join the cache find their neighbours.
+//! Finds a sentinel by its place, so that pages which are added to a cache can join their neighbours.
+//!
+//! A *span* is a stretch of adjacent runs in one cache, and a *sentinel* is the record at each end of it.
 
 use std::iter;
 
@@ -22,7 +24,7 @@ impl Sentinels {
         if self.len >= self.buckets.len() {
             let buckets = match Array::new((4 * self.len).max(8).next_power_of_two(), |_| None) {
                 Ok(buckets) => buckets,
-                // Long chains will do, and releasing memory must work when there is none.
+                // Long chains are only slower, and eviction must work even when the heap is exhausted.
                 Err(_) if !self.buckets.is_empty() => return Ok(()),
                 Err(error) => return Err(error),
             };

@@ -27,7 +27,7 @@ pub(super) struct Allocated<S: Storage> {
 }
 
 impl<S: Storage> Handle<S> {
-    /// The rest of [`allocate`](Self::allocate).
+    /// The rest of [`account_hit_or_miss`](Self::account_hit_or_miss).
     #[cold]
     #[inline(never)]
     pub(super) fn miss_anywhere(&self, bytes: u64) -> Result<(Packed<S>, u64), AllocError> {
@@ -148,7 +148,7 @@ pub(super) fn allocate<S: Storage>(
     core.register();
     let (caches, account) = (core.caches(), request.account);
 
-    // 1. A run is charged first. A block is free if its slab is open, and otherwise a slab is charged.
+    // 1. Charge the account: for a run's pages, or for a new slab. A block of an open slab needs no charge.
     let (charge, cached) = if let Form::Block(class) = request.form {
         let (charge, cached) = find_block_or_charge_slab(core, request, class)?;
         request.max_bytes = charge.bytes();

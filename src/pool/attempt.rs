@@ -122,8 +122,8 @@ impl<S: Storage> Attempt<'_, S> {
         Ok(Taken { piece, dirty_bytes, page_bytes, missed })
     }
 
-    /// Has `claim` pass up to so many blocks to a function, and returns the first. For the root, it asks for
-    /// enough to refill the thread's bin too.
+    /// Calls `claim(max, each)`, which passes up to `max` blocks to `each`. Returns the first block. For the
+    /// root, the others refill the thread's bin.
     fn refill(
         &self,
         class: usize,

@@ -183,8 +183,8 @@ unsafe fn return_to_account<S: Storage>(block: Block, class: usize, requested_by
     }
 }
 
-/// Returns a reference to the account. Once the block is in its ring, another thread may retire the slab and
-/// end the slab's own.
+/// Frees a block into its slab. Returns a new reference to the account, because another thread may then retire
+/// the slab and drop the slab's reference.
 #[inline(never)]
 fn free_to_account_slab<S: Storage>(
     core: &Core<S>,

@@ -23,9 +23,10 @@ use crate::{
 pub(crate) struct Handle<S: Storage> {
     core: NonNull<Core<S>>,
     account: NonNull<Account>,
-    /// For the inlined hits, which only the root has.
+    /// The pool's index in each thread's table of states. It is `NONE` for a child or a quota, so the inlined
+    /// hits always fail for them.
     slot: QuickSlot,
-    /// For the hits of a child or a quota.
+    /// The same index, for the hits of a child or a quota. It is `NONE` for the root.
     account_slot: QuickSlot,
 }
 

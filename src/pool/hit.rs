@@ -25,8 +25,8 @@ use crate::{
 };
 
 impl<S: Storage> Handle<S> {
-    /// `len` elements of `element_bytes` from the thread's cache, if this is a handle to the root. The cache
-    /// has no run of no bytes, nor of too many, so a caller need check for those only after a miss.
+    /// `len` elements of `element_bytes` from the thread's cache, if this is a handle to the root. A request
+    /// that is empty or too large always fails here, so the caller need check the size only after a miss.
     #[inline(always)]
     pub(crate) fn hit(&self, len: u64, element_bytes: u64) -> Option<RawAllocation<S>> {
         self.hit_in(
@@ -71,7 +71,7 @@ impl<S: Storage> Handle<S> {
     /// Serves a request of `bytes`, which is not zero, that [`hit`](Self::hit) could not. Says from which offset on
     /// the memory is known to be zero.
     #[inline(always)]
-    pub(crate) fn allocate(&self, bytes: u64) -> Result<(Packed<S>, u64), AllocError> {
+    pub(crate) fn account_hit_or_miss(&self, bytes: u64) -> Result<(Packed<S>, u64), AllocError> {
         let is_small = bytes <= self.core().classes().max_packed_bytes();
         match if is_small { self.account_block(bytes) } else { self.account_run(bytes) } {
             Some(raw) => Ok((raw.packed(), bytes)),
@@ -98,7 +98,7 @@ impl<S: Storage> Handle<S> {
         if slot == QuickSlot::NONE {
             return None;
         }
-        // A size for which this wraps is no run's.
+        // Rounds up to whole pages. On overflow this gives zero, and `take_run` then finds nothing.
         let run_bytes = ((bytes - 1) | (core.pages().geometry().page_bytes - 1)).wrapping_add(1);
         let charge = account.try_charge_quickly(run_bytes).ok()?;
         let mut run =
@@ -220,7 +220,7 @@ fn search_among_tenants<S: Storage>(
         pay_and_count(&mut section, payer, run.bytes(), bytes);
         return Some(run);
     }
-    // That ends the critical section, so clearing holds up no flusher.
+    // `search` ends the critical section, so clearing the pages does not hold up a flusher.
     let run = search(section, bytes, payer)?;
     // SAFETY: the run is this thread's. After an error it is never freed.
     unsafe { pages.hand_over(run.start(), run.bytes(), u64::MAX, tenant) }.ok()?;
@@ -264,8 +264,9 @@ impl<S: Storage> Drop for RawAllocation<S> {
 ///
 /// # Safety
 ///
-/// The allocation ends here. `thread` is the calling thread's state, if the allocation has a slot. Either it is
-/// in a critical section, or the block has been freed, the tag is `DETACHED`, and the state has a flag.
+/// The allocation ends here. `thread` is the calling thread's state, or `None` if `drop` could not enter a
+/// critical section. With `Some`, that section is still open, unless the tag is `DETACHED`. Then `drop` has freed
+/// a block, and asks only for [`ThreadState::empty_if_closed`].
 #[inline(never)]
 unsafe fn finish_drop<S: Storage>(
     thread: Option<NonNull<ThreadState>>,

@@ -89,7 +89,8 @@ pub(super) fn release_for<S: Storage>(caches: &Caches<'_, S>, bytes: u64) -> boo
     excess_bytes == 0 || pages.release(excess_bytes) >= excess_bytes
 }
 
-/// Is granted up to `bytes` under the cap, in place of idle pages or of what idle threads keep.
+/// Gets up to `bytes` of room under the idle cap, and returns how much. It may release idle pages, and flush
+/// threads that are not busy.
 fn obtain<S: Storage>(caches: &Caches<'_, S>, bytes: u64) -> u64 {
     let Caches { pages, idle_cap, .. } = caches;
     if idle_cap.ungranted_bytes() < bytes {
