@@ -2,7 +2,7 @@
 
 use crate::base::sync::Gauge;
 
-/// The root keeps only the last three. Its other figures are sums over threads, so that tenants share
+/// The root keeps only the last four. Its other figures are sums over threads, so that tenants share
 /// no counter.
 #[derive(Default)]
 pub(crate) struct Counts {
@@ -18,6 +18,8 @@ pub(crate) struct Counts {
     /// For the quotas that count against this account.
     pub(crate) set_aside_bytes: Gauge,
     pub(crate) waiting_quotas: Gauge,
+    /// The account's own bookkeeping, as the tree last counted it.
+    pub(super) metadata_bytes: Gauge,
 }
 
 impl Counts {
@@ -25,6 +27,10 @@ impl Counts {
     #[inline(always)]
     pub(super) fn add_pages(&self, bytes: u64) {
         self.peak_page_bytes.raise_to(self.page_bytes.add(bytes));
+    }
+
+    pub(crate) fn live_buffers(&self) -> u64 {
+        (self.hits.get() + self.misses.get()).saturating_sub(self.frees.get())
     }
 
     pub(crate) fn reset_peak(&self) {

@@ -24,6 +24,8 @@ pub(crate) struct ByteLimit {
     max_bytes: Gauge,
     available: AtomicU64,
     loans: AtomicU64,
+    /// What is charged for the pool's bookkeeping. A recall frees some of that, once its buffers are gone.
+    reclaimable_bytes: Gauge,
     /// What the waiter needs.
     wanted_bytes: AtomicU64,
     /// Boxed, so that a swap takes no lock. The usual `AtomicWaker` can wake while it registers, which
@@ -38,6 +40,7 @@ impl ByteLimit {
             max_bytes: Gauge::default(),
             available: AtomicU64::new(0),
             loans: AtomicU64::new(0),
+            reclaimable_bytes: Gauge::default(),
             wanted_bytes: AtomicU64::new(0),
             waker: AtomicCell::new(None),
         }
@@ -70,6 +73,27 @@ impl ByteLimit {
     pub(super) fn refund(&self, bytes: u64) -> bool {
         // Acquire: pairs with `watch`, for its waker and its bytes.
         self.available.fetch_add(bytes, Acquire) & WATCHED != 0
+    }
+}
+
+/// Bookkeeping, which only the root is charged for.
+impl ByteLimit {
+    pub(crate) fn reclaimable_bytes(&self) -> u64 {
+        self.reclaimable_bytes.get()
+    }
+
+    pub(crate) fn add_reclaimable(&self, bytes: u64) {
+        self.reclaimable_bytes.add(bytes);
+    }
+
+    /// Returns the bytes for the caller to refund.
+    pub(crate) fn lower_reclaimable_to(&self, bytes: u64) -> u64 {
+        self.reclaimable_bytes.lower_to(bytes)
+    }
+
+    /// Whether a recall could make room.
+    pub(super) fn is_worth_a_recall(&self) -> bool {
+        self.has_loans() || self.reclaimable_bytes() > 0
     }
 }
 
@@ -135,10 +159,11 @@ impl ByteLimit {
         self.available.load(Relaxed) & WATCHED != 0
     }
 
-    /// Whether there is a waiter, and room for it.
+    /// Whether there is a waiter, and room for it or a chance of that.
     pub(super) fn is_due(&self) -> bool {
         let available = self.available.load(Relaxed);
-        available & WATCHED != 0 && available & !WATCHED >= self.wanted_bytes.load(Relaxed)
+        let most_bytes = (available & !WATCHED) + self.reclaimable_bytes();
+        available & WATCHED != 0 && most_bytes >= self.wanted_bytes.load(Relaxed)
     }
 
     /// This runs the waiter's code, which may use the pool.

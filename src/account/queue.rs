@@ -49,7 +49,7 @@ struct Deferred {
 }
 
 /// Each call takes a `recall` function. It gets a blocked limit with a reference to release, recalls the
-/// loans under it, and says whether they have all ended.
+/// loans under it, and says whether nothing is left to recall.
 impl Queue {
     pub(crate) fn new() -> Self {
         Self(Mutex::new(Line::default()))
@@ -211,16 +211,16 @@ fn charge_or_watch<'a>(
     held: &mut BTreeSet<u32>,
     deferred: &mut Deferred,
 ) -> Result<(), &'a Account> {
-    // The limit that was last watched, and whether it had loans then.
+    // The limit that was last watched, and whether a recall could have helped then.
     let mut watched: Option<(u32, bool)> = None;
     // No earlier waiter watches these limits, and later ones are yet to look, so nobody needs waking.
     while let Err(full) =
         parent.check_room(waiter.bytes).and_then(|()| parent.charge_each(waiter.bytes, |_| ()))
     {
-        if let Some((id, had_loans)) = watched
+        if let Some((id, needs_recall)) = watched
             && id == full.id()
         {
-            if had_loans {
+            if needs_recall {
                 full.retain();
                 deferred.recall.push(id);
             }
@@ -231,7 +231,7 @@ fn charge_or_watch<'a>(
         }
         deferred.drop.extend(full.limit().watch(waiter.bytes, &waiter.waker));
         // A refund may have come just before the watch, so the charge is tried once more.
-        watched = Some((full.id(), full.limit().has_loans()));
+        watched = Some((full.id(), full.limit().is_worth_a_recall()));
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 //!
 //! An account lives while it has *references*: one for all its handles together, and one for each live run,
 //! open slab, empty buffer and account directly below it. Whoever uses an account has one of those, or has one
-//! to an account below it. Its record outlives it, and is used again for a later account.
+//! to an account below it. Its record outlives it, and serves a later account or is freed by a trim.
 
 #![allow(unsafe_code)]
 
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     base::{
-        containers::OnceBox,
+        containers::{HEADER_BYTES, OnceBox},
         error::AllocError,
         sync::{AtomicU64, Gauge, UnsafeCell},
     },
@@ -341,7 +341,11 @@ impl<'a> Iterator for Limits<'a> {
 /// Statistics.
 impl Account {
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        self.blocks().map_or(0, Blocks::metadata_bytes)
+        let name_bytes = match self.kind() {
+            Kind::Child { name, .. } => name.capacity() as u64 + HEADER_BYTES,
+            Kind::Root | Kind::Quota => 0,
+        };
+        name_bytes + self.blocks().map_or(0, Blocks::metadata_bytes)
     }
 
     pub(crate) fn counts(&self) -> &Counts {

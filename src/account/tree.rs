@@ -7,25 +7,33 @@ use std::ptr::NonNull;
 use super::record::{Account, Kind};
 use crate::{
     base::{
-        containers::{IdSet, Table},
+        containers::{IdSet, Records},
         error::AllocError,
+        sync::Gauge,
     },
     front_end::Block,
     pages::{Address, Tenant},
 };
 
 pub(crate) struct Accounts {
-    /// By id. The root is the first.
-    records: Table<Account>,
+    /// By id. The root is the first. A record is held by whoever has a reference, or took it out of `vacant`.
+    records: Records<Account>,
     vacant: IdSet,
     /// The accounts that may have cached blocks.
     caching: IdSet,
+    /// The sum of all accounts' own bookkeeping.
+    metadata_bytes: Gauge,
 }
 
 impl Accounts {
     /// A tree that is still without its root.
     pub(crate) fn new() -> Self {
-        Self { records: Table::new(), vacant: IdSet::new(), caching: IdSet::new() }
+        Self {
+            records: Records::new(),
+            vacant: IdSet::new(),
+            caching: IdSet::new(),
+            metadata_bytes: Gauge::default(),
+        }
     }
 
     /// Opens the root, with one handle. This comes before any other call.
@@ -46,14 +54,15 @@ impl Accounts {
         let account = self.vacant_record(parent.pool())?;
         // SAFETY: as in `open_root`.
         unsafe { account.open(Some(parent), kind, max_bytes) };
+        self.count_metadata(account);
         Ok(account)
     }
 
     fn vacant_record(&self, pool: Address) -> Result<&Account, AllocError> {
         if let Some(id) = self.vacant.take(|_| true) {
-            return Ok(&self.records[id]);
+            return Ok(self.get(id));
         }
-        self.records.push(|id| {
+        self.records.add(|id| {
             self.vacant.reserve(id)?;
             self.caching.reserve(id)?;
             Ok(Account::new(id, pool))
@@ -65,10 +74,12 @@ impl Accounts {
         self.get(0)
     }
 
-    /// For a caller that has a reference to this account, or to one below it.
+    /// For a caller that holds the record, or has a reference to an account below it.
     #[inline]
     pub(super) fn get(&self, id: u32) -> &Account {
-        &self.records[id]
+        // SAFETY: the callers in this folder have a reference, or a waiter whose future has one. The root's
+        // record is never vacant.
+        unsafe { self.records.held(id) }
     }
 
     /// Ends an account, and those above it that nothing else keeps. A quota's end returns its bytes, and wakes
@@ -78,7 +89,13 @@ impl Accounts {
     /// # Safety
     ///
     /// The caller has released the last reference to `account`.
-    pub(crate) unsafe fn end(&self, mut account: &Account, tenant_ended: impl Fn(Tenant)) -> bool {
+    pub(crate) unsafe fn end(
+        &self,
+        account: NonNull<Account>,
+        tenant_ended: impl Fn(Tenant),
+    ) -> bool {
+        // SAFETY: the record is the caller's until it is vacant.
+        let mut account = unsafe { account.as_ref() };
         while let Some(parent) = account.parent() {
             match account.kind() {
                 Kind::Child { tenant, .. } => tenant_ended(*tenant),
@@ -87,6 +104,7 @@ impl Accounts {
                     parent.refund(account.limit().max_bytes());
                 }
             }
+            self.metadata_bytes.subtract(account.counts().metadata_bytes.replace(0));
             // SAFETY: the last reference is gone, and the parent is borrowed from its own record.
             unsafe { account.end() };
             self.vacant.insert(account.id());
@@ -104,23 +122,45 @@ impl Accounts {
     /// # Safety
     ///
     /// The caller has the reference, which ends here.
-    pub(crate) unsafe fn release(&self, account: &Account, tenant_ended: impl Fn(Tenant)) {
+    pub(crate) unsafe fn release(&self, account: NonNull<Account>, tenant_ended: impl Fn(Tenant)) {
         // SAFETY: the caller's promise.
         unsafe {
-            if Account::release(NonNull::from(account)) {
+            if Account::release(account) {
                 self.end(account, tenant_ended);
             }
         }
     }
 
-    /// The open accounts, each with a reference for the caller to release.
-    pub(crate) fn retain_each(&self) -> impl Iterator<Item = &Account> {
-        self.records.iter().map(|(_, account)| account).filter(|account| account.try_retain())
+    /// Calls `each` for the open accounts. As for [`release`](Self::release), the caller has a handle.
+    pub(crate) fn for_each(&self, each: impl FnMut(&Account), tenant_ended: impl Fn(Tenant)) {
+        self.while_retained(self.records.read().iter(), each, tenant_ended);
     }
 
-    /// Like [`retain_each`](Self::retain_each), for those that may have cached blocks.
-    pub(crate) fn retain_each_caching(&self) -> impl Iterator<Item = &Account> {
-        self.caching.iter().map(|id| self.get(id)).filter(|account| account.try_retain())
+    /// Like [`for_each`](Self::for_each), for those that may have cached blocks.
+    pub(crate) fn for_each_caching(
+        &self,
+        each: impl FnMut(&Account),
+        tenant_ended: impl Fn(Tenant),
+    ) {
+        let records = self.records.read();
+        self.while_retained(
+            self.caching.iter().filter_map(|id| records.get(id)),
+            each,
+            tenant_ended,
+        );
+    }
+
+    fn while_retained<'a>(
+        &self,
+        accounts: impl Iterator<Item = &'a Account>,
+        mut each: impl FnMut(&Account),
+        tenant_ended: impl Fn(Tenant),
+    ) {
+        for account in accounts.filter(|account| account.try_retain()) {
+            each(account);
+            // SAFETY: `try_retain` made this reference.
+            unsafe { self.release(account.into(), &tenant_ended) };
+        }
     }
 
     /// Lets `account` cache a block of `class`, unless one of its limits has a hold. The caller has a handle
@@ -149,9 +189,31 @@ impl Accounts {
         });
     }
 
-    /// The bytes of the records themselves, without their slabs'.
+    /// Brings the sum up to date, after an account's bookkeeping has changed.
+    pub(crate) fn count_metadata(&self, account: &Account) {
+        let (bytes, counted) = (account.metadata_bytes(), &account.counts().metadata_bytes);
+        if bytes != counted.get() {
+            self.metadata_bytes.add(bytes.wrapping_sub(counted.replace(bytes)));
+        }
+    }
+
+    /// Frees the records of the slabs and the accounts that have ended.
+    pub(crate) fn shrink(&self, tenant_ended: impl Fn(Tenant)) {
+        let shrink = |account: &Account| {
+            if let Some(blocks) = account.blocks() {
+                blocks.slabs().shrink();
+                self.count_metadata(account);
+            }
+        };
+        self.for_each(shrink, tenant_ended);
+        // SAFETY: a vacant record has no references, so nobody else holds it.
+        unsafe { self.records.remove_all(&self.vacant, |_| ()) };
+    }
+
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        self.records.metadata_bytes() + self.vacant.metadata_bytes() + self.caching.metadata_bytes()
+        // Racing changes can run the sum below zero for a moment.
+        let own_bytes = self.metadata_bytes.get().cast_signed().max(0).cast_unsigned();
+        own_bytes + self.records.metadata_bytes() + 2 * IdSet::bytes_for(self.records.ids())
     }
 }
 
@@ -193,9 +255,10 @@ mod tests {
         for account in [quota, stage] {
             assert_eq!(refused_by(root, 1), Some(root.id()));
             // SAFETY: the reference of the account's handle.
-            unsafe { accounts.release(account, |_| ()) };
+            unsafe { accounts.release(account.into(), |_| ()) };
         }
         assert_eq!(refused_by(root, 100), None);
-        assert_eq!(accounts.retain_each().count(), 1);
+        accounts.shrink(|_| ());
+        assert_eq!(accounts.records.count(), 1);
     }
 }

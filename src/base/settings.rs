@@ -126,6 +126,33 @@ pub(crate) fn decommit_step_bytes(max_bytes: u64) -> u64 {
 /// The shortest period of a pool's timer, which would otherwise spin for a period of zero.
 pub(crate) const LEAST_PERIOD: Duration = Duration::from_millis(1);
 
+// ---- Bookkeeping under a budget ----
+
+/// The bookkeeping that a pool may have beside its budget. With none, a budget could never be filled exactly.
+pub(crate) fn metadata_allowance_bytes(budget_bytes: u64) -> u64 {
+    2 * MIB + budget_bytes / 256
+}
+
+/// The same for a buffer that a quota has promised. With less, a quota could not be filled with buffers of one
+/// page, each of which has a record. With more, the process would pass its budget by over 3% and 4 MiB.
+pub(crate) fn promised_allowance_bytes(budget_bytes: u64) -> u64 {
+    3 * MIB + budget_bytes / 100 * 3
+}
+
+/// Bookkeeping is charged and freed in steps of this size. With less, small buffers make a system call for each
+/// slab. A pool can be one step over its allowance for each thread that is allocating.
+pub(crate) const METADATA_STEP_BYTES: u64 = 64 * KIB;
+
+/// Threads beyond this many get no cache: 320 under a budget of 64 MiB. Otherwise their states, of 8 KiB each,
+/// would take up a small budget.
+pub(crate) fn max_thread_caches(budget_bytes: u64) -> u64 {
+    (3 * MIB / 2 + budget_bytes / 64) / (8 * KIB)
+}
+
+/// A pool keeps the states of this many exited threads, whose caches new threads take over. With thousands,
+/// `stats` is as slow as it was while they ran.
+pub(crate) const KEPT_EXITED_THREADS: usize = 16;
+
 // ---- Huge pages ----
 
 /// Memory is *dense* while three quarters of each step of this many pages is resident. One step is the smallest

@@ -296,6 +296,16 @@ impl RunIndex {
         records.filter(|run| run.state.get() == state::LIVE)
     }
 
+    /// Whether it has no run at all, live or free.
+    pub(super) fn is_unused(&self) -> bool {
+        self.sentinels.is_empty()
+    }
+
+    pub(super) fn shrink_metadata(&mut self) {
+        self.records.shrink();
+        self.sentinels.shrink();
+    }
+
     pub(super) fn metadata_bytes(&self) -> u64 {
         self.records.metadata_bytes() + self.sentinels.metadata_bytes()
     }

@@ -13,14 +13,16 @@
 use std::{ops::Deref, ptr::NonNull};
 
 use crate::{
-    base::sync::{Cell, Gauge},
+    base::sync::{Cell, Gauge, SmallGauge},
     pages::{Address, Place, Run, Tenant},
 };
 
 /// What a record stands for. Any lower number means a free run, and is that of the list which it is on.
 pub(super) mod state {
     /// Free, at the top of the cache, and on no list.
-    pub(in super::super) const TOP: u16 = 0xFFFC;
+    pub(in super::super) const TOP: u16 = 0xFFFB;
+    /// Not in use. It is marked so only while its store looks for chunks to free.
+    pub(in super::super) const SPARE: u16 = 0xFFFC;
     /// Allocated, or freed and not yet coalesced.
     pub(in super::super) const LIVE: u16 = 0xFFFD;
     /// The sentinel before a span.
@@ -68,10 +70,14 @@ pub(crate) struct RunRecord {
     /// The child or quota that pays for a live run.
     account: Cell<Address>,
     /// That account's number, or else zero. A snapshot reads it at any time.
-    account_id: Gauge,
+    account_id: SmallGauge,
     /// When a part of a free run was last freed, by its index's count of frees.
     pub(super) freed_at: Cell<u32>,
 }
+
+// A quota can be filled with runs of one page, whose records must fit in 3% of that.
+#[cfg(not(loom))]
+const _: () = assert!(size_of::<RunRecord>() <= 120);
 
 impl RunRecord {
     pub(super) fn new(home: Home) -> Self {
@@ -90,7 +96,7 @@ impl RunRecord {
             tenant: Cell::new(Tenant::ROOT),
             home,
             account: Cell::new(Address::NONE),
-            account_id: Gauge::default(),
+            account_id: SmallGauge::default(),
             freed_at: Cell::new(0),
         }
     }
@@ -135,7 +141,7 @@ impl RunRecord {
     /// The only read that any thread may make at any time. `None` if the record has no pages.
     pub(super) fn view(&self) -> Option<RunView> {
         let requested_bytes = self.requested_bytes.get();
-        let account_id = self.account_id.get() as u32;
+        let account_id = self.account_id.get();
         (requested_bytes > 0).then_some(RunView { requested_bytes, account_id })
     }
 
@@ -287,7 +293,7 @@ impl LiveRun {
     #[inline(always)]
     pub(crate) fn set_account(&self, account: Address, id: u32) {
         self.account.set(account);
-        self.account_id.set(id.into());
+        self.account_id.set(id);
     }
 
     /// Undoes [`set_account`](Self::set_account), so that the pool's own requests never have to.

@@ -21,19 +21,32 @@ impl Sentinels {
 
     /// Makes the first buckets, or more if the chains have grown long.
     pub(super) fn reserve(&mut self) -> Result<(), AllocError> {
-        if self.len >= self.buckets.len() {
-            let buckets = match Array::new((4 * self.len).max(8).next_power_of_two(), |_| None) {
-                Ok(buckets) => buckets,
-                // Long chains are only slower, and eviction must work even when the heap is exhausted.
-                Err(_) if !self.buckets.is_empty() => return Ok(()),
-                Err(error) => return Err(error),
-            };
-            let old = std::mem::replace(self, Self { buckets, len: 0 });
-            for mut chain in old.buckets.iter().copied() {
-                while let Some(sentinel) = chain {
-                    chain = sentinel.next.get();
-                    self.insert(sentinel);
-                }
+        if self.len < self.buckets.len() {
+            return Ok(());
+        }
+        let result = self.rebuild();
+        // Long chains are only slower, and eviction must work even when the heap is exhausted.
+        if self.buckets.is_empty() { result } else { Ok(()) }
+    }
+
+    /// Frees buckets, if most are empty.
+    pub(super) fn shrink(&mut self) {
+        if self.buckets.len() > 8 * self.len.max(8) {
+            _ = self.rebuild();
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    fn rebuild(&mut self) -> Result<(), AllocError> {
+        let buckets = Array::new((2 * self.len).max(8).next_power_of_two(), |_| None)?;
+        let old = std::mem::replace(self, Self { buckets, len: 0 });
+        for mut chain in old.buckets.iter().copied() {
+            while let Some(sentinel) = chain {
+                chain = sentinel.next.get();
+                self.insert(sentinel);
             }
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! All the slabs of one account.
 //!
 //! Each class lists its slabs that may have free blocks. A list may also name full slabs, and records
-//! that have passed to another class. A claim removes those when it meets them.
+//! that have passed to another class or been freed. A claim removes those when it meets them.
 
 #![allow(unsafe_code)]
 
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     base::{
-        containers::{Array, IdSet, Table},
+        containers::{Array, HEADER_BYTES, IdSet, Records},
         error::AllocError,
         sync::Gauge,
     },
@@ -20,7 +20,8 @@ use crate::{
 
 pub(crate) struct Slabs {
     account: Address,
-    records: Table<Slab>,
+    /// A record is held by whoever has one of its blocks, or took it out of `retired`.
+    records: Records<Slab>,
     /// The slabs that may have free blocks, by class.
     listed: Array<IdSet>,
     /// The retired records, by the logarithm of their ring's size.
@@ -38,7 +39,7 @@ impl Slabs {
         let ring_sizes = classes.max_slab_blocks().ilog2() as usize + 1;
         Ok(Self {
             account,
-            records: Table::new(),
+            records: Records::new(),
             listed: Array::new(class_count, |_| IdSet::new())?,
             retired: Array::new(ring_sizes, |_| IdSet::new())?,
             ring_slots: Gauge::default(),
@@ -53,15 +54,15 @@ impl Slabs {
         suits: impl Fn(u32) -> bool,
         mut each: impl FnMut(Block),
     ) -> usize {
-        let listed = &self.listed[class];
+        let (listed, records) = (&self.listed[class], self.records.read());
+        let has_free_blocks = |id| records.get(id).is_some_and(|slab| slab.has_free_blocks(class));
         for id in listed.iter() {
-            let slab = &self.records[id];
-            let count = slab.claim(class, max, &suits, &mut each);
+            let count = records.get(id).map_or(0, |slab| slab.claim(class, max, &suits, &mut each));
             if count > 0 {
                 return count;
             }
             // A racing free lists the slab too. If it does so first, the removal makes its block visible.
-            if !slab.has_free_blocks(class) && listed.remove(id) && slab.has_free_blocks(class) {
+            if !has_free_blocks(id) && listed.remove(id) && has_free_blocks(id) {
                 listed.insert(id);
             }
         }
@@ -97,6 +98,8 @@ impl Slabs {
         blocks: impl IntoIterator<Item = Block>,
         mut emptied: impl FnMut(Run),
     ) {
+        // Once a block is in its ring, another thread may retire the slab and try to free its record.
+        let _reader = self.records.read();
         let mut blocks = blocks.into_iter().peekable();
         while let Some(block) = blocks.next() {
             let slab = self.slab_of(&block);
@@ -141,24 +144,35 @@ impl Slabs {
     #[inline]
     pub(crate) unsafe fn decode(&self, number: u64) -> Block {
         // SAFETY: the caller's promise.
-        unsafe { self.records.get_unchecked((number >> 32) as u32).block_at(number as u32) }
+        unsafe { self.records.held((number >> 32) as u32).block_at(number as u32) }
     }
 
-    pub(crate) fn views(&self) -> impl Iterator<Item = SlabView> {
-        self.records.iter().filter_map(|(_, slab)| slab.view())
+    pub(crate) fn views(&self) -> Vec<SlabView> {
+        self.records.read().iter().filter_map(Slab::view).collect()
+    }
+
+    /// Frees the retired records.
+    pub(crate) fn shrink(&self) {
+        for retired in self.retired.iter() {
+            let removed = |slab: &Slab| self.ring_slots.subtract(slab.slots() as u64);
+            // SAFETY: a retired slab has no blocks, so nobody else holds it.
+            unsafe { self.records.remove_all(retired, removed) };
+        }
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        let sets = self.listed.iter().chain(self.retired.iter());
-        sets.map(|set| size_of_val(set) as u64 + set.metadata_bytes()).sum::<u64>()
+        let sets = (self.listed.len() + self.retired.len()) as u64;
+        let ring_bytes =
+            self.ring_slots.get() * size_of::<u64>() as u64 + self.records.count() * HEADER_BYTES;
+        sets * (size_of::<IdSet>() as u64 + IdSet::bytes_for(self.records.ids()))
             + self.records.metadata_bytes()
-            + self.ring_slots.get() * size_of::<u64>() as u64
+            + ring_bytes
     }
 
     /// The slab of one of this account's blocks, for use after the block is gone.
     fn slab_of(&self, block: &Block) -> &Slab {
         assert_eq!(block.account().0, self.account.0, "the block is another account's");
-        // SAFETY: it is one of these records, which live as long as `self`.
+        // SAFETY: it is one of these records. Each caller has a reader, or holds the slab until it is done.
         unsafe { &*std::ptr::from_ref(block.slab()) }
     }
 
@@ -167,9 +181,10 @@ impl Slabs {
         let slots = blocks.next_power_of_two();
         let large_enough = &self.retired[slots.ilog2() as usize..];
         if let Some(id) = large_enough.iter().find_map(|retired| retired.take(|_| true)) {
-            return Ok(&self.records[id]);
+            // SAFETY: this thread has just taken it out of `retired`.
+            return Ok(unsafe { self.records.held(id) });
         }
-        self.records.push(|id| {
+        self.records.add(|id| {
             large_enough[0].reserve(id)?;
             let slab = Slab::new(self.account, id, slots as u32)?;
             self.ring_slots.add(slots);
@@ -222,10 +237,12 @@ mod tests {
         for number in 0..3 {
             let mut emptied = Vec::new();
             slabs.free(slabs.four_blocks(number), |run| emptied.push(run.place().offset()));
-            assert_eq!((emptied, slabs.views().count()), (vec![number * 256], 0));
+            assert_eq!((emptied, slabs.views().len()), (vec![number * 256], 0));
             metadata.push(slabs.metadata_bytes());
         }
         assert_eq!(metadata, [metadata[0]; 3]);
+        slabs.shrink();
+        assert!(slabs.metadata_bytes() < metadata[0] && slabs.claim(0, 1, |_| true, drop) == 0);
     }
 
     #[test]

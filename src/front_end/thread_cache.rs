@@ -68,6 +68,19 @@ impl ThreadCache {
         bytes
     }
 
+    /// Whether it has no memory, and no live run will come back to it.
+    pub(crate) fn is_unused(&mut self) -> bool {
+        self.bins.is_empty() && self.runs.index().is_unused()
+    }
+
+    /// Frees the bookkeeping that is not in use.
+    pub(crate) fn shrink_metadata(&mut self) {
+        if self.bins.capacity_bytes() == 0 {
+            self.bins = Bins::EMPTY;
+        }
+        self.runs.index().shrink_metadata();
+    }
+
     pub(crate) fn metadata_bytes(&self) -> u64 {
         self.bins.metadata_bytes() + self.runs.metadata_bytes()
     }

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use super::run_record::{Home, LiveRun, RunRecord, RunRef, RunView};
 use crate::{
     base::{
-        containers::{IdSet, Table},
+        containers::{IdSet, Records},
         error::AllocError,
     },
     pages::Address,
@@ -21,25 +21,26 @@ struct Entry {
 }
 
 pub(crate) struct UnownedRuns {
-    entries: Table<Entry>,
+    entries: Records<Entry>,
     vacant: IdSet,
 }
 
 impl UnownedRuns {
     pub(crate) fn new() -> Self {
-        Self { entries: Table::new(), vacant: IdSet::new() }
+        Self { entries: Records::new(), vacant: IdSet::new() }
     }
 
     /// A record with no pages yet.
     pub(crate) fn take(&self, pool: Address) -> Result<LiveRun, AllocError> {
         let entry = match self.vacant.take(|_| true) {
-            Some(id) => &self.entries[id],
-            None => self.entries.push(|id| {
+            // SAFETY: whoever takes an id from the vacant set holds its entry.
+            Some(id) => unsafe { self.entries.held(id) },
+            None => self.entries.add(|id| {
                 self.vacant.reserve(id)?;
                 Ok(Entry { record: RunRecord::new(Home { pool, thread: Address::NONE }), id })
             })?,
         };
-        // SAFETY: an entry starts with its record, and lives as long as the pool.
+        // SAFETY: an entry starts with its record, and lives until it is vacant again.
         Ok(LiveRun(unsafe { RunRef::from_ptr(NonNull::from(entry).cast()) }))
     }
 
@@ -51,11 +52,17 @@ impl UnownedRuns {
         self.vacant.insert(entry.id);
     }
 
-    pub(crate) fn views(&self) -> impl Iterator<Item = RunView> {
-        self.entries.iter().filter_map(|(_, entry)| entry.record.view())
+    pub(crate) fn views(&self) -> Vec<RunView> {
+        self.entries.read().iter().filter_map(|entry| entry.record.view()).collect()
+    }
+
+    /// Frees the vacant records.
+    pub(crate) fn shrink(&self) {
+        // SAFETY: whoever takes an id from the vacant set holds its entry.
+        unsafe { self.entries.remove_all(&self.vacant, |_| ()) };
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        self.entries.metadata_bytes() + self.vacant.metadata_bytes()
+        self.entries.metadata_bytes() + IdSet::bytes_for(self.entries.ids())
     }
 }

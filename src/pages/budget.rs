@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::base::sync::AtomicU64;
+use crate::base::sync::{AtomicU64, Gauge};
 
 /// Memory is charged before it is obtained and refunded after it is gone, so the count is never
 /// below what the storage holds, and never above the limit.
@@ -10,6 +10,9 @@ pub(crate) struct Budget {
     max_bytes: u64,
     reserved: AtomicU64,
     peak: AtomicU64,
+    /// The part of the budget that goes to bookkeeping. A charge that races a rise may miss it, and the next
+    /// one then makes up for that.
+    overhead_bytes: Gauge,
 }
 
 /// Bytes charged ahead of a storage call. What is not kept is refunded, even in a panic.
@@ -20,7 +23,12 @@ pub(super) struct Charge<'a> {
 
 impl Budget {
     pub(super) fn new(max_bytes: u64) -> Self {
-        Self { max_bytes, reserved: AtomicU64::new(0), peak: AtomicU64::new(0) }
+        Self {
+            max_bytes,
+            reserved: AtomicU64::new(0),
+            peak: AtomicU64::new(0),
+            overhead_bytes: Gauge::default(),
+        }
     }
 
     pub(crate) fn max_bytes(&self) -> u64 {
@@ -40,12 +48,27 @@ impl Budget {
     }
 
     pub(crate) fn headroom(&self) -> u64 {
-        self.max_bytes - self.reserved()
+        self.max_page_bytes().saturating_sub(self.reserved())
+    }
+
+    /// What the overhead leaves for pages.
+    pub(crate) fn max_page_bytes(&self) -> u64 {
+        self.max_bytes.saturating_sub(self.overhead_bytes.get())
+    }
+
+    /// The caller has charged the root for `bytes`, so the overhead stays within the budget.
+    pub(crate) fn add_overhead(&self, bytes: u64) {
+        self.overhead_bytes.add(bytes);
+    }
+
+    pub(crate) fn remove_overhead(&self, bytes: u64) {
+        self.overhead_bytes.subtract(bytes);
     }
 
     /// Counts `bytes` more, unless that would pass the limit.
     pub(super) fn charge(&self, bytes: u64) -> Option<Charge<'_>> {
-        let add = |reserved: u64| reserved.checked_add(bytes).filter(|&sum| sum <= self.max_bytes);
+        let add =
+            |reserved: u64| reserved.checked_add(bytes).filter(|&sum| sum <= self.max_page_bytes());
         // Acquire: pairs with `refund`, so that memory is gone before its successor is obtained.
         self.reserved.fetch_update(Acquire, Relaxed, add).ok()?;
         Some(Charge { budget: self, bytes })

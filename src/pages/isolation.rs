@@ -37,11 +37,22 @@ pub(super) struct Isolation {
     tenants: Gauge,
     is_on_host: bool,
     commits_zeroed: bool,
+    /// What it takes to remember who had each page.
+    metadata_bytes: Gauge,
 }
 
 impl Isolation {
     pub(super) fn new(is_on_host: bool, commits_zeroed: bool) -> Self {
-        Self { tenants: Gauge::default(), is_on_host, commits_zeroed }
+        Self {
+            tenants: Gauge::default(),
+            is_on_host,
+            commits_zeroed,
+            metadata_bytes: Gauge::default(),
+        }
+    }
+
+    pub(super) fn metadata_bytes(&self) -> u64 {
+        self.metadata_bytes.get()
     }
 
     pub(super) fn new_tenant(&self) -> Result<Tenant, AllocError> {
@@ -83,7 +94,7 @@ impl Isolation {
         pages: Range<u32>,
     ) -> Result<(), AllocError> {
         if self.is_on_host {
-            segment.last_tenants().reserve(pages)?;
+            segment.last_tenants().reserve(pages, &self.metadata_bytes)?;
         }
         Ok(())
     }

@@ -108,7 +108,7 @@ impl<S: Storage> Pages<S> {
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        self.segments.metadata_bytes()
+        self.segments.metadata_bytes() + self.isolation.metadata_bytes()
     }
 
     pub(crate) fn views(&self) -> impl Iterator<Item = SegmentView> {
@@ -251,7 +251,7 @@ impl<S: Storage> Pages<S> {
         if source == Source::Idle {
             return Err(Refusal::NotFound);
         }
-        if self.taken_bytes() + bytes > self.budget().max_bytes() {
+        if self.taken_bytes() + bytes > self.budget().max_page_bytes() {
             return Err(Refusal::Budget);
         }
         Ok(())

@@ -24,6 +24,8 @@ pub(super) struct SegmentTable<T> {
     /// The records with no segment.
     vacant: IdSet,
     open_count: Gauge,
+    /// What the records point to, but for the tenants' words.
+    bitmap_bytes: Gauge,
     /// Spares a growing pool a search of every segment for idle pages. It does not hear of pages that
     /// come back from a failed claim, so a request at a limit ignores it.
     summary: Summary,
@@ -38,6 +40,7 @@ impl<T> SegmentTable<T> {
             shared: IdSet::new(),
             vacant: IdSet::new(),
             open_count: Gauge::default(),
+            bitmap_bytes: Gauge::default(),
             summary: Summary::new(),
             last_decay: AtomicU32::new(0),
         }
@@ -63,9 +66,8 @@ impl<T> SegmentTable<T> {
 
     pub(super) fn metadata_bytes(&self) -> u64 {
         self.records.metadata_bytes()
-            + self.shared.metadata_bytes()
-            + self.vacant.metadata_bytes()
-            + self.records().map(Segment::metadata_bytes).sum::<u64>()
+            + 2 * IdSet::bytes_for(self.records.len())
+            + self.bitmap_bytes.get()
     }
 
     pub(super) fn now(&self) -> u32 {
@@ -99,8 +101,12 @@ impl<T> SegmentTable<T> {
 
     /// Finds or makes a record with room for `pages`.
     pub(super) fn vacancy(&self, pages: u32) -> Result<Vacancy<'_, T>, AllocError> {
-        let has_room = |id| pages <= self.records[id].bitmap().capacity();
-        if let Some(id) = self.vacant.take(has_room) {
+        // If a small segment took a large record, the next large one would need another.
+        let fits = |id| {
+            let capacity = self.records[id].bitmap().capacity();
+            pages <= capacity && capacity / 4 <= pages.max(4096)
+        };
+        if let Some(id) = self.vacant.take(fits) {
             return Ok(Vacancy { table: self, record: &self.records[id] });
         }
         let record = self.records.push(|id| {
@@ -113,6 +119,7 @@ impl<T> SegmentTable<T> {
             self.vacant.reserve(id)?;
             Segment::new(id, pages)
         })?;
+        self.bitmap_bytes.add(record.metadata_bytes());
         Ok(Vacancy { table: self, record })
     }
 

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 use crate::base::{
     containers::{Array, OnceBox},
     error::AllocError,
-    sync::AtomicU64,
+    sync::{AtomicU64, Gauge},
 };
 
 /// A child with its quotas, or the pool itself with its own. No number is used twice in a pool.
@@ -45,10 +45,18 @@ impl LastTenants {
         Ok(Self { groups })
     }
 
-    /// Makes room to remember `pages`, so that [`assign`](Self::assign) cannot fail for them.
-    pub(super) fn reserve(&self, pages: Range<u32>) -> Result<(), AllocError> {
+    /// Makes room to remember `pages`, so that [`assign`](Self::assign) cannot fail for them. Adds the bytes
+    /// of that room to `metadata_bytes`.
+    pub(super) fn reserve(
+        &self,
+        pages: Range<u32>,
+        metadata_bytes: &Gauge,
+    ) -> Result<(), AllocError> {
         for group in pages.start / GROUP_PAGES..pages.end.div_ceil(GROUP_PAGES) {
-            let words = || Ok(std::array::from_fn(|_| AtomicU64::new(0)));
+            let words = || {
+                metadata_bytes.add(size_of::<[AtomicU64; GROUP_WORDS]>() as u64);
+                Ok(std::array::from_fn(|_| AtomicU64::new(0)))
+            };
             self.groups[group as usize].get_or_fill(words)?;
         }
         Ok(())
@@ -92,9 +100,9 @@ impl LastTenants {
         }
     }
 
+    /// Without the words.
     pub(super) fn metadata_bytes(&self) -> u64 {
-        let groups = self.groups.iter().filter_map(OnceBox::get);
-        (size_of_val(&*self.groups) + groups.map(size_of_val).sum::<usize>()) as u64
+        size_of_val(&*self.groups) as u64
     }
 
     #[inline]
@@ -126,7 +134,7 @@ mod tests {
 
     fn map() -> LastTenants {
         let map = LastTenants::new(PAGES).unwrap();
-        map.reserve(0..PAGES).unwrap();
+        map.reserve(0..PAGES, &Gauge::default()).unwrap();
         map
     }
 

@@ -7,6 +7,7 @@ use super::{
     caches::Caches,
     core::Core,
     handle::Handle,
+    metadata,
     raw::{Packed, RawAllocation},
     refusal::refuse,
     request::{Form, Piece, Placement, Request, Taken},
@@ -147,6 +148,7 @@ pub(super) fn allocate<S: Storage>(
     check_size(core, request.bytes)?;
     core.register();
     let (caches, account) = (core.caches(), request.account);
+    metadata::settle(core, account)?;
 
     // 1. Charge the account: for a run's pages, or for a new slab. A block of an open slab needs no charge.
     let (charge, cached) = if let Form::Block(class) = request.form {
@@ -293,7 +295,7 @@ pub(super) fn charge<'a, S: Storage>(
 }
 
 /// Calls `try_charge`, and again after recalling the loans under each limit that it finds full.
-fn with_recall<'a, S: Storage, T>(
+pub(super) fn with_recall<'a, S: Storage, T>(
     caches: &Caches<'_, S>,
     account: &'a Account,
     try_charge: impl Fn() -> Result<T, &'a Account>,

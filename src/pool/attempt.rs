@@ -117,6 +117,7 @@ impl<S: Storage> Attempt<'_, S> {
                 pages.give_back(run);
             }
         });
+        self.caches.accounts.count_metadata(account);
         // The block is the slab's first, so `dirty_bytes` holds for it too.
         let piece = Piece::Block { block: block.ok_or(AllocError::NO_METADATA)?, class };
         Ok(Taken { piece, dirty_bytes, page_bytes, missed })

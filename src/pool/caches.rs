@@ -2,7 +2,11 @@
 
 #![allow(unsafe_code)]
 
-use super::{idle_cap::IdleCap, in_flight::InFlight};
+use super::{
+    idle_cap::IdleCap,
+    in_flight::InFlight,
+    metadata::{self, MetadataPeak},
+};
 use crate::{
     account::{Account, Accounts},
     base::{
@@ -23,13 +27,14 @@ pub(super) struct Caches<'a, S: Storage> {
     pub(super) unowned: &'a UnownedRuns,
     pub(super) idle_cap: &'a IdleCap,
     pub(super) in_flight: &'a InFlight,
+    pub(super) metadata_peak: &'a MetadataPeak,
     /// A buffer that outlives its pool's handles can still grow or be freed, and does so without caches.
     pub(super) is_open: bool,
 }
 
 /// The state of the thread whose cache a run belongs to, if any.
 pub(super) fn owner_of<'a>(run: &LiveRun) -> Option<&'a ThreadState> {
-    // SAFETY: a thread's state lives as long as its pool, which every caller keeps alive while it uses this.
+    // SAFETY: a thread's state lives while any of its runs is live, and callers are done with it by then.
     unsafe { run.home().thread.0.cast::<ThreadState>().as_ref() }
 }
 
@@ -50,7 +55,7 @@ impl<S: Storage> Caches<'_, S> {
         Some(section.with(|data| {
             if !data.is_active {
                 data.is_active = true;
-                self.threads.activate(thread);
+                self.threads.activate(thread.id());
                 data.cache.raise_limit(self.idle_cap.first_limit());
             }
             if !data.reservation.is_open() {
@@ -138,8 +143,10 @@ impl<S: Storage> Caches<'_, S> {
     /// Puts a run on the remote-free list of its cache. The pool is open.
     pub(super) fn send_to_owner(&self, run: LiveRun) {
         let owner = owner_of(&run).expect("only a cache's runs are sent back");
+        // Once the run is on the list, the state of an exited thread may be freed.
+        let id = owner.id();
         match owner.remote_frees().push(run, Notice::Inactive) {
-            Ok(true) => self.threads.activate(owner),
+            Ok(true) => self.threads.activate(id),
             Ok(false) => {}
             Err(_) => unreachable!("the caller has a handle"),
         }
@@ -202,7 +209,7 @@ impl<S: Storage> Caches<'_, S> {
         // Only a want of memory for the cache's own records leaves a run in it.
         data.is_active = data.cache.free_run_bytes() > 0;
         if data.is_active {
-            self.threads.activate(thread);
+            self.threads.activate(thread.id());
         }
     }
 
@@ -214,9 +221,20 @@ impl<S: Storage> Caches<'_, S> {
 
 /// Recalling loans. Free runs stay where they are, since they are charged to nobody.
 impl<S: Storage> Caches<'_, S> {
-    /// Recalls the loans under a limit that has a hold, and says whether all have ended. It meets some in
-    /// use, and then either `waits` for them or tries a few times.
+    /// Recalls the loans under a limit that has a hold, and frees the bookkeeping that it is charged for in
+    /// vain. Says whether nothing is left of either.
     pub(super) fn recall(&self, full: &Account, waits: bool) -> bool {
+        let has_ended = self.recall_loans(full, waits);
+        if full.limit().reclaimable_bytes() > 0 {
+            // Free runs have records too.
+            self.flush_all();
+            metadata::shrink(self);
+        }
+        has_ended && full.limit().reclaimable_bytes() == 0
+    }
+
+    /// Says whether all have ended. It meets some in use, and then either `waits` for them or tries a few times.
+    fn recall_loans(&self, full: &Account, waits: bool) -> bool {
         let has_ended = || !self.is_open || !full.limit().has_loans();
         let mut tries = 0;
         let mut attempt = || {
@@ -257,26 +275,17 @@ impl<S: Storage> Caches<'_, S> {
             self.stop_caching(top);
         }
         if self.is_open && top.has_children() {
-            for account in self.accounts.retain_each_caching() {
+            let stop = |account: &Account| {
                 if account.is_within(top) && wanted(account) {
                     self.stop_caching(account);
                 }
-                // SAFETY: the iterator made this reference.
-                unsafe { self.release(account) };
-            }
+            };
+            self.accounts.for_each_caching(stop, |tenant| self.pages.end_tenant(tenant));
         }
     }
 
     pub(super) fn stop_caching(&self, account: &Account) {
         self.accounts.stop_caching(account, |block| self.free_cached(account, [block]));
-    }
-
-    /// # Safety
-    ///
-    /// The caller has a reference to `account`, which ends here. The pool is open.
-    pub(super) unsafe fn release(&self, account: &Account) {
-        // SAFETY: the caller's promise.
-        unsafe { self.accounts.release(account, |tenant| self.pages.end_tenant(tenant)) };
     }
 
     /// Wakes a waiter that could not reach some thread's loan, in case that was the calling thread's.

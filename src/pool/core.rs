@@ -19,14 +19,20 @@ use std::{
 use crossbeam_utils::CachePadded;
 
 use super::{
-    caches::Caches, idle_cap::IdleCap, in_flight::InFlight, recording::Recording,
-    retention::Retention, supply::Supply,
+    caches::Caches,
+    idle_cap::IdleCap,
+    in_flight::InFlight,
+    metadata::{self, MetadataPeak},
+    recording::Recording,
+    retention::Retention,
+    supply::Supply,
 };
 use crate::{
     account::{Account, Accounts, Queue},
     base::{
         containers::{OnceBox, boxed, unbox},
         error::AllocError,
+        settings::max_thread_caches,
         sync::{AtomicU64, Gauge, Timer},
     },
     front_end::{ClassTable, RunShape, SizeClasses, UnownedRuns},
@@ -58,6 +64,7 @@ struct Busy {
     in_flight: InFlight,
     idle_cap: IdleCap,
     retention: Retention,
+    metadata_peak: MetadataPeak,
     peak_live_bytes: Gauge,
 }
 
@@ -127,6 +134,7 @@ impl<S: Storage> Core<S> {
             unowned: &self.unowned,
             idle_cap: &self.busy.idle_cap,
             in_flight: &self.busy.in_flight,
+            metadata_peak: &self.busy.metadata_peak,
             is_open: self.busy.handles.load(Relaxed) > 0,
         }
     }
@@ -171,6 +179,7 @@ impl<S: Storage> Core<S> {
             in_flight: InFlight::new(),
             idle_cap: IdleCap::new(pages.limits().max_idle_bytes),
             retention: Retention::default(),
+            metadata_peak: MetadataPeak::default(),
             peak_live_bytes: Gauge::default(),
         };
         let mut this = boxed(Self {
@@ -244,7 +253,7 @@ impl<S: Storage> Core<S> {
     fn close(&self) {
         let caches = self.caches();
         self.threads.close(|data| caches.drain(data));
-        for thread in self.threads.iter() {
+        for thread in self.threads.read().iter() {
             for run in thread.remote_frees().take(Notice::Closed) {
                 caches.free_to_map(run);
             }
@@ -272,7 +281,8 @@ impl<S: Storage> Core<S> {
             shape: self.run_shape(),
             empty_closed: Self::empty_closed,
         };
-        if caches.is_open && self.threads.register(template) {
+        let max_count = metadata::budget_bytes(&caches).map_or(u64::MAX, max_thread_caches);
+        if caches.is_open && self.threads.register(max_count, template) {
             // A dead thread's runs can serve any size, but its blocks may be of no use to this one.
             caches.with_own_cache(|cache| caches.drain_bins(cache));
         }
@@ -361,7 +371,7 @@ impl<S: Storage> Reference<S> {
         let pin = unsafe { Core::<S>::at(account.as_ref().pool()) }.pin();
         let core = pin.core();
         // SAFETY: the caller's promise.
-        if unsafe { core.accounts.end(account.as_ref(), |tenant| core.pages.end_tenant(tenant)) } {
+        if unsafe { core.accounts.end(account, |tenant| core.pages.end_tenant(tenant)) } {
             drop(Pin(core.this));
         }
     }

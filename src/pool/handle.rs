@@ -6,6 +6,8 @@ use std::{ptr::NonNull, time::Duration};
 
 use super::{
     core::{Core, Pin, Reference},
+    metadata,
+    refusal::refuse,
     room,
 };
 use crate::{
@@ -60,6 +62,8 @@ impl<S: Storage> Handle<S> {
     }
 
     pub(crate) fn child(&self, name: String, max_bytes: u64) -> Result<Self, AllocError> {
+        let (core, parent) = (self.core(), self.account());
+        metadata::settle(core, parent).map_err(|refusal| refuse(core, parent, 0, 0, refusal))?;
         self.open(Kind::Child { name, tenant: self.pages().new_tenant()? }, max_bytes)
     }
 

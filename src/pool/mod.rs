@@ -24,6 +24,7 @@ mod handle;
 mod hit;
 mod idle_cap;
 mod in_flight;
+mod metadata;
 mod preallocate;
 mod quota;
 mod raw;

@@ -7,11 +7,12 @@ use std::{
 
 use super::{
     handle::Handle,
-    refusal::{exhausted, too_small},
+    metadata,
+    refusal::{exhausted, refuse, too_small},
 };
 use crate::{
     account::{Kind, Ticket},
-    base::error::AllocError,
+    base::{error::AllocError, settings::METADATA_STEP_BYTES},
     storage::Storage,
 };
 
@@ -57,6 +58,14 @@ impl<S: Storage> Future for Waiting<S> {
         if let Some(small) = too_small(parent, bytes) {
             parent.count_failure();
             return Poll::Ready(Err(exhausted(core, small, bytes, bytes, 0)));
+        }
+        // The quota's record will be bookkeeping. If there is no room for more, there is none for the quota either,
+        // or it has very few bytes.
+        if this.ticket.is_none()
+            && let Err(refusal) = metadata::settle(core, parent)
+            && bytes < METADATA_STEP_BYTES
+        {
+            return Poll::Ready(Err(refuse(core, parent, bytes, bytes, refusal)));
         }
         let recall = |full: &_| this.parent.recall_for_waiter(full);
         if core.queue().poll(

@@ -5,14 +5,14 @@ use std::{
     io::{self, Write},
 };
 
-use super::{core::Core, handle::Handle};
+use super::{core::Core, handle::Handle, metadata};
 use crate::{
     account::{Account, Kind},
     base::containers::Array,
     front_end::{RunView, SlabView},
     pages::SegmentView,
     storage::Storage,
-    threads::Totals,
+    threads::{Reach, Totals},
 };
 
 /// Counters that were read one after another, and so need not agree while threads are at work.
@@ -54,7 +54,9 @@ pub(crate) struct ChildView {
 impl<S: Storage> Handle<S> {
     pub(crate) fn stats(&self) -> Readings {
         let (core, account) = (self.core(), self.account());
-        if !account.is_root() {
+        if account.is_root() {
+            self.forget_exited_threads();
+        } else {
             self.free_cached_blocks();
         }
         // A reader that is preempted sees allocations without their frees, or the reverse.
@@ -95,7 +97,7 @@ impl<S: Storage> Handle<S> {
         let runs = live_runs(core, top.is_root());
 
         let (mut views, mut ids) = (Views::default(), BTreeSet::new());
-        self.for_each_account(|account| {
+        let add = |account: &Account| {
             if !account.is_within(top) {
                 return;
             }
@@ -107,7 +109,8 @@ impl<S: Storage> Handle<S> {
                 let (max_bytes, readings) = (account.limit().max_bytes(), read(core, account));
                 views.children.push(ChildView { path: path_of(account), max_bytes, readings });
             }
-        });
+        };
+        core.accounts().for_each(add, |tenant| core.pages().end_tenant(tenant));
         views.runs = runs
             .iter()
             .filter(|run| ids.contains(&run.account_id))
@@ -139,22 +142,19 @@ impl<S: Storage> Handle<S> {
         if !account.is_root() {
             return size_of::<Account>() as u64 + account.metadata_bytes();
         }
-        let mut bytes = size_of::<Core<S>>() as u64
-            + core.pages().metadata_bytes()
-            + core.accounts().metadata_bytes()
-            + core.threads().metadata_bytes()
-            + core.caches().unowned.metadata_bytes()
-            + core.recording().map_or(0, |recording| recording.metadata_bytes());
-        self.for_each_account(|account| bytes += account.metadata_bytes());
-        bytes
+        size_of::<Core<S>>() as u64
+            + metadata::bytes(&core.caches())
+            + core.recording().map_or(0, |recording| recording.metadata_bytes())
     }
 
-    #[allow(unsafe_code)]
-    fn for_each_account(&self, mut each: impl FnMut(&Account)) {
-        for account in self.core().accounts().retain_each() {
-            each(account);
-            // SAFETY: the iterator made this reference, and `self` keeps the pool open.
-            unsafe { self.core().caches().release(account) };
+    /// Frees the states of exited threads if there are many, since reading them all is slow.
+    fn forget_exited_threads(&self) {
+        let caches = self.core().caches();
+        if caches.threads.has_many_exited() {
+            let _flight = caches.in_flight.enter();
+            caches.flush_others(Reach::Exited);
+            caches.threads.remove_exited();
+            self.release_above_cap();
         }
     }
 }
@@ -213,7 +213,7 @@ fn live_runs<S: Storage>(core: &Core<S>, flushes: bool) -> Vec<RunView> {
     let caches = core.caches();
     let _flight = caches.in_flight.enter();
     // Nothing may call the global allocator while it has a thread's cache.
-    let mut lists: Vec<Array<RunView>> = Vec::with_capacity(2 * core.threads().iter().count());
+    let mut lists: Vec<Array<RunView>> = Vec::with_capacity(2 * core.threads().count());
     core.threads().flush_waiting(|thread, data| {
         if flushes {
             caches.deactivate(thread, data);

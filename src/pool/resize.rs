@@ -11,6 +11,7 @@ use super::{
     allocate::charge,
     caches::Caches,
     core::Core,
+    metadata,
     raw::RawAllocation,
     request::{Form, Request},
 };
@@ -169,6 +170,7 @@ pub(crate) fn move_to_own_segment<S: HostStorage<Segment: AsPaging>>(
     if resize.run_bytes <= run.bytes() || !unsafe { caches.pages.is_paged(run.start()) } {
         return Err(Refusal::NotFound);
     }
+    metadata::settle(core, resize.account)?;
     // This comes first, since nothing may fail once the pages have moved.
     let mut spare = SpareRecord {
         unowned: caches.unowned,

@@ -1,6 +1,6 @@
 //! Making room in a thread's cache, under the idle cap and the allowance for bins.
 
-use super::caches::Caches;
+use super::{caches::Caches, metadata};
 use crate::{
     base::settings::bins_bytes,
     front_end::ThreadCache,
@@ -58,6 +58,9 @@ pub(super) fn grow_bin<S: Storage>(
     let allowance_bytes =
         bins_bytes(budget.reserved(), limit_bytes) / caches.threads.active_count().max(1);
     let bytes = cache.bins().growth_bytes(class, block_bytes, allowance_bytes);
+    if bytes == 0 || !metadata::has_room(caches) {
+        return false;
+    }
     let missing_bytes = cache.shortfall(bytes);
     if missing_bytes > 0 {
         cache.raise_limit(caches.idle_cap.grant(missing_bytes, caches.pages.idle_bytes()));

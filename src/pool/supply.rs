@@ -2,6 +2,7 @@
 
 use super::{
     caches::Caches,
+    metadata,
     request::{Form, Request},
     retention::Retention,
 };
@@ -224,8 +225,7 @@ impl<'a, S: Storage> Supply<'a, S> {
                 }
             });
         }
-        let is_contended =
-            || in_flight.has_others() || self.caches.threads.others().next().is_some();
+        let is_contended = || in_flight.has_others() || self.caches.threads.has_others();
         let mut retries = 0;
         loop {
             self.caches.flush_all();
@@ -326,6 +326,19 @@ impl<S: Storage> Supply<'_, S> {
         })
     }
 
+    /// Releases the idle memory for which the budget has no room, since bookkeeping has taken some.
+    pub(super) fn release_above_budget(&self) {
+        let (pages, _flight) = (self.caches.pages, self.caches.in_flight.enter());
+        let excess_bytes =
+            pages.budget().reserved().saturating_sub(pages.budget().max_page_bytes());
+        if excess_bytes > pages.idle_bytes() {
+            self.caches.flush_all();
+        }
+        if excess_bytes > 0 {
+            pages.release(excess_bytes);
+        }
+    }
+
     /// Moves all that is cached to the page map.
     pub(super) fn flush_everything(&self) {
         self.caches.stop_caching_within(self.caches.accounts.root(), |_| true);
@@ -339,6 +352,7 @@ impl<S: Storage> Supply<'_, S> {
         // A device's callbacks may free buffers first, and it destroys released segments only afterwards.
         pages.storage().flush();
         let released_bytes = release();
+        metadata::shrink(&self.caches);
         if released_bytes > 0 {
             self.retention.forget_above(pages.budget().reserved());
         }

@@ -2,7 +2,10 @@
 
 use std::{array, sync::atomic::Ordering::Relaxed};
 
-use crate::{base::sync::AtomicU64, front_end::CLASSES};
+use crate::{
+    base::sync::{AtomicU64, Gauge},
+    front_end::CLASSES,
+};
 
 /// The byte counts wrap, since a thread that frees what others allocate runs them below zero. A miss is not
 /// also counted as a hit, so that each total is a plain sum and never seems to fall.
@@ -81,6 +84,12 @@ impl Counters {
         self.runs() > 0
     }
 
+    fn all(&self) -> impl Iterator<Item = &AtomicU64> {
+        let sums = [&self.live_bytes, &self.padded_bytes, &self.run_frees];
+        let requests = [&self.run_hits, &self.run_misses, &self.block_misses];
+        sums.into_iter().chain(requests).chain(&self.block_hits).chain(&self.block_frees)
+    }
+
     fn runs(&self) -> u64 {
         self.run_hits.load(Relaxed) + self.run_misses.load(Relaxed)
     }
@@ -101,6 +110,51 @@ impl Counters {
         }
         totals.live_bytes = totals.live_bytes.wrapping_add(self.live_bytes.load(Relaxed) as i64);
         totals.padded_bytes = totals.padded_bytes.wrapping_add(padded_bytes as i64);
+    }
+}
+
+/// The counters of the threads that have no state, and of the states that have been freed.
+pub(super) struct SharedCounters {
+    counters: Counters,
+    /// The highest hits, misses and frees that a sum has had. A sum can overlook a state that is being absorbed,
+    /// and these must never seem to fall.
+    highest: [Gauge; 3],
+}
+
+impl SharedCounters {
+    pub(super) fn new() -> Self {
+        Self { counters: Counters::new(), highest: Default::default() }
+    }
+
+    #[inline(always)]
+    pub(super) fn tally(&self) -> Tally<'_> {
+        self.counters.shared_tally()
+    }
+
+    /// Takes over the counts of a state that no sum can find any more.
+    pub(super) fn absorb(&self, other: &Counters) {
+        for (sum, part) in self.counters.all().zip(other.all()) {
+            sum.fetch_add(part.load(Relaxed), Relaxed);
+        }
+    }
+
+    /// `block_bytes` has the size of each class in use. None of the `others` is absorbed meanwhile.
+    pub(super) fn sum_with<'a>(
+        &self,
+        others: impl Iterator<Item = &'a Counters>,
+        block_bytes: impl Iterator<Item = u64> + Clone,
+    ) -> Totals {
+        let mut totals = Totals::default();
+        self.counters.add_to(&mut totals, block_bytes.clone());
+        for counters in others {
+            counters.add_to(&mut totals, block_bytes.clone());
+        }
+        let counts = [&mut totals.hits, &mut totals.misses, &mut totals.frees];
+        for (count, highest) in counts.into_iter().zip(&self.highest) {
+            highest.raise_to(*count);
+            *count = highest.get();
+        }
+        totals
     }
 }
 

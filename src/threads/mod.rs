@@ -6,6 +6,7 @@
 
 mod activity;
 mod counters;
+mod flagged;
 mod lookup;
 mod registry;
 mod remote_frees;

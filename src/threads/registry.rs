@@ -2,26 +2,26 @@
 
 #![allow(unsafe_code)]
 
-use std::{ptr::NonNull, sync::atomic::Ordering::SeqCst};
+use std::ptr::NonNull;
 
 use super::{
-    counters::{Counters, Tally, Totals},
+    counters::{SharedCounters, Tally, Totals},
+    flagged::{Flagged, for_each_fenced},
     lookup::{QuickSlot, Slot},
-    state::{Barrier, CriticalSection, FlushRequest, Template, ThreadData, ThreadState},
+    state::{Barrier, CriticalSection, Template, ThreadData, ThreadState},
 };
 use crate::base::{
-    containers::{IdSet, Table},
+    containers::{Array, IdSet, Reader, Records},
     error::AllocError,
-    sync::{Clock, Gauge, fence, membarrier, wait_for},
+    settings::{KEPT_EXITED_THREADS, METADATA_STEP_BYTES},
+    sync::{Clock, Gauge, membarrier, wait_for},
 };
-
-/// How many threads share one fence in a flush.
-const FLUSH_BATCH: usize = if cfg!(loom) { 4 } else { 64 };
 
 /// Which of the other active threads to flush. Each includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reach {
-    /// Those whose grace period has run out, and those that have exited.
+    Exited,
+    /// Those whose grace period has run out.
     Paused,
     /// Those that are between jobs, if the caller is about to start one.
     Idle,
@@ -29,13 +29,15 @@ pub(crate) enum Reach {
 }
 
 pub(crate) struct Threads {
-    states: Table<Registered>,
+    /// A state is held by the thread that owns it, and by each live run of its cache.
+    states: Records<Registered>,
     /// The threads that may have something to flush.
     active: IdSet,
     /// About how many those are.
     active_count: Gauge,
-    /// For threads that have no state.
-    shared_counters: Counters,
+    shared_counters: SharedCounters,
+    /// One sum of all caches' bookkeeping, at an address that the states can keep.
+    cache_metadata_bytes: Array<Gauge>,
     clock: Clock,
     /// Last, so that no other pool has the slot before every state is orphaned.
     slot: Slot,
@@ -63,10 +65,11 @@ impl Threads {
     pub(crate) fn new() -> Result<Self, AllocError> {
         membarrier::prepare();
         Ok(Self {
-            states: Table::new(),
+            states: Records::new(),
             active: IdSet::new(),
             active_count: Gauge::default(),
-            shared_counters: Counters::new(),
+            shared_counters: SharedCounters::new(),
+            cache_metadata_bytes: Array::new(1, |_| Gauge::default())?,
             clock: Clock::new(),
             slot: Slot::new()?,
         })
@@ -91,20 +94,23 @@ impl Threads {
         unsafe { ThreadState::enter(self.slot.get()?) }
     }
 
-    /// Gives the calling thread a state, if it has none and can have one. Says whether that is one which
-    /// another thread left. The pool is open.
-    pub(crate) fn register(&self, template: impl FnOnce() -> Template) -> bool {
+    /// Gives the calling thread a state, if it has none and fewer than `max_count` are in use. Says whether that
+    /// is one which another thread left. The pool is open.
+    pub(crate) fn register(&self, max_count: u64, template: impl FnOnce() -> Template) -> bool {
         let mut is_adopted = false;
         if self.own().is_none() {
             self.slot.fill(|| {
-                let vacant = self.states.iter().find(|(_, it)| it.state().adopt());
-                if let Some((_, registered)) = vacant {
+                if let Some(vacant) = self.states.read().iter().find(|it| it.state().adopt()) {
                     is_adopted = true;
-                    return Some(registered.0);
+                    return Some(vacant.0);
                 }
-                let new = self.states.push(|id| {
+                if self.states.count() >= max_count {
+                    return None;
+                }
+                let new = self.states.add(|id| {
                     self.active.reserve(id)?;
-                    ThreadState::new(id, template()).map(Registered)
+                    ThreadState::new(id, template(), self.cache_metadata_bytes.start())
+                        .map(Registered)
                 });
                 Some(new.ok()?.0)
             });
@@ -130,34 +136,36 @@ impl Threads {
     pub(crate) fn tally(&self) -> Tally<'_> {
         match self.own() {
             Some(state) => state.counters().own_tally(),
-            None => self.shared_counters.shared_tally(),
+            None => self.shared_counters.tally(),
         }
     }
 }
 
 /// All threads.
 impl Threads {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &ThreadState> {
-        self.states.iter().map(|(_, registered)| registered.state())
+    pub(crate) fn read(&self) -> States<'_> {
+        States { threads: self, reader: self.states.read() }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.states.count() as usize
     }
 
     /// `block_bytes` has the size of each class in use.
     pub(crate) fn totals(&self, block_bytes: impl Iterator<Item = u64> + Clone) -> Totals {
-        let mut totals = Totals::default();
-        for counters in self.iter().map(ThreadState::counters).chain([&self.shared_counters]) {
-            counters.add_to(&mut totals, block_bytes.clone());
-        }
-        totals
+        self.shared_counters.sum_with(self.read().iter().map(ThreadState::counters), block_bytes)
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        let states: u64 = self.iter().map(ThreadState::metadata_bytes).sum();
-        self.states.metadata_bytes() + self.active.metadata_bytes() + states
+        self.states.metadata_bytes()
+            + self.states.count() * size_of::<ThreadState>() as u64
+            + IdSet::bytes_for(self.states.ids())
+            + self.cache_metadata_bytes[0].get()
     }
 
     /// Lets flushers know of a thread that is about to have something to flush.
-    pub(crate) fn activate(&self, thread: &ThreadState) {
-        if self.active.insert(thread.id()) {
+    pub(crate) fn activate(&self, id: u32) {
+        if self.active.insert(id) {
             self.active_count.add(1);
         }
     }
@@ -173,10 +181,76 @@ impl Threads {
         (self.active_count.get() as i64).max(0) as u64
     }
 
+    /// Whether any thread but the calling one is active.
+    pub(crate) fn has_others(&self) -> bool {
+        self.read().others().next().is_some()
+    }
+}
+
+/// Keeps all of a pool's thread states from being freed.
+pub(crate) struct States<'a> {
+    threads: &'a Threads,
+    reader: Reader<'a, Registered>,
+}
+
+impl States<'_> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &ThreadState> {
+        self.reader.iter().map(Registered::state)
+    }
+
+    fn active(&self) -> impl Iterator<Item = &ThreadState> {
+        self.threads.active.iter().filter_map(|id| self.reader.get(id)).map(Registered::state)
+    }
+
     /// The active threads, but for the calling one.
-    pub(crate) fn others(&self) -> impl Iterator<Item = &ThreadState> {
-        let own_id = self.own().map(ThreadState::id);
-        self.active.iter().filter(move |&id| Some(id) != own_id).map(|id| self.states[id].state())
+    fn others(&self) -> impl Iterator<Item = &ThreadState> {
+        let own_id = self.threads.own().map(ThreadState::id);
+        self.active().filter(move |thread| Some(thread.id()) != own_id)
+    }
+}
+
+/// Freeing bookkeeping. The pool is open.
+impl Threads {
+    /// Frees what the caches have to spare, and the states of exited threads.
+    pub(crate) fn shrink(&self) {
+        let states = self.read();
+        let large =
+            states.iter().filter(|thread| thread.cache_metadata_bytes() > METADATA_STEP_BYTES / 4);
+        self.flush_each(large, |_, data| data.cache.shrink_metadata());
+        drop(states);
+        self.remove_exited();
+    }
+
+    pub(crate) fn has_many_exited(&self) -> bool {
+        self.count() > KEPT_EXITED_THREADS
+            && self
+                .read()
+                .iter()
+                .filter(|thread| thread.is_vacant())
+                .nth(KEPT_EXITED_THREADS)
+                .is_some()
+    }
+
+    /// Frees the states of the exited threads that have been flushed, and whose runs have all come back.
+    pub(crate) fn remove_exited(&self) {
+        for id in self.states.present_ids() {
+            // As its owner, this thread holds the state and keeps new threads from it.
+            let adopted = self.states.read().get(id).filter(|it| it.state().adopt()).map(|it| it.0);
+            let Some(state) = adopted else { continue };
+            // SAFETY: the thread owns the state, is in no critical section, and has no entry for it. If no run is
+            // live, nobody else holds it.
+            unsafe {
+                let is_unused = ThreadState::enter(state).is_some_and(|mut section| {
+                    section.with_quickly(|data| !data.is_active && data.cache.is_unused())
+                });
+                let removed = if is_unused { self.states.try_remove(id) } else { None };
+                if removed.is_some() {
+                    self.shared_counters.absorb(state.as_ref().counters());
+                    self.cache_metadata_bytes[0].subtract(state.as_ref().cache_metadata_bytes());
+                }
+                ThreadState::disown(state);
+            }
+        }
     }
 }
 
@@ -187,7 +261,7 @@ impl Threads {
     pub(crate) fn flush(
         &self,
         reach: Reach,
-        mut work: impl FnMut(&ThreadState, &mut ThreadData),
+        work: impl FnMut(&ThreadState, &mut ThreadData),
     ) -> bool {
         // Workers that take turns pass their memory along whole, and so interleave nothing.
         let starts_a_job =
@@ -195,14 +269,25 @@ impl Threads {
         let mut now = None;
         let is_within_reach = |thread: &&ThreadState| {
             let counters = thread.counters();
-            reach == Reach::All
-                || thread.is_vacant()
-                || (starts_a_job && counters.has_had_runs() && counters.is_between_jobs())
+            if reach == Reach::All || thread.is_vacant() {
+                return true;
+            }
+            if reach == Reach::Exited {
+                return false;
+            }
+            (starts_a_job && counters.has_had_runs() && counters.is_between_jobs())
                 || !thread.is_in_grace_period(*now.get_or_insert_with(|| self.clock.nanoseconds()))
         };
+        self.flush_each(self.read().others().filter(is_within_reach), work)
+    }
+
+    fn flush_each<'a>(
+        &self,
+        threads: impl Iterator<Item = &'a ThreadState>,
+        mut work: impl FnMut(&ThreadState, &mut ThreadData),
+    ) -> bool {
         let mut has_flushed = false;
-        let flagged =
-            self.others().filter(is_within_reach).map(|thread| self.request_flush(thread));
+        let flagged = threads.map(|thread| self.request_flush(thread));
         for_each_fenced(flagged, |thread| {
             // SAFETY: the owner is out, and will see the request.
             has_flushed |= thread.is_quiet()
@@ -213,7 +298,8 @@ impl Threads {
 
     /// Calls `work` on the data of every thread, the calling one too, and waits for those that are in use.
     pub(crate) fn flush_waiting(&self, mut work: impl FnMut(&ThreadState, &mut ThreadData)) {
-        for_each_fenced(self.iter().map(|thread| self.request_flush(thread)), |thread| {
+        let states = self.read();
+        for_each_fenced(states.iter().map(|thread| self.request_flush(thread)), |thread| {
             wait_for(|| thread.is_quiet().then_some(()));
             // SAFETY: the owner is out, and will see the request.
             wait_for(|| unsafe { thread.try_flush(|data| work(thread, data)) });
@@ -224,13 +310,13 @@ impl Threads {
     /// their own. No other thread is in a slow path, since those hold a handle.
     pub(crate) fn close(&self, mut work: impl FnMut(&mut ThreadData)) {
         let own_id = self.own().map(ThreadState::id);
-        for thread in self.iter() {
+        let states = self.read();
+        for thread in states.iter() {
             thread.close();
         }
         // An inactive thread's cache has no room, so its owner cannot be adding to it.
-        let flagged = self.active.iter().map(|id| {
-            let thread = self.states[id].state();
-            let barrier = if Some(id) == own_id { Barrier::Fence } else { thread.close() };
+        let flagged = states.active().map(|thread| {
+            let barrier = if Some(thread.id()) == own_id { Barrier::Fence } else { thread.close() };
             Flagged { thread, barrier, _request: None }
         });
         for_each_fenced(flagged, |thread| {
@@ -245,7 +331,7 @@ impl Threads {
     /// once it has taken a slow path, or has exited.
     pub(crate) fn has_unreachable(&self) -> bool {
         !membarrier::is_available()
-            && self.others().any(|thread| thread.barrier() == Barrier::Membarrier)
+            && self.read().others().any(|thread| thread.barrier() == Barrier::Membarrier)
     }
 
     fn request_flush<'a>(&self, thread: &'a ThreadState) -> Flagged<'a> {
@@ -263,33 +349,6 @@ impl Drop for Threads {
     fn drop(&mut self) {
         // Other threads give their states up when they exit, or when they use the slot's next pool.
         self.slot.clear();
-    }
-}
-
-/// A thread in whose state a flusher has set a flag.
-struct Flagged<'a> {
-    thread: &'a ThreadState,
-    barrier: Barrier,
-    _request: Option<FlushRequest<'a>>,
-}
-
-/// Fences after each batch of `flagged`, and calls `each` for the threads that are then sure to see their
-/// flag. That is all of them, unless `membarrier` fails.
-fn for_each_fenced<'a>(
-    flagged: impl Iterator<Item = Flagged<'a>>,
-    mut each: impl FnMut(&'a ThreadState),
-) {
-    let mut flagged = flagged.fuse().peekable();
-    while flagged.peek().is_some() {
-        let batch: [_; FLUSH_BATCH] = std::array::from_fn(|_| flagged.next());
-        fence(SeqCst);
-        let needs_membarrier = batch.iter().flatten().any(|it| it.barrier == Barrier::Membarrier);
-        let has_fenced_all = needs_membarrier && membarrier::heavy();
-        for flagged in batch.into_iter().flatten() {
-            if has_fenced_all || flagged.barrier == Barrier::Fence {
-                each(flagged.thread);
-            }
-        }
     }
 }
 
@@ -315,8 +374,12 @@ mod tests {
         fn start_a_job(&self) {
             let shape =
                 RunShape { page_bytes: 4096, max_bytes: 4096, colour_bytes: 0, pads: false };
-            self.0.register(|| Template { pool: Address::NONE, shape, empty_closed: |_| () });
-            self.0.activate(self.0.own().unwrap());
+            self.0.register(u64::MAX, || Template {
+                pool: Address::NONE,
+                shape,
+                empty_closed: |_| (),
+            });
+            self.0.activate(self.0.own().unwrap().id());
             self.0.tally().run_hit(4096, 4096);
         }
 
@@ -349,7 +412,8 @@ mod tests {
         let poll = || {
             assert_eq!(pool.count_flushed(Reach::Idle), 1, "the first poll knows nothing");
             // As if the thread had done a quarter of an hour's worth of work since.
-            let tally = pool.0.others().next().unwrap().counters().shared_tally();
+            let states = pool.0.read();
+            let tally = states.others().next().unwrap().counters().shared_tally();
             for _ in 0..1_000_000 {
                 tally.run_hit(4096, 4096);
             }

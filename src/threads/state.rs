@@ -15,7 +15,7 @@
 //!
 //! A closed pool has no flusher to come back later. So after a critical section that frees, the owner looks at
 //! `flags` again, and empties the cache itself if the pool has closed. The pool may be gone by then, so the
-//! state lives until both the thread and the pool are done with it.
+//! state lives until both the thread and the pool are done with it. A thread that frees the pool is done with it too.
 
 #![allow(unsafe_code)]
 
@@ -88,6 +88,8 @@ pub(crate) struct ThreadState {
     empty_closed: unsafe fn(NonNull<ThreadState>),
     activity: Activity,
     cache_metadata_bytes: Gauge,
+    /// The sum of that over all threads. A cache's bookkeeping changes only while its pool lives.
+    pool_metadata_bytes: NonNull<Gauge>,
     /// The padding also keeps two threads' states off one cache line.
     remote_frees: CachePadded<RemoteFrees>,
 }
@@ -108,7 +110,11 @@ impl Barrier {
 /// The state's life.
 impl ThreadState {
     /// A state that the calling thread owns.
-    pub(super) fn new(id: u32, template: Template) -> Result<NonNull<Self>, AllocError> {
+    pub(super) fn new(
+        id: u32,
+        template: Template,
+        pool_metadata_bytes: NonNull<Gauge>,
+    ) -> Result<NonNull<Self>, AllocError> {
         const NO_DATA: ThreadData = ThreadData {
             reservation: Reservation::CLOSED,
             is_active: false,
@@ -130,6 +136,7 @@ impl ThreadState {
             (&raw mut (*state).empty_closed).write(empty_closed);
             (&raw mut (*state).activity).write(Activity::default());
             (&raw mut (*state).cache_metadata_bytes).write(Gauge::default());
+            (&raw mut (*state).pool_metadata_bytes).write(pool_metadata_bytes);
             (&raw mut (*state).remote_frees).write(CachePadded::new(RemoteFrees::new()));
             let home = Home { pool, thread: Address(state.cast()) };
             this.as_ref().with_data(|data| data.cache.set_up(home, shape));
@@ -199,7 +206,12 @@ impl ThreadState {
             // SAFETY: the caller's promise.
             let data = unsafe { &mut *data };
             let result = work(data);
-            self.cache_metadata_bytes.set(data.cache.metadata_bytes());
+            let (old_bytes, bytes) = (self.cache_metadata_bytes(), data.cache.metadata_bytes());
+            if bytes != old_bytes {
+                self.cache_metadata_bytes.set(bytes);
+                // SAFETY: the bookkeeping has changed, so the pool is alive.
+                unsafe { self.pool_metadata_bytes.as_ref() }.add(bytes.wrapping_sub(old_bytes));
+            }
             result
         })
     }
@@ -240,8 +252,8 @@ impl ThreadState {
         self.flags.load(Relaxed) & CLOSED != 0
     }
 
-    pub(super) fn metadata_bytes(&self) -> u64 {
-        size_of::<Self>() as u64 + self.cache_metadata_bytes.get()
+    pub(super) fn cache_metadata_bytes(&self) -> u64 {
+        self.cache_metadata_bytes.get()
     }
 }
 

@@ -56,6 +56,16 @@ pub(crate) fn allocate<T>(len: usize) -> Result<NonNull<T>, AllocError> {
     NonNull::new(unsafe { System.alloc(layout) }.cast()).ok_or(AllocError::NO_METADATA)
 }
 
+/// Has the system's allocator give its free memory back. Only glibc's keeps much of it unless it is asked.
+#[cfg(feature = "std")]
+pub(crate) fn release_free_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it changes no allocation.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// A boxed slice.
 pub(crate) struct Array<T> {
     start: NonNull<T>,

@@ -76,9 +76,13 @@ impl IdSet {
         Members { set: self, bits, word_start: 0, marks: 0, chunks_begun: 0 }
     }
 
-    /// The bytes that the set has on the heap.
-    pub(crate) fn metadata_bytes(&self) -> u64 {
-        self.chunks.get().map_or(0, |chunks| size_of_val(chunks) as u64 + chunks.metadata_bytes())
+    /// The most that a set has on the heap, once it has room for so many `ids`.
+    pub(crate) fn bytes_for(ids: u32) -> u64 {
+        if ids <= WORD_IDS {
+            return 0;
+        }
+        size_of::<Table<Chunk>>() as u64
+            + u64::from(ids.div_ceil(CHUNK_IDS)) * size_of::<Chunk>() as u64
     }
 
     /// The chunk of an id that is past the first word, and the index of its word there.

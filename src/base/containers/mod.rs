@@ -11,14 +11,17 @@ mod id_set;
 #[cfg(feature = "std")]
 mod once_box;
 #[cfg(feature = "std")]
+mod records;
+#[cfg(feature = "std")]
 mod table;
 
 pub(crate) use self::array::Array;
 #[cfg(feature = "std")]
 pub(crate) use self::{
     age::least_age,
-    array::{allocate, boxed, unbox},
+    array::{allocate, boxed, release_free_heap, unbox},
     id_set::IdSet,
     once_box::OnceBox,
+    records::{HEADER_BYTES, Reader, Records},
     table::Table,
 };

@@ -65,6 +65,16 @@ impl<T> OnceBox<T> {
         Some(self.put(value))
     }
 
+    /// Moves the value to a box of its own.
+    ///
+    /// # Safety
+    ///
+    /// The result is not dropped while any reference from this box is in use.
+    pub(crate) unsafe fn take(&self) -> Self {
+        // Acquire: pairs with the CAS that put it there.
+        Self { value: AtomicPtr::new(self.value.swap(ptr::null_mut(), Acquire)), owns: PhantomData }
+    }
+
     fn put(&self, value: NonNull<T>) -> &T {
         // Release: pairs with `get`, and publishes the value.
         if self.value.compare_exchange(ptr::null_mut(), value.as_ptr(), Release, Relaxed).is_err() {

@@ -24,11 +24,21 @@ impl<T> Table<T> {
         &self,
         make: impl FnOnce(u32) -> Result<T, AllocError>,
     ) -> Result<&T, AllocError> {
-        let id = self.len.fetch_add(1, Relaxed);
+        let id = self.next_id();
         self.entry(id)?.get_or_fill(|| make(id))
     }
 
-    /// Makes sure of the entry at `id`, in a table that is never pushed to.
+    /// An id that no other call is given.
+    pub(super) fn next_id(&self) -> u32 {
+        self.len.fetch_add(1, Relaxed)
+    }
+
+    /// The place of an entry that has been added.
+    pub(super) fn slot(&self, id: u32) -> &OnceBox<T> {
+        self.entry(id).expect("the entry was added")
+    }
+
+    /// Makes sure of the entry at `id`, which no other thread is pushing.
     pub(crate) fn fill(
         &self,
         id: u32,
@@ -51,7 +61,14 @@ impl<T> Table<T> {
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        u64::from(self.len()) * (size_of::<T>() + size_of::<OnceBox<T>>()) as u64
+        u64::from(self.len()) * size_of::<T>() as u64 + self.slot_bytes()
+    }
+
+    /// The bytes of the chunks.
+    pub(super) fn slot_bytes(&self) -> u64 {
+        let Some(last_id) = self.len().checked_sub(1) else { return 0 };
+        let slots = u64::from(FIRST_CHUNK) * ((2 << Self::locate(last_id).0) - 1);
+        slots * size_of::<OnceBox<T>>() as u64
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use portable_atomic::AtomicU64;
+use portable_atomic::{AtomicU32, AtomicU64};
 
 /// For statistics, and for values that something else publishes. Sums wrap.
 #[derive(Default)]
@@ -42,8 +42,14 @@ impl Gauge {
         self.0.fetch_sub(amount, Relaxed);
     }
 
-    pub(crate) fn lower_to(&self, value: u64) {
-        self.0.fetch_min(value, Relaxed);
+    /// Returns the old value.
+    pub(crate) fn replace(&self, value: u64) -> u64 {
+        self.0.swap(value, Relaxed)
+    }
+
+    /// Returns by how much it fell.
+    pub(crate) fn lower_to(&self, value: u64) -> u64 {
+        self.0.fetch_min(value, Relaxed).saturating_sub(value)
     }
 
     #[inline(always)]
@@ -51,5 +57,20 @@ impl Gauge {
         if self.get() < value {
             self.0.fetch_max(value, Relaxed);
         }
+    }
+}
+
+/// A [`Gauge`] in half the room.
+#[derive(Default)]
+pub(crate) struct SmallGauge(AtomicU32);
+
+impl SmallGauge {
+    pub(crate) fn get(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&self, value: u32) {
+        self.0.store(value, Relaxed);
     }
 }

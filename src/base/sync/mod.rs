@@ -18,7 +18,7 @@ pub(crate) use portable_atomic::{AtomicU32, AtomicU64};
 pub(crate) use {
     clock::Clock,
     crossbeam_utils::atomic::AtomicCell,
-    gauge::Gauge,
+    gauge::{Gauge, SmallGauge},
     portable_atomic::{AtomicBool, AtomicPtr, fence},
     std::{cell::Cell, sync::Mutex, thread::yield_now, thread_local},
     timer::Timer,

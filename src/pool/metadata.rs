@@ -1,0 +1,115 @@
+//! Keeping a host pool's bookkeeping within its budget.
+//!
+//! Bookkeeping lies on the system's heap, and can be large: a page of 64-byte blocks takes 660 bytes more.
+//! A pool may have some beside its budget, which is its *allowance*. What it has beyond that is charged to the
+//! root, and lowers the number of pages that it may commit.
+//!
+//! No single allocation of bookkeeping is refused. Instead each slow path first settles what is owed so far,
+//! and one operation adds little.
+
+use super::{allocate::with_recall, caches::Caches, core::Core};
+use crate::{
+    account::{Account, Kind},
+    base::{
+        containers::release_free_heap,
+        settings::{METADATA_STEP_BYTES, metadata_allowance_bytes, promised_allowance_bytes},
+        sync::Gauge,
+    },
+    pages::Refusal,
+    storage::Storage,
+};
+
+/// It only steers, so threads that race here need not agree.
+#[derive(Default)]
+pub(super) struct MetadataPeak {
+    /// The most bookkeeping since the heap was last told to release what is free. The heap may keep that much.
+    bytes: Gauge,
+}
+
+/// The pool's bookkeeping, but for its fixed part.
+pub(super) fn bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
+    caches.pages.metadata_bytes()
+        + caches.accounts.metadata_bytes()
+        + caches.threads.metadata_bytes()
+        + caches.unowned.metadata_bytes()
+}
+
+/// The budget that the bookkeeping counts against, if there is one. A device's budget is for other memory.
+pub(super) fn budget_bytes<S: Storage>(caches: &Caches<'_, S>) -> Option<u64> {
+    caches.pages.limits().max_bytes.filter(|_| caches.pages.is_on_host())
+}
+
+/// Whether a cache may have more bookkeeping that it can do without. This charges nothing, so a free can ask.
+pub(super) fn has_room<S: Storage>(caches: &Caches<'_, S>) -> bool {
+    budget_bytes(caches).is_none_or(|budget_bytes| {
+        unpaid_bytes(caches) <= metadata_allowance_bytes(budget_bytes) + METADATA_STEP_BYTES
+    })
+}
+
+/// Charges the root for the bookkeeping beyond the allowance, before a request of `account` adds any more.
+pub(super) fn settle<S: Storage>(core: &Core<S>, account: &Account) -> Result<(), Refusal> {
+    let caches = core.caches();
+    let budget_bytes = budget_bytes(&caches);
+    let unpaid_now = unpaid_bytes(&caches);
+    let Some(budget_bytes) = budget_bytes else { return Ok(()) };
+    if unpaid_now <= metadata_allowance_bytes(budget_bytes) {
+        return Ok(());
+    }
+    let allowance_bytes = if is_promised(account, caches.pages.geometry().page_bytes) {
+        promised_allowance_bytes(budget_bytes)
+    } else {
+        metadata_allowance_bytes(budget_bytes)
+    };
+    let root = core.root();
+    // A recall may free bookkeeping, so each attempt works out anew what is owed.
+    let charge = with_recall(&caches, root, || {
+        let owed_bytes = unpaid_bytes(&caches).saturating_sub(allowance_bytes);
+        root.try_charge(owed_bytes.next_multiple_of(METADATA_STEP_BYTES))
+    })?;
+    let paid_bytes = charge.bytes();
+    charge.keep(paid_bytes);
+    caches.pages.budget().add_overhead(paid_bytes);
+    root.limit().add_reclaimable(paid_bytes);
+    core.supply().release_above_budget();
+    Ok(())
+}
+
+/// Frees the bookkeeping that is not in use, and refunds what was charged for it.
+pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) {
+    if !caches.is_open {
+        return;
+    }
+    caches.metadata_peak.bytes.raise_to(bytes(caches));
+    caches.threads.shrink();
+    caches.accounts.shrink(|tenant| caches.pages.end_tenant(tenant));
+    caches.unowned.shrink();
+    let left_bytes = bytes(caches);
+    if caches.metadata_peak.bytes.get() < left_bytes + 2 * METADATA_STEP_BYTES {
+        return;
+    }
+    release_free_heap();
+    caches.metadata_peak.bytes.set(left_bytes);
+
+    let Some(budget_bytes) = budget_bytes(caches) else { return };
+    let owed_bytes = left_bytes.saturating_sub(metadata_allowance_bytes(budget_bytes));
+    let root = caches.accounts.root();
+    let refund_bytes =
+        root.limit().lower_reclaimable_to(owed_bytes.next_multiple_of(METADATA_STEP_BYTES));
+    caches.pages.budget().remove_overhead(refund_bytes);
+    root.refund(refund_bytes);
+}
+
+/// What the heap may hold for the pool, less what the root has been charged for that.
+fn unpaid_bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
+    let peak = &caches.metadata_peak.bytes;
+    peak.raise_to(bytes(caches));
+    peak.get().saturating_sub(caches.accounts.root().limit().reclaimable_bytes())
+}
+
+/// Whether one more buffer could be among those that a quota has promised. Each of those costs at least a page.
+fn is_promised(account: &Account, page_bytes: u64) -> bool {
+    let quota = account.ancestry().find(|above| *above.kind() == Kind::Quota);
+    quota.is_some_and(|quota| {
+        quota.counts().live_buffers() <= quota.limit().max_bytes() / page_bytes
+    })
+}
