@@ -66,18 +66,9 @@ impl Blocks {
         Some(unsafe { self.slabs.decode(number) })
     }
 
-    /// Keeps one of the account's blocks, or hands it back if its slot is full or disabled.
-    ///
-    /// Once the block is kept, another thread may end the account and the pool.
     #[inline(always)]
-    pub(crate) fn cache(&self, class: usize, block: Block) -> Result<(), Block> {
-        let number = Slabs::encode(&block);
-        let put = |slot| (slot == EMPTY).then_some(number);
-        // Release: pairs with `take_cached` and `disable`.
-        match self.slots[class].fetch_update(Release, Relaxed, put) {
-            Ok(_) => Ok(()),
-            Err(_) => Err(block),
-        }
+    pub(crate) fn slot(&self, class: usize) -> Slot<'_> {
+        Slot(&self.slots[class])
     }
 
     pub(super) fn is_disabled(&self, class: usize) -> bool {
@@ -109,6 +100,25 @@ impl Blocks {
     }
 }
 
+/// The place for one cached block. It borrows nothing else, since the account may end before `cache` returns.
+pub(crate) struct Slot<'a>(&'a AtomicU64);
+
+impl Slot<'_> {
+    /// Keeps one of the account's blocks, or hands it back if the slot is full or disabled.
+    ///
+    /// Once the block is kept, another thread may end the account and the pool.
+    #[inline(always)]
+    pub(crate) fn cache(self, block: Block) -> Result<(), Block> {
+        let number = Slabs::encode(&block);
+        let put = |slot| (slot == EMPTY).then_some(number);
+        // Release: pairs with `take_cached` and `disable`.
+        match self.0.fetch_update(Release, Relaxed, put) {
+            Ok(_) => Ok(()),
+            Err(_) => Err(block),
+        }
+    }
+}
+
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
@@ -117,7 +127,7 @@ mod tests {
     fn a_class_keeps_one_block_and_only_while_it_is_enabled() {
         let blocks = Blocks::new(Address::NONE, &SizeClasses::usual(), 2).unwrap();
         let mut four = blocks.slabs().four_blocks(0);
-        let mut cache_next = || blocks.cache(0, four.pop().unwrap()).is_ok();
+        let mut cache_next = || blocks.slot(0).cache(four.pop().unwrap()).is_ok();
         assert!(!cache_next());
         assert!(blocks.enable(0) && !blocks.enable(0));
         assert!(cache_next() && !cache_next());

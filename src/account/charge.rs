@@ -13,7 +13,7 @@ impl Account {
 
     /// Finds a limit that is full, without charging any. That spares the lower ones a charge which would have
     /// to be undone, and which could refuse another request meanwhile.
-    pub(super) fn check_room(&self, bytes: u64) -> Result<(), &Self> {
+    pub(crate) fn check_room(&self, bytes: u64) -> Result<(), &Self> {
         match self.limits().find(|account| !account.limit().has_room(bytes)) {
             Some(full) => Err(full),
             None => Ok(()),

@@ -7,7 +7,10 @@
 //! waiter sees it, or it sees the flag and wakes the waiter. Neither needs a lock or a fence.
 
 use std::{
-    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+    sync::{
+        Arc,
+        atomic::Ordering::{Acquire, Relaxed, Release},
+    },
     task::Waker,
 };
 
@@ -28,9 +31,9 @@ pub(crate) struct ByteLimit {
     reclaimable_bytes: Gauge,
     /// What the waiter needs.
     wanted_bytes: AtomicU64,
-    /// Boxed, so that a swap takes no lock. The usual `AtomicWaker` can wake while it registers, which
-    /// here is under the queue's lock.
-    waker: AtomicCell<Option<Box<Waker>>>,
+    /// One pointer, so that a swap takes no lock and a copy runs none of the waiter's code. The usual
+    /// `AtomicWaker` does that while it registers, which here is under the queue's lock.
+    waker: AtomicCell<Option<Arc<Waker>>>,
 }
 
 /// The count.
@@ -142,17 +145,17 @@ impl Drop for Hold<'_> {
 /// The first waiter. Only a thread that has the queue's lock starts or stops a watch.
 impl ByteLimit {
     /// Has `waker` woken when there is room for `bytes`, and returns the waker that it replaces.
-    pub(super) fn watch(&self, bytes: u64, waker: &Waker) -> Option<Waker> {
-        let old = self.waker.swap(Some(Box::new(waker.clone())));
+    pub(super) fn watch(&self, bytes: u64, waker: &Arc<Waker>) -> Option<Arc<Waker>> {
+        let old = self.waker.swap(Some(Arc::clone(waker)));
         self.wanted_bytes.store(bytes, Relaxed);
         // Release: pairs with `refund`.
         self.available.fetch_or(WATCHED, Release);
-        old.map(|old| *old)
+        old
     }
 
-    pub(super) fn stop_watching(&self) -> Option<Waker> {
+    pub(super) fn stop_watching(&self) -> Option<Arc<Waker>> {
         self.available.fetch_and(!WATCHED, Relaxed);
-        self.waker.swap(None).map(|old| *old)
+        self.waker.swap(None)
     }
 
     pub(crate) fn is_watched(&self) -> bool {
@@ -177,14 +180,20 @@ impl ByteLimit {
     /// This runs the waiter's code, which may use the pool.
     pub(crate) fn wake(&self) {
         if let Some(waker) = self.waker.swap(None) {
-            wake(*waker);
+            wake(waker);
         }
     }
 }
 
 /// A waker's panic is no fault of the caller's, which has accounts to settle and others to wake.
-pub(super) fn wake(waker: Waker) {
-    _ = catch_panic(|| waker.wake());
+pub(super) fn wake(waker: Arc<Waker>) {
+    _ = catch_panic(|| waker.wake_by_ref());
+    discard(waker);
+}
+
+/// A waker's destructor can panic too.
+pub(super) fn discard(waker: Arc<Waker>) {
+    _ = catch_panic(|| drop(waker));
 }
 
 #[cfg(all(test, not(loom)))]
@@ -208,7 +217,7 @@ mod tests {
     fn a_waiter_is_due_once_it_fits() {
         let limit = limit(10);
         assert!(limit.try_charge(9) && !limit.refund(1));
-        limit.watch(5, Waker::noop());
+        limit.watch(5, &Arc::new(Waker::noop().clone()));
         assert!(limit.refund(2) && !limit.is_due());
         assert!(limit.refund(1) && limit.is_due() && limit.has_room(5) && !limit.has_room(6));
         assert!(limit.stop_watching().is_some() && !limit.is_due());

@@ -40,6 +40,18 @@ impl Moves {
         _ = OWN_MOVES.try_with(|count| count.set(count.get() - 1));
     }
 
+    /// Counts as a move until the result drops.
+    pub(super) fn during(&self) -> impl Drop {
+        struct Finish<'a>(&'a Moves);
+        impl Drop for Finish<'_> {
+            fn drop(&mut self) {
+                self.0.finish();
+            }
+        }
+        self.start();
+        Finish(self)
+    }
+
     /// The moment to pass to [`any_since`](Self::any_since).
     pub(crate) fn mark(&self) -> u64 {
         self.finished.load(Acquire)

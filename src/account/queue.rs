@@ -10,11 +10,15 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
-    sync::PoisonError,
+    sync::{Arc, PoisonError},
     task::Waker,
 };
 
-use super::{limit::wake, record::Account, tree::Accounts};
+use super::{
+    limit::{discard, wake},
+    record::Account,
+    tree::Accounts,
+};
 use crate::base::sync::Mutex;
 
 /// A waiter's place in the queue.
@@ -36,14 +40,14 @@ struct Line {
 struct Waiter {
     parent: u32,
     bytes: u64,
-    waker: Waker,
+    waker: Arc<Waker>,
 }
 
 /// What must wait until the lock is free. Waking or dropping a waker runs code that may use the pool.
 #[derive(Default)]
 struct Deferred {
-    wake: Vec<Waker>,
-    drop: Vec<Waker>,
+    wake: Vec<Arc<Waker>>,
+    drop: Vec<Arc<Waker>>,
     /// The blocked limits that had loans, each with a reference.
     recall: Vec<u32>,
 }
@@ -66,7 +70,7 @@ impl Queue {
         waker: &Waker,
         recall: impl Fn(&Account) -> bool,
     ) -> bool {
-        let waiter = Waiter { parent: parent.id(), bytes, waker: waker.clone() };
+        let waiter = Waiter { parent: parent.id(), bytes, waker: Arc::new(waker.clone()) };
         let join = |line: &mut Line, deferred: &mut Deferred| match *ticket {
             Some(ticket) if !line.waiters.contains_key(&ticket) => {
                 deferred.drop.push(waiter.waker);
@@ -152,7 +156,9 @@ impl Queue {
             }
             let has_left = !line.waiters.contains_key(&caller);
             drop(line);
-            deferred.drop.clear();
+            for waker in deferred.drop.drain(..) {
+                discard(waker);
+            }
             for waker in deferred.wake.drain(..) {
                 wake(waker);
             }

@@ -4,7 +4,10 @@
 
 use std::ptr::NonNull;
 
-use super::record::{Account, Kind};
+use super::{
+    moves::Moves,
+    record::{Account, Kind},
+};
 use crate::{
     base::{
         containers::{IdSet, Records},
@@ -21,6 +24,9 @@ pub(crate) struct Accounts {
     vacant: IdSet,
     /// The accounts that may have cached blocks.
     caching: IdSet,
+    /// A thread that lists the accounts has a reference to each in turn. That can put off a quota's refund, and so
+    /// be in a request's way as a move is.
+    listings: Moves,
     /// The sum of all accounts' own bookkeeping.
     metadata_bytes: Gauge,
 }
@@ -32,6 +38,7 @@ impl Accounts {
             records: Records::new(),
             vacant: IdSet::new(),
             caching: IdSet::new(),
+            listings: Moves::new(),
             metadata_bytes: Gauge::default(),
         }
     }
@@ -150,12 +157,17 @@ impl Accounts {
         );
     }
 
+    pub(crate) fn listings(&self) -> &Moves {
+        &self.listings
+    }
+
     fn while_retained<'a>(
         &self,
         accounts: impl Iterator<Item = &'a Account>,
         mut each: impl FnMut(&Account),
         tenant_ended: impl Fn(Tenant),
     ) {
+        let _listing = self.listings.during();
         for account in accounts.filter(|account| account.try_retain()) {
             each(account);
             // SAFETY: `try_retain` made this reference.

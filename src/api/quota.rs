@@ -19,8 +19,9 @@ use crate::{
 /// Bytes of a budget, set aside for one job. It derefs to a pool of its own, on the same memory.
 ///
 /// Requests through it are never refused while their [costs](Pool::cost_of) together fit, whatever
-/// other threads do. Small buffers share pages, so more of those may fit. To keep this promise a request may wait for a thread that is in
-/// the middle of an operation, and so may dropping the quota. Only the system itself can still refuse.
+/// other threads do. Small buffers share pages, so more of those may fit. To keep this promise a request may
+/// wait for a thread that is in the middle of an operation, and so may dropping the quota. Only the system itself
+/// can still refuse, or a storage of your own that takes back only whole segments.
 ///
 /// The bytes return when the quota, its clones and its buffers are all gone.
 ///

@@ -30,7 +30,7 @@ impl<T> Grant<T> {
 }
 
 /// Why there is no memory.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) enum Refusal {
     /// The source has none that suits.
     NotFound,

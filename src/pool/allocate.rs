@@ -313,8 +313,13 @@ pub(super) fn with_recall<'a, S: Storage, T>(
         let result = wait_for(|| {
             let mark = full.moves().mark();
             caches.recall(full, waits);
+            let listings = caches.accounts.listings();
+            let (listings_mark, has_children) = (listings.mark(), full.has_children());
             let result = try_charge();
-            let may_fit_soon = waits && result.is_err() && full.moves().any_since(mark);
+            let may_fit_soon = waits
+                && result.is_err()
+                && (full.moves().any_since(mark)
+                    || (has_children && listings.any_since(listings_mark)));
             if may_fit_soon { None } else { Some(result) }
         });
         match result {

@@ -180,7 +180,11 @@ impl<S: Storage> Attempt<'_, S> {
                 Err(refusal) => return Err(refusal),
             }
         }
-        let grant = pages.take(run_bytes, self.caches.own_arena(), request.scope(), source)?;
+        // What would be a block of the root starts among the slabs, where a survivor splits no large free run.
+        let is_small =
+            !request.account.is_root() && request.bytes <= self.classes.max_block_bytes();
+        let arena = if is_small { Arena::SLABS } else { self.caches.own_arena() };
+        let grant = pages.take(run_bytes, arena, request.scope(), source)?;
         match self.add_and_cut(grant) {
             Ok(taken) => Ok(taken),
             Err(unused) => self.make_unowned(unused.ok_or(AllocError::NO_METADATA)?),

@@ -114,10 +114,10 @@ pub(super) unsafe fn free_account_run<S: Storage>(
     }
     let flagged = section.leave_after_free();
     account.refund(run_bytes);
-    // SAFETY: the run had this reference. The thread owns the state that it has left, with or without a pool.
+    // SAFETY: the run had this reference. The thread owns the state that it has left.
     unsafe {
-        drop(Reference::<S>::take_over(account));
-        // This comes last, since it can call the storage, which may panic.
+        // It drops last, since freeing the pool on this thread would free the thread's state too.
+        let _reference = Reference::<S>::take_over(account);
         if let Some(thread) = flagged {
             ThreadState::empty_if_closed(thread);
         }
@@ -177,7 +177,7 @@ unsafe fn return_to_account<S: Storage>(block: Block, class: usize, requested_by
     // SAFETY: the block keeps its account alive until it is freed.
     let account = unsafe { Account::at(block.account()) };
     account.count_free(requested_bytes, None);
-    if let Err(block) = account.blocks().expect("it has a block").cache(class, block) {
+    if let Err(block) = account.blocks().expect("it has a block").slot(class).cache(block) {
         // SAFETY: the caller's promise.
         drop(free_to_account_slab(unsafe { Core::<S>::at(account.pool()) }, account, block));
     }
@@ -226,6 +226,8 @@ pub(super) unsafe fn free_slowly<S: Storage>(
 
     match piece {
         Piece::Block { block, class } if !account.is_root() => {
+            // As in `keep_alive`.
+            core.threads().empty_own_if_closed();
             core.threads().tally().block_freed(class, detail.into());
             // SAFETY: the block is of a child or a quota.
             unsafe { return_to_account::<S>(block, class, detail.into()) };

@@ -5,7 +5,7 @@
 use std::mem;
 
 use super::{
-    allocate::{self, allocate, charge, check_size, least_cost},
+    allocate::{self, allocate, check_size, least_cost, with_recall},
     core::Core,
     handle::KeepAlive,
     raw::RawAllocation,
@@ -114,11 +114,17 @@ impl Resizer<'_> {
             }
             // A block that is alone in its slab can have the page, and grow as a run does.
             let page_bytes = self.core.pages().geometry().page_bytes;
-            drop(charge(&self.core.caches(), self.account, self.cost(bytes) - page_bytes)?);
-            if let Some(offset) = self.take_whole_slab() {
-                return self.grow_former_block(offset, bytes);
-            }
-            self.wait_for_room(self.cost(bytes), refusal)?;
+            self.check_room(self.cost(bytes) - page_bytes)?;
+            let offset = match self.take_whole_slab() {
+                Some(offset) => offset,
+                None if self.wait_for_room(self.cost(bytes), refusal.clone()).is_ok() => continue,
+                // The moves that it has waited for may have left it alone there.
+                None => self.take_whole_slab().ok_or(refusal.clone())?,
+            };
+            return match self.grow_former_block(offset, bytes) {
+                Err(Refusal::NotFound) => Err(refusal),
+                result => result,
+            };
         }
     }
 
@@ -127,7 +133,12 @@ impl Resizer<'_> {
         if !self.account.is_in_a_quota() || !matches!(refusal, Refusal::Cap(_)) {
             return Err(refusal);
         }
-        charge(&self.core.caches(), self.account, cost_bytes).map(drop)
+        self.check_room(cost_bytes)
+    }
+
+    /// This charges nothing, which could get another request refused.
+    fn check_room(&self, cost_bytes: u64) -> Result<(), Refusal> {
+        with_recall(&self.core.caches(), self.account, || self.account.check_room(cost_bytes))
     }
 
     fn grow_run(&mut self, bytes: u64) -> Result<(), Refusal> {
@@ -186,21 +197,15 @@ impl Resizer<'_> {
         let (used_bytes, old_bytes) = (self.used_bytes, self.raw.requested_bytes());
         let page_bytes = self.core.pages().geometry().page_bytes;
         sanitizer::unpoison(self.raw.address(), page_bytes as usize);
-        let result = match resize_in_place(self.raw, bytes, Source::New) {
+        let undo =
+            PointAtContents { raw: self.raw, account: self.account, offset, bytes: old_bytes };
+        match resize_in_place(undo.raw, bytes, Source::New) {
             Err(Refusal::NotFound) => {
-                move_to_own_segment(self.raw, bytes, Some(offset + used_bytes))
+                move_to_own_segment(undo.raw, bytes, Some(offset + used_bytes))
             }
             result => result,
-        };
-        if result.is_err() {
-            let mut run = self.raw.run().expect("it is a run");
-            run.set_buffer(offset, old_bytes);
-            mem::forget(mem::replace(
-                self.raw,
-                Raw::of_account_run(run, self.account, self.raw.slot()),
-            ));
-            return result;
-        }
+        }?;
+        mem::forget(undo);
         let (start, offset, used_bytes) =
             (self.raw.address(), offset as usize, used_bytes as usize);
         // SAFETY: all of this is within the run's first page. What the contents leave is cleared, since a
@@ -272,5 +277,24 @@ impl Resizer<'_> {
         // SAFETY: the allocation holds that page.
         !needs_extra_bytes
             && self.raw.place().is_some_and(|place| unsafe { self.core.pages().is_paged(place) })
+    }
+}
+
+/// Makes a former block's run point at its contents again, after an error or a panic in the storage.
+struct PointAtContents<'a> {
+    raw: &'a mut Raw,
+    account: &'a Account,
+    offset: u64,
+    bytes: u64,
+}
+
+impl Drop for PointAtContents<'_> {
+    fn drop(&mut self) {
+        let mut run = self.raw.run().expect("it is a run");
+        run.set_buffer(self.offset, self.bytes);
+        mem::forget(mem::replace(
+            self.raw,
+            Raw::of_account_run(run, self.account, self.raw.slot()),
+        ));
     }
 }

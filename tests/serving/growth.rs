@@ -2,6 +2,7 @@
 
 use std::{
     io::{ErrorKind, Write},
+    panic::{AssertUnwindSafe, catch_unwind},
     thread,
 };
 
@@ -304,4 +305,32 @@ fn very_many_growing_buffers_leave_the_process_its_mappings() {
         caches.iter_mut().for_each(|cache| cache.try_reserve(260 * KIB).unwrap());
         assert!(quota.snapshot().segments.len() < 4200);
     });
+}
+
+#[test]
+fn a_small_buffer_keeps_its_contents_whichever_call_to_the_storage_fails() {
+    for (panics, call) in
+        [false, true].into_iter().flat_map(|panics| (0..6).map(move |call| (panics, call)))
+    {
+        let storage = Mock::<true>::new(Shape::LAZY);
+        let pool = Pool::builder().max_bytes(1 << 20).build_on(storage.clone()).unwrap();
+        let child = pool.child("child", 8192).unwrap();
+        let [first, mut second] = [1_u8, 2].map(|value| child.copied(&[value; 64]).unwrap());
+        drop(first);
+        pool.trim();
+        let mut ledger = storage.ledger();
+        (ledger.panics, ledger.failing) = (panics, [ledger.calls + call].into());
+        drop(ledger);
+        _ = catch_unwind(AssertUnwindSafe(|| second.try_reserve(8000)));
+        storage.ledger().failing.clear();
+        assert_eq!(second, [2; 64], "{panics} {call}");
+    }
+}
+
+#[test]
+fn growth_with_no_room_for_two_copies_names_the_cap() {
+    let pool = Pool::builder().build_on(Mock::<true>::new(Shape::LAZY)).unwrap();
+    let child = pool.child("child", 8192).unwrap();
+    let (mut buffer, _neighbour) = (take(&child, 64), take(&pool, 64));
+    assert_eq!(limit_of(buffer.try_reserve(8000)), Limit::Child("child".into()));
 }

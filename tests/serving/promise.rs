@@ -1,12 +1,12 @@
 //! What fits a quota is never refused, and what does not is.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     thread,
     time::Duration,
 };
 
-use tensorpool::{Limit, Pool};
+use tensorpool::{Buffer, Limit, Pool};
 use testkit::{
     random::Random,
     storage::{Mock, Shape},
@@ -176,4 +176,49 @@ fn a_buffer_that_is_moving_costs_no_other_its_promise() {
         scope.spawn(|| grow_and_free(64));
         grow_and_free(500);
     });
+}
+
+#[test]
+fn neighbours_in_one_slab_grow_at_once_to_their_costs() {
+    let pool = Pool::new();
+    let (rounds, arrived) = (20_000, AtomicU32::new(0));
+    let quotas: Vec<_> =
+        (0..rounds).map(|_| pool.try_quota(2 * pool.cost_of(8192)).unwrap()).collect();
+    let sides = [(); 2].map(|()| quotas.iter().map(|quota| take(quota, 64)).collect::<Vec<_>>());
+    let grow_each = |buffers: Vec<Buffer<u8>>| {
+        let mut refusals = 0;
+        for (round, mut buffer) in (1..).zip(buffers) {
+            arrived.fetch_add(1, Relaxed);
+            while arrived.load(Relaxed) < 2 * round {
+                thread::yield_now();
+            }
+            refusals += u32::from(buffer.try_reserve(8192 - 64).is_err());
+        }
+        refusals
+    };
+    let refusals = thread::scope(|scope| {
+        sides.map(|side| scope.spawn(|| grow_each(side))).map(|thread| thread.join().unwrap())
+    });
+    assert_eq!(refusals, [0, 0]);
+}
+
+#[test]
+fn a_snapshot_does_not_keep_an_inner_quotas_bytes_from_the_outer() {
+    let pool = with_budget(MIB);
+    let (outer, is_done) = (pool.try_quota(1 << 20).unwrap(), AtomicBool::new(false));
+    let refusals = thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                pool.snapshot();
+            }
+        });
+        let is_refused = |_: &u32| {
+            drop(outer.quota_blocking(1 << 20, Duration::MAX));
+            outer.scratch_of::<u8>(64 << 10).is_err()
+        };
+        let refusals = (0..50_000).filter(is_refused).count();
+        is_done.store(true, Relaxed);
+        refusals
+    });
+    assert_eq!(refusals, 0);
 }

@@ -237,3 +237,28 @@ fn a_waker_may_use_the_queue_while_frees_race_the_waiter() {
     });
     assert_eq!(tenant.stats().set_aside_bytes, 0);
 }
+
+#[test]
+fn a_waker_whose_destructor_panics_strands_no_other_waiter() {
+    struct Panics(AtomicBool);
+    impl Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    impl Drop for Panics {
+        fn drop(&mut self) {
+            panic!("a faulty waker");
+        }
+    }
+    let pool = with_budget(8 * MIB);
+    let (holder, mut first) = (pool.try_quota(4 << 20).unwrap(), Box::pin(pool.quota(8 << 20)));
+    let waker = Arc::new(Panics(false.into())).into();
+    assert!(first.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    drop(waker);
+    let mut second = Waiter::pending(&pool, MIB);
+    drop(first);
+    assert!(second.run().is_some());
+    drop((holder, second));
+    assert_all_back(&pool, 8 * MIB);
+}
