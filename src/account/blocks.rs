@@ -13,7 +13,11 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use crate::{
-    base::{containers::Array, error::AllocError, sync::AtomicU64},
+    base::{
+        containers::{Array, HEADER_BYTES},
+        error::AllocError,
+        sync::AtomicU64,
+    },
     front_end::{Block, SizeClasses, Slabs},
     pages::Address,
 };
@@ -71,8 +75,12 @@ impl Blocks {
         Slot(&self.slots[class])
     }
 
-    pub(super) fn is_disabled(&self, class: usize) -> bool {
+    pub(crate) fn is_disabled(&self, class: usize) -> bool {
         self.slots[class].load(Relaxed) == DISABLED
+    }
+
+    pub(super) fn enabled_count(&self) -> usize {
+        (0..self.slots.len()).filter(|&class| !self.is_disabled(class)).count()
     }
 
     /// Lets a class cache a block, and says whether it could not before.
@@ -96,7 +104,9 @@ impl Blocks {
     }
 
     pub(super) fn metadata_bytes(&self) -> u64 {
-        (size_of::<Self>() + size_of_val(&*self.slots)) as u64 + self.slabs.metadata_bytes()
+        (size_of::<Self>() + size_of_val(&*self.slots)) as u64
+            + 2 * HEADER_BYTES
+            + self.slabs.metadata_bytes()
     }
 }
 

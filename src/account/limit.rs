@@ -125,6 +125,12 @@ impl ByteLimit {
         Hold(self)
     }
 
+    /// Forgets every loan, hold and waiter. The waker is leaked, since its code may need a thread that is gone.
+    pub(super) fn forget_other_threads(&self) {
+        self.loans.store(0, Relaxed);
+        std::mem::forget(self.stop_watching());
+    }
+
     pub(super) fn start_hold(&self) {
         self.loans.fetch_add(HOLD, Relaxed);
     }

@@ -52,6 +52,10 @@ impl Moves {
         Finish(self)
     }
 
+    pub(super) fn forget_other_threads(&self) {
+        self.finished.store(self.started.load(Relaxed), Relaxed);
+    }
+
     /// The moment to pass to [`any_since`](Self::any_since).
     pub(crate) fn mark(&self) -> u64 {
         self.finished.load(Acquire)
@@ -62,6 +66,6 @@ impl Moves {
     pub(crate) fn any_since(&self, mark: u64) -> bool {
         fence(Acquire);
         let is_moving = OWN_MOVES.try_with(Cell::get).unwrap_or(0) > 0;
-        self.started.load(Relaxed) != mark && !is_moving
+        self.started.load(Relaxed) > mark && !is_moving
     }
 }

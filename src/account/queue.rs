@@ -10,6 +10,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
+    ops::DerefMut,
     sync::{Arc, PoisonError},
     task::Waker,
 };
@@ -19,19 +20,24 @@ use super::{
     record::Account,
     tree::Accounts,
 };
-use crate::base::sync::Mutex;
+use crate::base::sync::{Gauge, Mutex, UnsafeCell};
 
 /// A waiter's place in the queue.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Ticket(u64);
+pub(crate) struct Ticket {
+    number: u64,
+    /// One once its bytes have been charged. The lock orders it. The line cannot tell, since a `fork` empties that.
+    is_granted: Arc<Gauge>,
+}
 
-pub(crate) struct Queue(Mutex<Line>);
+pub(crate) struct Queue {
+    line: UnsafeCell<Mutex<Line>>,
+    tickets: Gauge,
+}
 
 #[derive(Default)]
 struct Line {
-    next_ticket: u64,
-    /// One that is granted leaves, and its bytes are charged from then on.
-    waiters: BTreeMap<Ticket, Waiter>,
+    /// By the number of their tickets. One that is granted leaves.
+    waiters: BTreeMap<u64, Waiter>,
     /// The ids of the accounts whose limits are blocked. Each has a hold and a watch.
     blocked: BTreeSet<u32>,
 }
@@ -41,6 +47,7 @@ struct Waiter {
     parent: u32,
     bytes: u64,
     waker: Arc<Waker>,
+    is_granted: Arc<Gauge>,
 }
 
 /// What must wait until the lock is free. Waking or dropping a waker runs code that may use the pool.
@@ -56,7 +63,24 @@ struct Deferred {
 /// loans under it, and says whether nothing is left to recall.
 impl Queue {
     pub(crate) fn new() -> Self {
-        Self(Mutex::new(Line::default()))
+        Self { line: UnsafeCell::new(Mutex::new(Line::default())), tickets: Gauge::default() }
+    }
+
+    /// Starts an empty line with a new lock. A waiter whose future is polled again takes its place again.
+    ///
+    /// # Safety
+    ///
+    /// The process has one thread, which does not have the lock.
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn forget_waiters(&self) {
+        // SAFETY: nobody will use the old line. It may be half changed, so it is not dropped.
+        self.line.with_mut(|line| unsafe { line.write(Mutex::new(Line::default())) });
+    }
+
+    #[allow(unsafe_code)]
+    fn lock(&self) -> impl DerefMut<Target = Line> {
+        // SAFETY: only `forget_waiters` writes the cell.
+        self.line.with(|line| unsafe { &*line }).lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Asks for `bytes` from `parent`, which could fit all its limits. The first call fills `ticket`. Says
@@ -70,55 +94,55 @@ impl Queue {
         waker: &Waker,
         recall: impl Fn(&Account) -> bool,
     ) -> bool {
-        let waiter = Waiter { parent: parent.id(), bytes, waker: Arc::new(waker.clone()) };
-        let join = |line: &mut Line, deferred: &mut Deferred| match *ticket {
-            Some(ticket) if !line.waiters.contains_key(&ticket) => {
+        let ticket = ticket.get_or_insert_with(|| Ticket {
+            number: self.tickets.add(1),
+            is_granted: Arc::default(),
+        });
+        let (waker, is_granted) = (Arc::new(waker.clone()), Arc::clone(&ticket.is_granted));
+        let waiter = Waiter { parent: parent.id(), bytes, waker, is_granted };
+        let join = |line: &mut Line, deferred: &mut Deferred| {
+            if ticket.is_granted.get() == 1 {
                 deferred.drop.push(waiter.waker);
-                (ticket, false)
+                return false;
             }
-            Some(ticket) => {
-                deferred.drop.extend(line.waiters.insert(ticket, waiter).map(|old| old.waker));
-                (ticket, true)
+            if let Some(old) = line.waiters.insert(ticket.number, waiter) {
+                deferred.drop.push(old.waker);
+                return true;
             }
-            None => {
-                let new = *ticket.insert(Ticket(line.next_ticket));
-                line.next_ticket += 1;
-                line.waiters.insert(new, waiter);
-                parent.count_waiters(1);
-                // Joining behind a blocked limit changes nothing, unless that is about to have room.
-                let may_open = |full: &Account| full.limit().is_due() || full.limit().has_loans();
-                (new, line.blocked_limit(parent).is_none_or(may_open))
-            }
+            parent.count_waiters(1);
+            // Joining behind a blocked limit changes nothing, unless that is about to have room.
+            let may_open = |full: &Account| full.limit().is_due() || full.limit().has_loans();
+            line.blocked_limit(parent).is_none_or(may_open)
         };
-        self.update(accounts, join, recall)
+        self.update(accounts, ticket.number, join, recall)
     }
 
     /// Leaves the queue, or refunds the bytes if they have been granted.
     pub(crate) fn cancel(
         &self,
         accounts: &Accounts,
-        ticket: Ticket,
+        ticket: &Ticket,
         parent: &Account,
         bytes: u64,
         recall: impl Fn(&Account) -> bool,
     ) {
         let leave = |line: &mut Line, deferred: &mut Deferred| {
-            if let Some(waiter) = line.waiters.remove(&ticket) {
+            if let Some(waiter) = line.waiters.remove(&ticket.number) {
                 parent.count_waiters(-1);
                 deferred.drop.push(waiter.waker);
-            } else {
+            } else if ticket.is_granted.get() == 1 {
                 parent.count_set_aside(bytes.wrapping_neg());
                 // The waiters are looked at next.
                 parent.refund_quietly(bytes);
             }
-            (ticket, true)
+            true
         };
-        self.update(accounts, leave, recall);
+        self.update(accounts, ticket.number, leave, recall);
     }
 
     /// Grants what fits now.
     pub(crate) fn grant(&self, accounts: &Accounts, recall: impl Fn(&Account) -> bool) {
-        self.update(accounts, |_, _| (Ticket(u64::MAX), true), recall);
+        self.update(accounts, u64::MAX, |_, _| true, recall);
     }
 
     /// The limit that a waiter is behind, and how many earlier waiters count against it. `None` if it has
@@ -126,29 +150,30 @@ impl Queue {
     pub(crate) fn obstacle<'a>(
         &self,
         accounts: &Accounts,
-        ticket: Ticket,
+        ticket: &Ticket,
         parent: &'a Account,
     ) -> Option<(&'a Account, u64)> {
-        let line = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        line.waiters.get(&ticket)?;
+        let line = self.lock();
+        line.waiters.get(&ticket.number)?;
         let full = line.blocked_limit(parent).expect("only a blocked limit keeps a waiter");
         let counts_against_it = |(_, waiter): &(_, &Waiter)| {
             accounts.get(waiter.parent).limits().any(|account| account.id() == full.id())
         };
-        Some((full, line.waiters.range(..ticket).filter(counts_against_it).count() as u64))
+        Some((full, line.waiters.range(..ticket.number).filter(counts_against_it).count() as u64))
     }
 
-    /// Makes a `change`, which returns the caller's ticket and whether any waiter may now fit. Then grants, and
-    /// recalls loans, until nothing more fits. Says whether the caller's ticket has left the queue.
+    /// Makes a `change`, which says whether any waiter may now fit. Then grants, and
+    /// recalls loans, until nothing more fits. Says whether the `caller`'s ticket has left the queue.
     fn update(
         &self,
         accounts: &Accounts,
-        change: impl FnOnce(&mut Line, &mut Deferred) -> (Ticket, bool),
+        caller: u64,
+        change: impl FnOnce(&mut Line, &mut Deferred) -> bool,
         recall: impl Fn(&Account) -> bool,
     ) -> bool {
         let mut deferred = Deferred::default();
-        let mut line = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let (caller, mut may_fit) = change(&mut line, &mut deferred);
+        let mut line = self.lock();
+        let mut may_fit = change(&mut line, &mut deferred);
         let mut is_last_round = false;
         loop {
             if may_fit {
@@ -171,7 +196,7 @@ impl Queue {
                 return has_left;
             }
             may_fit = true;
-            line = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            line = self.lock();
         }
     }
 }
@@ -182,7 +207,7 @@ impl Line {
     }
 
     /// Grants what fits, and wakes those waiters, except for the `caller`.
-    fn grant(&mut self, accounts: &Accounts, caller: Ticket, deferred: &mut Deferred) {
+    fn grant(&mut self, accounts: &Accounts, caller: u64, deferred: &mut Deferred) {
         let mut held = mem::take(&mut self.blocked);
         let mut granted = Vec::new();
         for (&ticket, waiter) in &self.waiters {
@@ -199,6 +224,7 @@ impl Line {
             let parent = accounts.get(waiter.parent);
             parent.count_waiters(-1);
             parent.count_set_aside(waiter.bytes);
+            waiter.is_granted.set(1);
             let wakers = if ticket == caller { &mut deferred.drop } else { &mut deferred.wake };
             wakers.push(waiter.waker);
         }

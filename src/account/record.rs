@@ -181,6 +181,11 @@ impl Account {
         references.fetch_sub(1, AcqRel) == 1
     }
 
+    /// For the only thread of a process.
+    pub(super) fn is_open(&self) -> bool {
+        self.references.load(Relaxed) > 0
+    }
+
     /// For a caller that has one reference.
     pub(crate) fn has_other_references(&self) -> bool {
         self.references.load(Relaxed) > 1

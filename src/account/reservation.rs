@@ -48,6 +48,13 @@ impl Reservation {
         }
     }
 
+    /// Counts an open reservation as a loan again, after the root has forgotten them all.
+    pub(crate) fn count_again(&self, root: &Account) {
+        if self.is_open {
+            root.start_loan();
+        }
+    }
+
     /// Gives up as much of `bytes` as there is, for the caller to spend or refund.
     pub(crate) fn withdraw(&mut self, root: &Account, bytes: u64) -> u64 {
         if !root.is_limited() {

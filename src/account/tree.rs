@@ -5,6 +5,7 @@
 use std::ptr::NonNull;
 
 use super::{
+    blocks::Blocks,
     moves::Moves,
     record::{Account, Kind},
 };
@@ -177,28 +178,55 @@ impl Accounts {
 
     /// Lets `account` cache a block of `class`, unless one of its limits has a hold. The caller has a handle
     /// to the account, so that the last handle's drop finds every such loan.
-    pub(crate) fn start_caching(&self, account: &Account, class: usize) {
-        let Some(blocks) = account.blocks() else { return };
+    /// Says whether this call made the change.
+    pub(crate) fn start_caching(&self, account: &Account, class: usize) -> bool {
+        let Some(blocks) = account.blocks() else { return false };
         if !blocks.is_disabled(class) || !account.start_loan() {
-            return;
+            return false;
         }
-        if blocks.enable(class) {
+        let is_new = blocks.enable(class);
+        if is_new {
             self.caching.insert(account.id());
         } else {
             account.end_loan();
         }
+        is_new
     }
 
-    /// Ends the loans of `account`, and passes each of its cached blocks to `free` first.
-    pub(crate) fn stop_caching(&self, account: &Account, mut free: impl FnMut(Block)) {
-        let Some(blocks) = account.blocks() else { return };
+    /// Ends the loans of `account`, and passes each of its cached blocks to `free` first. Returns how many.
+    pub(crate) fn stop_caching(&self, account: &Account, mut free: impl FnMut(Block)) -> u64 {
+        let Some(blocks) = account.blocks() else { return 0 };
+        let mut loans = 0;
         self.caching.remove(account.id());
         blocks.disable(|block| {
             if let Some(block) = block {
                 free(block);
             }
             account.end_loan();
+            loans += 1;
         });
+        loans
+    }
+
+    /// Forgets all that a request could wait for, and counts the cached blocks as loans again.
+    ///
+    /// # Safety
+    ///
+    /// The process has one thread.
+    pub(crate) unsafe fn forget_other_threads(&self) {
+        let records = self.records.read();
+        self.listings.forget_other_threads();
+        for account in records.iter() {
+            account.limit().forget_other_threads();
+            account.moves().forget_other_threads();
+            account.counts().waiting_quotas.set(0);
+        }
+        for account in records.iter().filter(|account| account.is_open()) {
+            for _ in 0..account.blocks().map_or(0, Blocks::enabled_count) {
+                account.start_loan();
+                self.caching.insert(account.id());
+            }
+        }
     }
 
     /// Brings the sum up to date, after an account's bookkeeping has changed.

@@ -78,7 +78,7 @@ impl PoolBuilder {
     pub(super) fn start<S: Storage>(&self, pages: Pages<S>) -> Result<Handle<S>, AllocError> {
         let handle = Handle::new(pages, self.max_events)?;
         if let Some(period) = self.release_after {
-            handle.decay_every(period)?;
+            handle.decay_in_every_process(period)?;
         }
         Ok(handle)
     }

@@ -60,6 +60,11 @@ pub struct Shortage {
     pub padding_bytes: u64,
     /// Free memory that could not be released, for lying in a slab or a segment with live buffers.
     pub pinned_bytes: u64,
+    /// Free memory that could not be released because the system had begun to refuse `membarrier`, without which
+    /// no thread can empty the cache of another. `pinned_bytes` is then counted here.
+    pub unreachable_bytes: u64,
+    /// What the pool's own bookkeeping had taken of the budget.
+    pub metadata_bytes: u64,
     /// What quotas had set aside, with their live buffers.
     pub set_aside_bytes: u64,
     /// For a quota, how many earlier ones were waiting.
@@ -118,6 +123,8 @@ impl fmt::Display for AllocError {
                     cost_bytes,
                     padding_bytes,
                     pinned_bytes,
+                    unreachable_bytes,
+                    metadata_bytes,
                     set_aside_bytes,
                     waiting_quotas,
                 } = **shortage;
@@ -141,6 +148,11 @@ impl fmt::Display for AllocError {
                     (cost_bytes.saturating_sub(requested_bytes), "are the request's rounding"),
                     (padding_bytes, "pad the live buffers"),
                     (pinned_bytes, "are free but pinned by live buffers beside them"),
+                    (
+                        unreachable_bytes,
+                        "are free but in other threads' caches, since `membarrier` fails",
+                    ),
+                    (metadata_bytes, "are the pool's bookkeeping"),
                     (set_aside_bytes, "are set aside for quotas"),
                     (waiting_quotas, "earlier quota(s) wait"),
                 ];

@@ -2,6 +2,8 @@
 
 pub(crate) mod containers;
 pub(crate) mod error;
+#[cfg(feature = "std")]
+pub(crate) mod fork;
 pub(crate) mod sanitizer;
 #[cfg(feature = "std")]
 pub(crate) mod settings;

@@ -202,10 +202,18 @@ pub(crate) const QUOTA_REMAP_BYTES: u64 = 256 * KIB;
 /// which Linux allows 65,530.
 pub(crate) const MANY_SEGMENTS: u64 = 4096;
 
+/// The idle pages of such a segment serve only requests for at least this fraction of it. Otherwise a loop that
+/// grows a buffer and keeps a small copy pins one more segment in each round, until the process has no mappings left.
+pub(crate) const DEDICATED_SHARE: u32 = 64;
+
 /// The addresses that such a segment has to spare. With none, each small step of growth makes a new segment.
 pub(crate) fn spare_address_bytes(bytes: u64, address_space_is_short: bool) -> u64 {
     if address_space_is_short || usize::BITS < 64 { bytes / 2 } else { (3 * bytes).max(16 * MIB) }
 }
+
+/// A buffer that grows by this much first asks whether the system has as much. Otherwise a refused request for
+/// 200 GiB leaves 50 MiB of bookkeeping behind.
+pub(crate) const VAST_GROWTH_BYTES: u64 = 1024 * MIB;
 
 /// A large copy releases its source in steps of one huge page. Otherwise a growing vector is resident twice.
 pub(crate) const COPY_STEP_BYTES: usize = 2 << 20;

@@ -15,6 +15,14 @@ use crate::base::{
 /// Blocks of one class on their way out of a bin.
 pub(crate) type Blocks<'a> = &'a mut dyn Iterator<Item = Block>;
 
+/// The size of a class's blocks.
+#[derive(Clone, Copy)]
+pub(crate) struct BlockSize {
+    pub(crate) bytes: u64,
+    /// What a place in a bin counts for against the cache's limit.
+    pub(crate) counted_bytes: u64,
+}
+
 /// For each class, `bottom <= top <= limit` point into its `slots`, or are all null. The slots below
 /// `top` hold blocks. Each pointer has an array of its own, so that one instruction can index it by class.
 pub(crate) struct Bins {
@@ -25,6 +33,8 @@ pub(crate) struct Bins {
     slot_count: usize,
     /// What the bins would hold if all were full.
     capacity_bytes: u64,
+    /// What those blocks count for against the cache's limit.
+    counted_bytes: u64,
 }
 
 impl Bins {
@@ -35,6 +45,7 @@ impl Bins {
         slots: Array::EMPTY,
         slot_count: 0,
         capacity_bytes: 0,
+        counted_bytes: 0,
     };
 
     /// The most recently freed block of `class`.
@@ -99,20 +110,25 @@ impl Bins {
         }
     }
 
-    /// The bytes that the next doubling would add to a bin's capacity, if all bins together may have
+    /// The blocks that the next doubling would add to a bin's capacity, if all bins together may have
     /// `allowance_bytes`. A bin's first block is allowed in any case.
-    pub(crate) fn growth_bytes(&self, class: usize, block_bytes: u64, allowance_bytes: u64) -> u64 {
+    pub(crate) fn growth_blocks(
+        &self,
+        class: usize,
+        block_bytes: u64,
+        allowance_bytes: u64,
+    ) -> u64 {
         let blocks = self.capacity(class) as u64;
         if blocks == 0 {
-            return block_bytes;
+            return 1;
         }
         let most_blocks = (BIN_BYTES / block_bytes).clamp(1, BIN_BLOCKS);
         let allowed_blocks = allowance_bytes.saturating_sub(self.capacity_bytes) / block_bytes;
-        blocks.min(most_blocks - blocks).min(allowed_blocks) * block_bytes
+        blocks.min(most_blocks - blocks).min(allowed_blocks)
     }
 
     /// Raises a bin's capacity by `blocks`, and says whether there was memory for that.
-    pub(super) fn grow(&mut self, class: usize, block_bytes: u64, blocks: u64) -> bool {
+    pub(super) fn grow(&mut self, class: usize, size: BlockSize, blocks: u64) -> bool {
         let (len, capacity) = (self.len(class), self.capacity(class) + blocks as usize);
         if self.slots.is_empty() {
             let Ok(slots) = Array::new(CLASSES, |_| Array::default()) else { return false };
@@ -132,11 +148,12 @@ impl Bins {
             self.slots[class] = slots;
         }
         self.limit[class] = self.bottom[class].wrapping_add(capacity);
-        self.capacity_bytes += blocks * block_bytes;
+        self.capacity_bytes += blocks * size.bytes;
+        self.counted_bytes += blocks * size.counted_bytes;
         true
     }
 
-    /// Passes on every block, lowers every capacity to zero, and returns the bytes of the old capacities.
+    /// Passes on every block, lowers every capacity to zero, and returns what the old capacities counted for.
     pub(super) fn drain(&mut self, mut free: impl FnMut(Blocks<'_>)) -> u64 {
         if self.capacity_bytes > 0 {
             for class in 0..CLASSES {
@@ -146,15 +163,16 @@ impl Bins {
                 self.limit[class] = self.top[class];
             }
         }
-        std::mem::take(&mut self.capacity_bytes)
+        self.capacity_bytes = 0;
+        std::mem::take(&mut self.counted_bytes)
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.top == self.bottom
     }
 
-    pub(crate) fn capacity_bytes(&self) -> u64 {
-        self.capacity_bytes
+    pub(crate) fn counted_bytes(&self) -> u64 {
+        self.counted_bytes
     }
 
     pub(super) fn metadata_bytes(&self) -> u64 {

@@ -20,6 +20,7 @@ mod thread_cache;
 mod unowned;
 
 pub(crate) use self::{
+    bins::BlockSize,
     run_cache::{NoRoom, RunShape},
     run_record::{Home, LiveRun, RunRecord, RunRef, RunView},
     size_class::{CLASSES, ClassTable, SizeClasses},

@@ -167,6 +167,7 @@ impl Slabs {
         sets * (size_of::<IdSet>() as u64 + IdSet::bytes_for(self.records.ids()))
             + self.records.metadata_bytes()
             + ring_bytes
+            + 2 * HEADER_BYTES
     }
 
     /// The slab of one of this account's blocks, for use after the block is gone.

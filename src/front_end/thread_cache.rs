@@ -4,7 +4,7 @@
 //! Counting a bin at its capacity spares the quickest path from counting bytes.
 
 use super::{
-    bins::{Bins, Blocks},
+    bins::{Bins, BlockSize, Blocks},
     run_cache::{NoRoom, RunCache, RunShape},
     run_record::{Home, LiveRun, RunView},
 };
@@ -75,7 +75,7 @@ impl ThreadCache {
 
     /// Frees the bookkeeping that is not in use.
     pub(crate) fn shrink_metadata(&mut self) {
-        if self.bins.capacity_bytes() == 0 {
+        if self.bins.counted_bytes() == 0 {
             self.bins = Bins::EMPTY;
         }
         self.runs.index().shrink_metadata();
@@ -93,13 +93,13 @@ impl ThreadCache {
         &mut self.bins
     }
 
-    /// Raises a bin's capacity by `bytes`, as far as there is room, and says whether it rose.
-    pub(crate) fn grow_bin(&mut self, class: usize, block_bytes: u64, bytes: u64) -> bool {
-        let blocks = bytes.min(self.room.max(0) as u64) / block_bytes;
-        if blocks == 0 || !self.bins.grow(class, block_bytes, blocks) {
+    /// Raises a bin's capacity by `blocks`, as far as there is room, and says whether it rose.
+    pub(crate) fn grow_bin(&mut self, class: usize, size: BlockSize, blocks: u64) -> bool {
+        let blocks = blocks.min(self.room.max(0) as u64 / size.counted_bytes);
+        if blocks == 0 || !self.bins.grow(class, size, blocks) {
             return false;
         }
-        self.room -= (blocks * block_bytes) as i64;
+        self.room -= (blocks * size.counted_bytes) as i64;
         true
     }
 
@@ -255,7 +255,7 @@ fn adding_to(room: &mut i64, mut each: impl FnMut(Run)) -> impl FnMut(Run) {
 impl ThreadCache {
     #[inline(always)]
     pub(crate) fn free_run_bytes(&self) -> u64 {
-        (self.limit - self.bins.capacity_bytes()).wrapping_sub(self.room as u64)
+        (self.limit - self.bins.counted_bytes()).wrapping_sub(self.room as u64)
     }
 
     /// The fewest bytes of free runs that the cache has had since the last call.

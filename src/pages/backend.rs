@@ -236,6 +236,20 @@ impl<S: Storage> Backend<S> {
         unsafe { paging.unmap(self.byte_range(claim)) }
     }
 
+    /// Makes a claim whose pages have moved away uncommitted, and says whether it got the addresses back for that.
+    pub(super) fn map_again(&self, claim: &Claim<'_, S::Segment>) -> bool {
+        let Some(paging) = self.paging(claim.resource()) else { return false };
+        // Under a limit, the addresses are of more use to the rest of the process.
+        if self.address_limit().is_some() || !paging.map_again(self.byte_range(claim)) {
+            return false;
+        }
+        claim.segment().bitmap().mark_uncommitted(claim.pages());
+        if let Some(policy) = self.huge_pages(claim) {
+            policy.forget_sample_in(&self.byte_range(claim));
+        }
+        true
+    }
+
     /// Notes that the addresses of a claim are no longer the segment's to unmap or to sample.
     pub(super) fn disown(&self, claim: &Claim<'_, S::Segment>) {
         if let Some(paging) = self.paging(claim.resource()) {

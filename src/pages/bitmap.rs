@@ -209,7 +209,7 @@ impl Bitmap {
     }
 
     /// The lowest run of `len` wanted pages, as they stand.
-    fn find(&self, want: Want, len: u32) -> Option<Range<u32>> {
+    pub(super) fn find(&self, want: Want, len: u32) -> Option<Range<u32>> {
         let whole = self.whole.read(want);
         if whole.longest_pages < len {
             return None;

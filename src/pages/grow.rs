@@ -148,7 +148,12 @@ impl<'a, S: Storage> Grower<'a, S> {
             return false;
         }
         let missing_bytes = self.backend.geometry().whole_pages(bytes.saturating_sub(spare_bytes));
-        missing_bytes == 0 || self.allocate(missing_bytes, missing_bytes).is_ok()
+        missing_bytes == 0 || self.check_storage_has(missing_bytes).is_ok()
+    }
+
+    /// Asks the storage for `bytes`, and returns them at once.
+    pub(super) fn check_storage_has(&self, bytes: u64) -> Result<(), Refusal> {
+        self.allocate(bytes, bytes).map(drop)
     }
 
     /// The size of the segment that `arena` would get next for `tenant`, unless a request needs more.

@@ -149,9 +149,7 @@ impl<S: Storage> Pages<S> {
     ) -> Result<Grant, Refusal> {
         let pages = self.geometry().pages(bytes);
         let search = self.search(scope, source);
-        // A fully committed segment goes back only when it is empty, which a slab among its runs would prevent.
-        let slabs_may_mix = self.geometry().commits_on_demand;
-        if let Some(claim) = search.idle(pages, arena, slabs_may_mix) {
+        if let Some(claim) = search.idle(pages, arena, self.geometry().commits_on_demand) {
             return Ok(Grant::reused(self.run_of(claim)));
         }
         self.check_growth(bytes, source)?;
@@ -218,6 +216,12 @@ impl<S: Storage> Pages<S> {
     /// Like [`give_back`](Self::give_back), for a run that has been out of use since the last decay.
     pub(crate) fn give_back_unused(&self, run: Run) {
         self.segments.free(self.claim_of(run));
+    }
+
+    /// Whether a run lies in a segment that was made for one buffer to grow in.
+    pub(crate) fn is_in_a_growth_segment(&self, run: &Run) -> bool {
+        self.geometry().commits_on_demand
+            && self.segments[run.place().segment()].arena() == Arena::DEDICATED
     }
 
     /// Whether the `bytes` that start at `place` seem to be free.

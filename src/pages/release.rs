@@ -86,10 +86,16 @@ impl<'a, S: Storage> Releaser<'a, S> {
         has_unmapped
     }
 
-    /// Retires pages that the system has remapped to a new segment, which has their charge.
+    /// Gives up pages that the system has remapped to a new segment, which has their charge. If their addresses
+    /// were always retired, a loop would use up one segment after another, and the process's mappings with them.
     pub(super) fn end_remapped(&self, claim: Claim<'_, S::Segment>) {
         let segment = claim.segment();
-        self.retire(claim, Refund::No);
+        if self.backend.map_again(&claim) {
+            drop(claim);
+            self.segments.summary().outdate();
+        } else {
+            self.retire(claim, Refund::No);
+        }
         self.close_if_empty(segment);
     }
 

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::{
         sanitizer,
-        settings::{REMAP_BYTES, spare_address_bytes},
+        settings::{REMAP_BYTES, VAST_GROWTH_BYTES, spare_address_bytes},
     },
     storage::{AsPaging, HostStorage, Paging, sparse},
 };
@@ -76,6 +76,10 @@ impl<'a, S: HostStorage<Segment: AsPaging>> Mover<'a, S> {
     pub(super) fn finish(self) -> Result<(Claim<'a, S::Segment>, Moved), Refusal> {
         let geometry = self.backend.geometry();
         let new_bytes = self.run.new_bytes;
+        // The record of a vast segment is large, and would outlast a refusal. So the system is asked first.
+        if new_bytes - self.run.old_bytes >= VAST_GROWTH_BYTES {
+            self.grower.check_storage_has(new_bytes - self.run.old_bytes)?;
+        }
         let spare_bytes = spare_address_bytes(new_bytes, self.backend.address_limit().is_some());
         let roomy_bytes =
             geometry.whole_pages(new_bytes + spare_bytes).min(geometry.max_segment_bytes);

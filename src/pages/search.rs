@@ -10,6 +10,7 @@ use super::{
     segment_table::SegmentTable,
     summary::Want,
 };
+use crate::base::settings::DEDICATED_SHARE;
 
 /// One request's search. Segments are tried by ascending id, and pages from the lowest up.
 pub(super) struct Search<'a, 's, T> {
@@ -22,12 +23,13 @@ pub(super) struct Search<'a, 's, T> {
 impl<'a, T> Search<'a, '_, T> {
     /// Claims idle pages: in `arena` if it has any, or else in another.
     ///
-    /// Unless `slabs_may_mix` with runs, or memory is short, neither takes the other's pages.
+    /// A fully committed segment goes back only when it is empty, which a slab among its runs would prevent. So unless
+    /// the storage `commits_on_demand`, or memory is short, neither takes the other's pages.
     pub(super) fn idle(
         &self,
         pages: u32,
         arena: Arena,
-        slabs_may_mix: bool,
+        commits_on_demand: bool,
     ) -> Option<Claim<'a, T>> {
         let is_short = self.source == Source::Any;
         let summary = self.segments.summary();
@@ -35,18 +37,29 @@ impl<'a, T> Search<'a, '_, T> {
         if known.longest_pages < pages && !is_short {
             return None;
         }
-        if let Some(claim) = self.first(Want::Idle, pages, |other| other == arena) {
+        if let Some(claim) = self.first(Want::Idle, pages, |segment| segment.arena() == arena) {
             return Some(claim);
         }
-        let may_use = |other| {
-            let would_mix = arena == Arena::SLABS || other == Arena::SLABS;
-            other != arena && (!would_mix || slabs_may_mix || is_short)
+        // The summary speaks for all segments of runs, so a search that skipped some must not change it.
+        let mut has_skipped =
+            !self.isolation.all_suit(self.scope) || (!commits_on_demand && arena == Arena::SLABS);
+        let may_use = |segment: &Segment<T>| {
+            let other = segment.arena();
+            if other == arena || is_short {
+                return other != arena;
+            }
+            if !commits_on_demand {
+                return arena != Arena::SLABS && other != Arena::SLABS;
+            }
+            let is_too_large =
+                other == Arena::DEDICATED && segment.pages() / DEDICATED_SHARE > pages;
+            has_skipped |= is_too_large && segment.bitmap().find(Want::Idle, pages).is_some();
+            !is_too_large
         };
         if let Some(claim) = self.first(Want::Idle, pages, may_use) {
             return Some(claim);
         }
-        // The summary speaks for all segments of runs, so a search that skipped some must not change it.
-        if self.isolation.all_suit(self.scope) && (slabs_may_mix || arena != Arena::SLABS) {
+        if !has_skipped {
             summary.record(Want::Idle, known, pages - 1);
         }
         None
@@ -54,7 +67,9 @@ impl<'a, T> Search<'a, '_, T> {
 
     /// Claims free pages, committed or not: in `arena`, or anywhere if memory is short.
     pub(super) fn free(&self, pages: u32, arena: Arena) -> Option<Claim<'a, T>> {
-        self.first(Want::Free, pages, |other| other == arena || self.source == Source::Any)
+        self.first(Want::Free, pages, |segment| {
+            segment.arena() == arena || self.source == Source::Any
+        })
     }
 
     /// Claims exactly `pages` of the segment with this `id`.
@@ -86,10 +101,10 @@ impl<'a, T> Search<'a, '_, T> {
         &self,
         want: Want,
         pages: u32,
-        may_use: impl Fn(Arena) -> bool,
+        mut may_use: impl FnMut(&Segment<T>) -> bool,
     ) -> Option<Claim<'a, T>> {
         for segment in self.segments.shared() {
-            while may_use(segment.arena()) && self.suits(segment) {
+            while may_use(segment) && self.suits(segment) {
                 let Some(claim) = segment.claim_first(want, pages) else { break };
                 // Before the claim, the pages may have been decommitted, or the whole segment replaced.
                 if (want == Want::Free || claim.is_committed()) && self.suits(segment) {

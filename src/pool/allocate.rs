@@ -58,7 +58,7 @@ impl<S: Storage> Handle<S> {
         if let Form::Block(class) = request.form
             && !account.is_root()
         {
-            core.accounts().start_caching(account, class);
+            room::start_caching(&core.caches(), account, class);
         }
         core.caches().wake_for_own_loan();
         Ok((allocated.raw.packed(), allocated.dirty_bytes))

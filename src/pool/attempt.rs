@@ -141,7 +141,8 @@ impl<S: Storage> Attempt<'_, S> {
                 });
                 bins.reverse_newest(class, kept);
                 if first.is_some() {
-                    room::grow_bin(self.caches, data, class, self.classes.block_bytes(class));
+                    let size = room::block_size(self.caches, self.classes, class);
+                    room::grow_bin(self.caches, data, class, size);
                 }
             });
         }
@@ -185,6 +186,10 @@ impl<S: Storage> Attempt<'_, S> {
             !request.account.is_root() && request.bytes <= self.classes.max_block_bytes();
         let arena = if is_small { Arena::SLABS } else { self.caches.own_arena() };
         let grant = pages.take(run_bytes, arena, request.scope(), source)?;
+        if pages.is_in_a_growth_segment(&grant.memory) {
+            // The cache would cut small runs from these pages, and each of those could keep the segment.
+            return self.make_unowned(grant);
+        }
         match self.add_and_cut(grant) {
             Ok(taken) => Ok(taken),
             Err(unused) => self.make_unowned(unused.ok_or(AllocError::NO_METADATA)?),

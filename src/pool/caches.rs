@@ -285,7 +285,8 @@ impl<S: Storage> Caches<'_, S> {
     }
 
     pub(super) fn stop_caching(&self, account: &Account) {
-        self.accounts.stop_caching(account, |block| self.free_cached(account, [block]));
+        let slots = self.accounts.stop_caching(account, |block| self.free_cached(account, [block]));
+        self.idle_cap.take_back(slots * self.pages.geometry().page_bytes);
     }
 
     /// Wakes a waiter that could not reach some thread's loan, in case that was the calling thread's.

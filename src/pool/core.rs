@@ -20,20 +20,23 @@ use crossbeam_utils::CachePadded;
 
 use super::{
     caches::Caches,
+    fork,
     idle_cap::IdleCap,
     in_flight::InFlight,
     metadata::{self, MetadataPeak},
     recording::Recording,
     retention::Retention,
     supply::Supply,
+    timer::DecayTimer,
 };
 use crate::{
     account::{Account, Accounts, Queue},
     base::{
-        containers::{OnceBox, boxed, unbox},
+        containers::{boxed, unbox},
         error::AllocError,
+        fork::AfterFork,
         settings::max_thread_caches,
-        sync::{AtomicU64, Gauge, Timer},
+        sync::{AtomicU64, Gauge},
     },
     front_end::{ClassTable, RunShape, SizeClasses, UnownedRuns},
     pages::{Address, Pages},
@@ -42,6 +45,8 @@ use crate::{
 };
 
 pub(super) struct Core<S: Storage> {
+    /// First, so that no fork finds the pool half dropped.
+    after_fork: Option<AfterFork>,
     class_table: ClassTable,
     classes: SizeClasses,
     pages: Pages<S>,
@@ -49,7 +54,7 @@ pub(super) struct Core<S: Storage> {
     queue: Queue,
     unowned: UnownedRuns,
     busy: CachePadded<Busy>,
-    timer: OnceBox<Timer>,
+    timer: DecayTimer,
     recording: Option<Recording>,
     root: NonNull<Account>,
     /// With the right to free the pool.
@@ -115,7 +120,7 @@ impl<S: Storage> Core<S> {
         &self.busy.peak_live_bytes
     }
 
-    pub(super) fn timer(&self) -> &OnceBox<Timer> {
+    pub(super) fn timer(&self) -> &DecayTimer {
         &self.timer
     }
 
@@ -183,6 +188,7 @@ impl<S: Storage> Core<S> {
             peak_live_bytes: Gauge::default(),
         };
         let mut this = boxed(Self {
+            after_fork: None,
             class_table: ClassTable::EMPTY,
             classes: SizeClasses::new(pages.geometry()),
             pages,
@@ -190,7 +196,7 @@ impl<S: Storage> Core<S> {
             queue: Queue::new(),
             unowned: UnownedRuns::new(),
             busy: CachePadded::new(busy),
-            timer: OnceBox::new(),
+            timer: DecayTimer::default(),
             recording: max_events.map(Recording::new),
             root: NonNull::dangling(),
             this: NonNull::dangling(),
@@ -206,6 +212,8 @@ impl<S: Storage> Core<S> {
             .accounts
             .open_root(Address(this.as_ptr().cast()), core.pages.budget().max_bytes())?
             .into();
+        // SAFETY: the pool is whole, and drops this first.
+        core.after_fork = Some(unsafe { AfterFork::new(this.cast(), fork::repair::<S>) }?);
         mem::forget(pin);
         Ok(this)
     }
@@ -258,9 +266,7 @@ impl<S: Storage> Core<S> {
                 caches.free_to_map(run);
             }
         }
-        if let Some(timer) = self.timer.get() {
-            timer.stop();
-        }
+        self.timer.stop();
         // Buffers or the timer may keep the pool for a while, and nobody can use its idle memory again.
         if self.pages.is_held_by_others() || self.root().has_other_references() {
             self.pages.trim();
@@ -276,13 +282,17 @@ impl<S: Storage> Core<S> {
     /// Gives the calling thread a state in this pool, if it has none.
     pub(super) fn register(&self) {
         let caches = self.caches();
+        if !caches.is_open {
+            return;
+        }
+        self.timer.restart_after_fork(self);
         let template = || Template {
             pool: self.root().pool(),
             shape: self.run_shape(),
             empty_closed: Self::empty_closed,
         };
         let max_count = metadata::budget_bytes(&caches).map_or(u64::MAX, max_thread_caches);
-        if caches.is_open && self.threads.register(max_count, template) {
+        if self.threads.register(max_count, template) {
             // A dead thread's runs can serve any size, but its blocks may be of no use to this one.
             caches.with_own_cache(|cache| caches.drain_bins(cache));
         }

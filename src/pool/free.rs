@@ -322,13 +322,14 @@ fn keep_alive<S: Storage>(core: &Core<S>) -> KeepAlive<S> {
 
 fn free_root_block_slowly<S: Storage>(core: &Core<S>, block: Block, class: usize) -> KeepAlive<S> {
     let keep_alive = keep_alive(core);
-    let (caches, block_bytes) = (&core.caches(), block.bytes());
+    let caches = &core.caches();
+    let size = room::block_size(caches, core.classes(), class);
     let mut unfreed = Unfreed { caches, piece: Some(Piece::Block { block, class }) };
     room::make_room(caches, |cache| {
-        cache.bins().growth_bytes(class, block_bytes, u64::MAX).min(block_bytes)
+        cache.bins().growth_blocks(class, size.bytes, u64::MAX).min(1) * size.counted_bytes
     });
     caches.with_own(|_, data| {
-        if data.cache.bins().is_full(class) && !room::grow_bin(caches, data, class, block_bytes) {
+        if data.cache.bins().is_full(class) && !room::grow_bin(caches, data, class, size) {
             data.cache.bins().shed(class, |blocks| caches.free_cached(core.root(), blocks));
         }
         if let Some(Piece::Block { block, .. }) = unfreed.piece.take() {

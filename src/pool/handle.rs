@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::{ptr::NonNull, time::Duration};
+use std::ptr::NonNull;
 
 use super::{
     core::{Core, Pin, Reference},
@@ -12,11 +12,7 @@ use super::{
 };
 use crate::{
     account::{Account, Kind},
-    base::{
-        error::{AllocError, StorageError, StorageErrorKind},
-        settings::LEAST_PERIOD,
-        sync::{Timer, catch_panic},
-    },
+    base::error::AllocError,
     pages::Pages,
     storage::Storage,
     threads::QuickSlot,
@@ -208,34 +204,6 @@ impl<S: Storage> Handle<S> {
     pub(crate) fn peak_need_bytes(&self) -> u64 {
         self.core().retention().peak_need_bytes()
     }
-
-    /// Has the pool's one thread call [`decay`](Self::decay) once in each `period`, until the pool closes.
-    pub(crate) fn decay_every(&self, period: Duration) -> Result<(), AllocError> {
-        let period = period.max(LEAST_PERIOD);
-        let start = || {
-            // A handle would keep the pool open.
-            let pin = self.core().pin();
-            Timer::start(period, move || decay_if_open(&pin)).map_err(|error| {
-                let message = format!("could not start the thread that releases memory: {error}");
-                StorageError::new(StorageErrorKind::Other, message).into()
-            })
-        };
-        self.core().timer().get_or_fill(start)?.set_period(period);
-        Ok(())
-    }
-
-    pub(crate) fn has_timer(&self) -> bool {
-        self.core().timer().get().is_some_and(Timer::is_running)
-    }
-}
-
-fn decay_if_open<S: Storage>(pin: &Pin<S>) {
-    // A panic in the storage leaves the pool whole, and has gone to the panic hook.
-    _ = catch_panic(|| {
-        if let Some(handle) = Handle::upgrade(pin.core()) {
-            handle.decay();
-        }
-    });
 }
 
 /// Keeps a pool as it is, open or closed, during a slow path that began without a handle.

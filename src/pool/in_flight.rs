@@ -3,7 +3,7 @@
 
 use std::{cell::Cell, ptr, sync::atomic::Ordering::Relaxed};
 
-use crate::base::sync::{AtomicU64, thread_local};
+use crate::base::sync::{AtomicU64, Gauge, thread_local};
 
 /// How much of one pool's count is the calling thread's.
 #[derive(Clone, Copy, Default)]
@@ -19,11 +19,13 @@ thread_local! {
 
 pub(super) struct InFlight {
     count: AtomicU64,
+    /// One if a `fork` has stopped a thread for ever, with pages in its hands.
+    has_stranded_pages: Gauge,
 }
 
 impl InFlight {
     pub(super) fn new() -> Self {
-        Self { count: AtomicU64::new(0) }
+        Self { count: AtomicU64::new(0), has_stranded_pages: Gauge::default() }
     }
 
     /// Counts the calling thread until the result drops.
@@ -34,10 +36,18 @@ impl InFlight {
         Flight { in_flight: self, outer }
     }
 
-    /// For a thread in flight: whether the storage has called back into the pool. A wait could then be for
-    /// the thread itself.
-    pub(super) fn is_reentered(&self) -> bool {
-        self.own_count() > 1
+    /// For a thread in flight: whether the pages that others hold are sure to come back. They are not if the storage
+    /// has called back into the pool, since this thread may be the one that holds them.
+    pub(super) fn may_wait(&self) -> bool {
+        self.own_count() <= 1 && self.has_stranded_pages.get() == 0
+    }
+
+    /// For the child of a `fork`.
+    pub(super) fn forget_other_threads(&self, has_lost_a_cache: bool) {
+        let own_count = self.own_count().into();
+        if self.count.swap(own_count, Relaxed) > own_count || has_lost_a_cache {
+            self.has_stranded_pages.set(1);
+        }
     }
 
     /// For a thread in flight: whether it is not the only one.
@@ -72,10 +82,10 @@ mod tests {
         let (pool, other_pool) = (InFlight::new(), InFlight::new());
         let _outer = pool.enter();
         drop(other_pool.enter());
-        assert!(!pool.is_reentered() && !pool.has_others());
+        assert!(pool.may_wait() && !pool.has_others());
         let inner = pool.enter();
-        assert!(pool.is_reentered());
+        assert!(!pool.may_wait());
         drop(inner);
-        assert!(!pool.is_reentered());
+        assert!(pool.may_wait());
     }
 }

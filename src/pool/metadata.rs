@@ -65,7 +65,9 @@ pub(super) fn settle<S: Storage>(core: &Core<S>, account: &Account) -> Result<()
     let charge = with_recall(&caches, root, || {
         let owed_bytes = unpaid_bytes(&caches).saturating_sub(allowance_bytes);
         root.try_charge(owed_bytes.next_multiple_of(METADATA_STEP_BYTES))
-    })?;
+    });
+    // A quota is not among the root's payers, so the refusal must not name the root as one of its limits.
+    let charge = charge.map_err(|_| Refusal::Budget)?;
     let paid_bytes = charge.bytes();
     charge.keep(paid_bytes);
     caches.pages.budget().add_overhead(paid_bytes);

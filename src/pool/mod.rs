@@ -18,6 +18,7 @@ mod allocate;
 mod attempt;
 mod caches;
 mod core;
+mod fork;
 mod free;
 mod grow;
 mod handle;
@@ -36,6 +37,7 @@ mod resize;
 mod retention;
 mod room;
 mod supply;
+mod timer;
 
 pub(crate) use self::{
     handle::Handle,

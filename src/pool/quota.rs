@@ -32,7 +32,7 @@ impl<S: Storage> Waiting<S> {
     /// Stops waiting. The error says what was in the way.
     pub(crate) fn give_up(mut self) -> Result<Handle<S>, AllocError> {
         let (core, parent) = (self.parent.core(), self.parent.account());
-        let ticket = self.ticket.expect("it is waiting");
+        let ticket = self.ticket.as_ref().expect("it is waiting");
         let Some((full, earlier_waiters)) = core.queue().obstacle(core.accounts(), ticket, parent)
         else {
             return self.open();
@@ -85,7 +85,7 @@ impl<S: Storage> Future for Waiting<S> {
 
 impl<S: Storage> Drop for Waiting<S> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket {
+        if let Some(ticket) = &self.ticket {
             let (core, parent) = (self.parent.core(), self.parent.account());
             let recall = |full: &_| self.parent.recall_for_waiter(full);
             core.queue().cancel(core.accounts(), ticket, parent, self.bytes, recall);

@@ -5,7 +5,7 @@ use crate::{
     account::{Account, Kind},
     base::error::{AllocError, Limit, Shortage},
     pages::Refusal,
-    storage::Storage,
+    storage::{Storage, os},
 };
 
 /// Counts a failure of a request to `account`, and words it. The request would have counted for `cost_bytes`.
@@ -19,13 +19,37 @@ pub(super) fn refuse<S: Storage>(
 ) -> AllocError {
     account.count_failure();
     let full = match refusal {
-        Refusal::Failed(error) => return error,
+        Refusal::Failed(error) => {
+            return beyond_the_system(core, requested_bytes, &error).unwrap_or(error);
+        }
         Refusal::Budget | Refusal::NotFound => core.root(),
         Refusal::Cap(id) => {
             account.limits().find(|above| above.id() == id).expect("it is one of the limits")
         }
     };
     exhausted(core, too_small(account, cost_bytes).unwrap_or(full), requested_bytes, cost_bytes, 0)
+}
+
+/// The true cause, if the system has refused more than it could ever give.
+fn beyond_the_system<S: Storage>(
+    core: &Core<S>,
+    requested_bytes: u64,
+    error: &AllocError,
+) -> Option<AllocError> {
+    let pages = core.pages();
+    if !error.can_retry() || !pages.is_on_host() || !pages.geometry().commits_on_demand {
+        return None;
+    }
+    let limits = [
+        ("the process's limit on address space", pages.address_limit()),
+        ("the machine's memory and swap", os::machine_bytes()),
+    ];
+    for (limit, limit_bytes) in limits {
+        if let Some(limit_bytes) = limit_bytes.filter(|&bytes| bytes < requested_bytes) {
+            return Some(AllocError::TooLarge { requested_bytes, limit, limit_bytes });
+        }
+    }
+    None
 }
 
 /// A limit of `account` that could never hold `cost_bytes`.
@@ -46,6 +70,9 @@ pub(super) fn exhausted<S: Storage>(
     let can_release_idle = full.is_root() && core.pages().geometry().commits_on_demand;
     let held_bytes =
         if can_release_idle { core.pages().taken_bytes() } else { readings.reserved_bytes };
+    let free_bytes = held_bytes.saturating_sub(readings.padded_bytes);
+    let unreachable_bytes =
+        if full.is_root() && core.threads().has_unreachable() { free_bytes } else { 0 };
     let shortage = Box::new(Shortage {
         limit: match full.kind() {
             Kind::Root => Limit::Budget,
@@ -54,7 +81,9 @@ pub(super) fn exhausted<S: Storage>(
         },
         cost_bytes,
         padding_bytes: readings.padded_bytes.saturating_sub(readings.live_bytes),
-        pinned_bytes: held_bytes.saturating_sub(readings.padded_bytes),
+        pinned_bytes: free_bytes - unreachable_bytes,
+        unreachable_bytes,
+        metadata_bytes: full.limit().reclaimable_bytes(),
         set_aside_bytes: readings.set_aside_bytes,
         waiting_quotas,
     });

@@ -2,8 +2,9 @@
 
 use super::{caches::Caches, metadata};
 use crate::{
+    account::Account,
     base::settings::bins_bytes,
-    front_end::ThreadCache,
+    front_end::{BlockSize, SizeClasses, ThreadCache},
     storage::Storage,
     threads::{Reach, ThreadData},
 };
@@ -41,13 +42,42 @@ pub(super) fn make_room_for_remote_free<S: Storage>(caches: &Caches<'_, S>, byte
     granted_bytes == bytes
 }
 
+/// A block in a bin can be all that keeps its slab open. So under an idle cap it counts for the whole slab.
+pub(super) fn block_size<S: Storage>(
+    caches: &Caches<'_, S>,
+    classes: &SizeClasses,
+    class: usize,
+) -> BlockSize {
+    let bytes = classes.block_bytes(class);
+    let is_capped = caches.idle_cap.max_bytes().is_some();
+    BlockSize {
+        bytes,
+        counted_bytes: if is_capped { classes.roomy_slab_bytes(class) } else { bytes },
+    }
+}
+
+/// Lets a child or a quota cache a block of `class`, if the idle cap has room for that block's page.
+pub(super) fn start_caching<S: Storage>(caches: &Caches<'_, S>, account: &Account, class: usize) {
+    let Caches { pages, idle_cap, accounts, .. } = caches;
+    let page_bytes = pages.geometry().page_bytes;
+    if idle_cap.max_bytes().is_none() {
+        accounts.start_caching(account, class);
+    } else if account.blocks().is_some_and(|blocks| blocks.is_disabled(class)) {
+        release_for(caches, page_bytes);
+        let granted_bytes = idle_cap.grant(page_bytes, pages.idle_bytes());
+        if granted_bytes < page_bytes || !accounts.start_caching(account, class) {
+            idle_cap.take_back(granted_bytes);
+        }
+    }
+}
+
 /// Doubles the capacity of a bin, within the thread's allowance and such room under the cap as nobody is
 /// using. Says whether it rose.
 pub(super) fn grow_bin<S: Storage>(
     caches: &Caches<'_, S>,
     data: &mut ThreadData,
     class: usize,
-    block_bytes: u64,
+    size: BlockSize,
 ) -> bool {
     // Blocks keep their slabs charged, which a thread may do only during its loan.
     if !data.reservation.is_open() {
@@ -57,15 +87,18 @@ pub(super) fn grow_bin<S: Storage>(
     let limit_bytes = budget.max_bytes().min(caches.idle_cap.max_bytes().unwrap_or(u64::MAX));
     let allowance_bytes =
         bins_bytes(budget.reserved(), limit_bytes) / caches.threads.active_count().max(1);
-    let bytes = cache.bins().growth_bytes(class, block_bytes, allowance_bytes);
-    if bytes == 0 || !metadata::has_room(caches) {
+    // The bins leave half of an idle cap to the runs.
+    let share_bytes = caches.idle_cap.max_bytes().unwrap_or(u64::MAX) / 2;
+    let most_blocks = share_bytes.saturating_sub(cache.bins().counted_bytes()) / size.counted_bytes;
+    let blocks = cache.bins().growth_blocks(class, size.bytes, allowance_bytes).min(most_blocks);
+    if blocks == 0 || !metadata::has_room(caches) {
         return false;
     }
-    let missing_bytes = cache.shortfall(bytes);
+    let missing_bytes = cache.shortfall(blocks * size.counted_bytes);
     if missing_bytes > 0 {
         cache.raise_limit(caches.idle_cap.grant(missing_bytes, caches.pages.idle_bytes()));
     }
-    cache.grow_bin(class, block_bytes, bytes)
+    cache.grow_bin(class, size, blocks)
 }
 
 /// Releases the idle pages for which the cap has no room.
@@ -100,7 +133,7 @@ fn obtain<S: Storage>(caches: &Caches<'_, S>, bytes: u64) -> u64 {
         caches.flush_others(Reach::Idle);
     }
     // Slabs come and go through the page map, so a thread that uses blocks leaves room for some there.
-    let bin_bytes = caches.with_own_cache(|cache| cache.bins().capacity_bytes()).unwrap_or(0);
+    let bin_bytes = caches.with_own_cache(|cache| cache.bins().counted_bytes()).unwrap_or(0);
     let slab_bytes = bin_bytes.min(bins_bytes(0, idle_cap.max_bytes().unwrap_or(0)));
     let bytes = bytes.min(idle_cap.ungranted_bytes().saturating_sub(slab_bytes));
     release_for(caches, bytes);

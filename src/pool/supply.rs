@@ -214,7 +214,7 @@ impl<'a, S: Storage> Supply<'a, S> {
         if !pages.geometry().commits_on_demand {
             // A cached block is charged, so on any other storage it cannot be in a charged request's way.
             self.caches.stop_caching_within(self.caches.accounts.root(), |_| true);
-        } else if request.account.is_in_a_quota() && !in_flight.is_reentered() {
+        } else if request.account.is_in_a_quota() && in_flight.may_wait() {
             // The memory was promised. Others can only be holding it for a moment, unless the storage keeps it.
             let failed_decommits = pages.failed_decommits();
             return wait_for(|| {

@@ -26,6 +26,13 @@ pub(crate) trait Paging {
     /// Nothing refers to the range, or will if this succeeds.
     unsafe fn unmap(&self, range: Range<u64>) -> bool;
 
+    /// Gets back the addresses of pages that have moved away, with no memory behind them. Says whether it could:
+    /// another thread may have mapped something there meanwhile.
+    fn map_again(&self, range: Range<u64>) -> bool {
+        let _ = range;
+        false
+    }
+
     /// Leaves all unmapping to the caller from now on, since some of the addresses are gone.
     fn disown(&self);
 

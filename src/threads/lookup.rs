@@ -102,10 +102,17 @@ impl Slot {
         _ = ALL.try_with(|entries| entries.with(fill));
     }
 
+    /// Leaves the thread without an entry, and its state as it is.
+    pub(super) fn forget(&self) {
+        if self.get().is_some() {
+            _ = ALL.try_with(|entries| entries.with(|all| set(all, self.0 as usize, None)));
+        }
+    }
+
     /// Gives up the thread's state in a pool that is gone, or going.
     pub(super) fn clear(&self) {
         if let Some(thread) = self.get() {
-            _ = ALL.try_with(|entries| entries.with(|all| set(all, self.0 as usize, None)));
+            self.forget();
             // SAFETY: the state was this thread's, and no critical section makes or ends a pool.
             unsafe { ThreadState::disown(thread) };
         }

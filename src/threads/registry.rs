@@ -254,6 +254,33 @@ impl Threads {
     }
 }
 
+/// After a `fork`.
+impl Threads {
+    /// Treats every thread as one that has exited, the calling one too, so that its next operation is a slow one.
+    /// Calls `each` for the data that is whole, and says whether any other had to be given up.
+    ///
+    /// # Safety
+    ///
+    /// The process has one thread.
+    pub(crate) unsafe fn forget_owners(&self, mut each: impl FnMut(&mut ThreadData)) -> bool {
+        self.slot.forget();
+        let mut has_lost_any = false;
+        for thread in self.read().iter() {
+            // SAFETY: the caller's promise. A vacant state's data is nobody's.
+            if unsafe { thread.vacate_after_fork() && thread.try_flush(&mut each).is_some() } {
+                // A thread may have stopped between a remote free and this.
+                self.activate(thread.id());
+            } else {
+                self.states.hide(thread.id());
+                self.shared_counters.absorb(thread.counters());
+                self.deactivate(thread);
+                has_lost_any = true;
+            }
+        }
+        has_lost_any
+    }
+}
+
 /// Flushing.
 impl Threads {
     /// Calls `work` on the data of each other thread within `reach`, except those that are in a critical

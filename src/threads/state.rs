@@ -177,6 +177,20 @@ impl ThreadState {
         }
     }
 
+    /// Makes the state vacant, unless its data is in use and may be half changed. Says whether it did.
+    ///
+    /// # Safety
+    ///
+    /// The process has one thread, which has no entry for the state.
+    pub(super) unsafe fn vacate_after_fork(&self) -> bool {
+        let flags = self.flags.load(Relaxed);
+        let is_whole = self.is_quiet() && flags & LOCKED == 0;
+        if is_whole {
+            self.flags.store(flags & !REQUESTS | VACANT, Relaxed);
+        }
+        is_whole
+    }
+
     /// # Safety
     ///
     /// The pool has closed, and is done with the state.

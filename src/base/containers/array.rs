@@ -31,6 +31,10 @@ unsafe impl GlobalAlloc for System {
     }
 }
 
+/// What the system's allocator adds to each allocation, at most.
+#[cfg(feature = "std")]
+pub(crate) const HEADER_BYTES: u64 = 16;
+
 /// Moves `value` to the heap, until [`unbox`] ends it.
 #[cfg(feature = "std")]
 pub(crate) fn boxed<T>(value: T) -> Result<NonNull<T>, AllocError> {

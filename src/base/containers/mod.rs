@@ -19,9 +19,9 @@ pub(crate) use self::array::Array;
 #[cfg(feature = "std")]
 pub(crate) use self::{
     age::least_age,
-    array::{allocate, boxed, release_free_heap, unbox},
+    array::{HEADER_BYTES, allocate, boxed, release_free_heap, unbox},
     id_set::IdSet,
     once_box::OnceBox,
-    records::{HEADER_BYTES, Reader, Records},
+    records::{Reader, Records},
     table::Table,
 };

@@ -9,14 +9,11 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use super::{id_set::IdSet, once_box::OnceBox, table::Table};
+use super::{array::HEADER_BYTES, id_set::IdSet, once_box::OnceBox, table::Table};
 use crate::base::{
     error::AllocError,
     sync::{AtomicU64, Gauge},
 };
-
-/// What the system's allocator adds to each allocation, at most.
-pub(crate) const HEADER_BYTES: u64 = 16;
 
 pub(crate) struct Records<T> {
     entries: Table<T>,
@@ -108,6 +105,11 @@ impl<T> Records<T> {
             };
             removed(entry.get().expect("it was in the table"));
         }
+    }
+
+    /// Leaves an entry out of all listings. It stays until the table drops.
+    pub(crate) fn hide(&self, id: u32) {
+        self.present.remove(id);
     }
 
     pub(crate) fn present_ids(&self) -> impl Iterator<Item = u32> {

@@ -2,7 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{array::Array, once_box::OnceBox};
+use super::{
+    array::{Array, HEADER_BYTES},
+    once_box::OnceBox,
+};
 use crate::base::{error::AllocError, sync::AtomicU32};
 
 const FIRST_CHUNK: u32 = if cfg!(loom) { 2 } else { 16 };
@@ -67,8 +70,10 @@ impl<T> Table<T> {
     /// The bytes of the chunks.
     pub(super) fn slot_bytes(&self) -> u64 {
         let Some(last_id) = self.len().checked_sub(1) else { return 0 };
-        let slots = u64::from(FIRST_CHUNK) * ((2 << Self::locate(last_id).0) - 1);
+        let chunks = Self::locate(last_id).0 as u64 + 1;
+        let slots = u64::from(FIRST_CHUNK) * ((1 << chunks) - 1);
         slots * size_of::<OnceBox<T>>() as u64
+            + chunks * (size_of::<Array<T>>() as u64 + 2 * HEADER_BYTES)
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! A thread that does some work again and again.
 
 use std::{
-    io, process,
+    io,
     sync::{Arc, atomic::Ordering::Relaxed},
     thread::{self, Thread},
     time::{Duration, Instant},
@@ -16,7 +16,6 @@ pub(crate) struct Timer {
     /// Waking the thread publishes a change.
     period_nanoseconds: Arc<AtomicU64>,
     thread: Thread,
-    process: u32,
 }
 
 fn nanoseconds(period: Duration) -> u64 {
@@ -49,12 +48,7 @@ impl Timer {
             }
         };
         let thread = thread::Builder::new().name("tensorpool".into()).spawn(run)?;
-        Ok(Self { period_nanoseconds, thread: thread.thread().clone(), process: process::id() })
-    }
-
-    /// False in the child of a `fork`, which has none of its parent's other threads.
-    pub(crate) fn is_running(&self) -> bool {
-        self.process == process::id()
+        Ok(Self { period_nanoseconds, thread: thread.thread().clone() })
     }
 
     pub(crate) fn set_period(&self, period: Duration) {

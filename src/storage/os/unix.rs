@@ -33,6 +33,21 @@ pub(crate) fn page_bytes() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
+/// The machine's memory and swap, if the system tells.
+pub(crate) fn machine_bytes() -> Option<u64> {
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    {
+        let mut info = std::mem::MaybeUninit::<libc::sysinfo>::zeroed();
+        // SAFETY: it writes one `sysinfo`, and zeros are a valid one.
+        let (status, info) = unsafe { (libc::sysinfo(info.as_mut_ptr()), info.assume_init()) };
+        #[allow(clippy::unnecessary_cast)] // The fields' type varies by system.
+        let bytes = (info.totalram as u64 + info.totalswap as u64) * u64::from(info.mem_unit);
+        (status == 0).then_some(bytes)
+    }
+    #[cfg(not(any(target_os = "linux", target_os = "android")))]
+    None
+}
+
 /// The most address space that the process may have, if there is a limit.
 pub(crate) fn address_limit() -> Option<u64> {
     #[allow(clippy::unnecessary_cast)] // The type of a limit varies by system.
@@ -223,6 +238,20 @@ impl Paging for Mapping {
         sanitizer::unpoison(start.cast(), bytes);
         // SAFETY: the range is whole pages of this mapping, and nothing refers to them.
         unsafe { libc::munmap(start, bytes) == 0 }
+    }
+
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    fn map_again(&self, range: Range<u64>) -> bool {
+        let (start, bytes) = self.span(range);
+        // SAFETY: the address is only a hint, so nothing is replaced.
+        let mapped = unsafe { libc::mmap(start, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0) };
+        if mapped == start {
+            linux::advise(start, bytes, libc::MADV_NOHUGEPAGE);
+        } else if mapped != MAP_FAILED {
+            // SAFETY: it was just mapped, and nothing refers to it.
+            unsafe { libc::munmap(mapped, bytes) };
+        }
+        mapped == start
     }
 
     fn disown(&self) {

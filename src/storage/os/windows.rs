@@ -28,6 +28,10 @@ pub(crate) fn page_bytes() -> usize {
     4096
 }
 
+pub(crate) fn machine_bytes() -> Option<u64> {
+    None
+}
+
 pub(crate) fn address_limit() -> Option<u64> {
     None
 }

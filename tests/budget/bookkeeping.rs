@@ -1,0 +1,157 @@
+//! Programs in which the pool's bookkeeping is large beside its pages.
+
+use std::{
+    iter,
+    pin::pin,
+    sync::Barrier,
+    task::{Context, Waker},
+    thread,
+    time::Duration,
+};
+
+use tensorpool::{AllocError, Pool};
+use testkit::process::isolated;
+
+use crate::{KIB, MIB, Watch, resident_vector, with_budget, written};
+
+#[test]
+fn tiny_buffers_and_then_large_ones_stay_within_the_budget() {
+    isolated(|| {
+        let (mut held, watch) = (resident_vector(MIB), Watch::start());
+        let pool = with_budget(64 * MIB);
+        let child = pool.child("child", 64 << 20).unwrap();
+        for (pool, bytes, least_bytes) in
+            [(&pool, 64, 55 * MIB), (&child, 128, 58 * MIB), (&pool, MIB, 63 * MIB)]
+        {
+            held.extend(iter::from_fn(|| written(pool, bytes)));
+            assert!(held.len() * bytes >= least_bytes, "{} of {bytes}", held.len());
+            held.clear();
+        }
+        watch.assert_peak_within(64 * MIB);
+        assert!(pool.try_quota(64 << 20).is_ok());
+    });
+}
+
+#[test]
+fn a_refusal_names_the_bookkeeping_and_the_statistics_count_it() {
+    isolated(|| {
+        let (mut held, watch) = (resident_vector(MIB), Watch::start());
+        let pool = with_budget(64 * MIB);
+        held.extend(iter::from_fn(|| written(&pool, 64)));
+        let error = pool.scratch(1 << 18).unwrap_err();
+        let AllocError::BudgetExhausted { ref shortage, .. } = error else { panic!("{error}") };
+        assert!(
+            shortage.metadata_bytes > 4 << 20 && error.to_string().contains("bookkeeping"),
+            "{error}"
+        );
+        watch.assert_agrees_with(&pool);
+        assert!(
+            watch.grown_bytes() + (2 << 20)
+                > pool.stats().reserved_bytes + pool.stats().metadata_bytes
+        );
+        held.clear();
+        pool.trim();
+        assert!(watch.grown_bytes() < 2 << 20, "{}", watch.grown_bytes());
+    });
+}
+
+#[test]
+fn a_quota_of_the_whole_budget_holds_a_buffer_in_every_page() {
+    isolated(|| {
+        let (mut held, watch) = (resident_vector(128 * KIB), Watch::start());
+        let pool = with_budget(512 * MIB);
+        let quota = pool.try_quota(512 << 20).unwrap();
+        held.extend(iter::from_fn(|| written(&quota, 4 * KIB)));
+        assert_eq!(held.len() as u64, (512 << 20) / pool.cost_of(4096));
+        held.clear();
+        pool.trim();
+        watch.assert_peak_within(512 * MIB);
+        assert!(watch.grown_bytes() < 2 << 20, "{}", watch.grown_bytes());
+        assert!(pool.stats().metadata_bytes < 1 << 20, "{}", pool.stats());
+    });
+}
+
+#[test]
+fn a_flood_of_tiny_buffers_costs_no_quota_its_promise() {
+    let pool = with_budget(64 * MIB);
+    let [flooded, other] = [(); 2].map(|()| pool.try_quota(32 << 20).unwrap());
+    let flood: Vec<_> = iter::from_fn(|| written(&flooded, 64)).collect();
+    let pages: Vec<_> = iter::from_fn(|| written(&other, 4 * KIB)).collect();
+    assert!(flood.len() > 100_000, "{}", flood.len());
+    assert_eq!(pages.len() as u64, (32 << 20) / pool.cost_of(4096));
+}
+
+#[test]
+fn a_waiter_gets_the_bytes_that_bookkeeping_took() {
+    let pool = with_budget(32 * MIB);
+    let held: Vec<_> = iter::from_fn(|| written(&pool, 64)).collect();
+    thread::scope(|scope| {
+        let waiter =
+            scope.spawn(|| pool.quota_blocking(32 << 20, Duration::from_secs(100)).map(drop));
+        while pool.stats().waiting_quotas == 0 {
+            thread::yield_now();
+        }
+        drop(held);
+        waiter.join().unwrap().unwrap();
+    });
+    assert!(pin!(pool.quota(32 << 20)).poll(&mut Context::from_waker(Waker::noop())).is_ready());
+}
+
+#[test]
+fn children_without_number_stay_within_the_budget_and_leave_nothing() {
+    isolated(|| {
+        let (mut held, watch) = (resident_vector(100_000), Watch::start());
+        let pool = with_budget(64 * MIB);
+        let tenant = || {
+            let child = pool.child("tenant", 64 << 10).ok()?;
+            Some((written(&child, 64)?, child))
+        };
+        held.extend(iter::from_fn(tenant));
+        assert!(held.len() > 8000, "{}", held.len());
+        watch.assert_peak_within(64 * MIB);
+        watch.assert_agrees_with(&pool);
+        held.clear();
+        pool.trim();
+        assert!(pool.stats().metadata_bytes < 1 << 20, "{}", pool.stats());
+        assert!(watch.grown_bytes() < 2 << 20, "{}", watch.grown_bytes());
+    });
+}
+
+/// Has `count` threads use the pool, and calls `meanwhile` while all are alive.
+fn with_threads(pool: &Pool, count: usize, meanwhile: impl FnOnce()) {
+    let barrier = Barrier::new(count + 1);
+    let work = || {
+        drop([64, 100 * KIB].map(|bytes| pool.scratch_of::<u8>(bytes)));
+        barrier.wait();
+        barrier.wait();
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..count).map(|_| scope.spawn(work)).collect();
+        barrier.wait();
+        meanwhile();
+        barrier.wait();
+        // Unlike the scope's end, a join waits for a thread's destructors.
+        for thread in threads {
+            thread.join().unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_thousand_threads_do_not_take_up_a_small_budget() {
+    let pool = with_budget(4 * MIB);
+    with_threads(&pool, 1000, || {
+        assert!(written(&pool, 4 * MIB - 512 * KIB).is_some());
+        assert!(pool.stats().metadata_bytes < 3 << 20, "{}", pool.stats());
+    });
+}
+
+#[test]
+fn threads_that_have_exited_leave_their_counts_and_no_bookkeeping() {
+    let pool = Pool::new();
+    with_threads(&pool, 1000, || assert!(pool.stats().metadata_bytes > 4 << 20));
+    let stats = pool.stats();
+    assert_eq!((stats.allocations, stats.returns, stats.live_bytes), (2000, 2000, 0));
+    pool.trim();
+    assert!(pool.stats().metadata_bytes < 1 << 20, "{}", pool.stats());
+}

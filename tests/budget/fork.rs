@@ -1,0 +1,140 @@
+//! The child of a `fork` can use its pools, whatever the parent's other threads were doing.
+
+#![allow(unsafe_code)]
+
+use std::{
+    alloc::{GlobalAlloc, Layout},
+    panic::{AssertUnwindSafe, catch_unwind},
+    pin::pin,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    task::{Context, Waker},
+    thread,
+    time::Duration,
+};
+
+use tensorpool::{Pool, PoolAlloc};
+use testkit::{
+    process::{end_after, isolated},
+    random::Random,
+};
+
+use crate::{KIB, MIB, with_budget, written};
+
+static ALLOC: PoolAlloc = PoolAlloc::new();
+
+/// Runs `work` in a forked child, and returns its status: zero unless it panics or hangs.
+fn in_a_child(work: impl FnOnce()) -> i32 {
+    let mut status = -1;
+    // SAFETY: the child uses only pools and the C library's allocator, which both allow it, and then exits.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                end_after(30);
+                libc::_exit(catch_unwind(AssertUnwindSafe(work)).is_err().into());
+            }
+            child => libc::waitpid(child, &mut status, 0),
+        }
+    };
+    status
+}
+
+fn use_everything(pool: &Pool, tenant: &Pool, random: &mut Random) {
+    let quota = tenant.quota_blocking(2 << 20, Duration::MAX).unwrap();
+    for pool in [pool, tenant, &quota] {
+        if let Ok(mut buffer) = pool.scratch_of::<u8>(random.log_uniform(32, 256 * KIB)) {
+            _ = buffer.try_reserve(random.log_uniform(32, 512 * KIB));
+        }
+    }
+    // These meet a limit, and so recall what other threads keep.
+    _ = (quota.scratch_of::<u8>(2 * MIB), pool.try_quota(15 << 20), pool.scratch_of::<u8>(3 * MIB));
+    let layout = Layout::from_size_align(random.log_uniform(64 * KIB, MIB), 8).unwrap();
+    // SAFETY: the layout is not empty, and is the allocation's.
+    unsafe { ALLOC.dealloc(ALLOC.alloc(layout), layout) };
+    match random.below(8) {
+        0 => _ = (pool.trim(), ALLOC.trim()),
+        1 => _ = (pool.snapshot(), ALLOC.snapshot()),
+        _ => _ = (tenant.stats(), pool.stats()),
+    }
+}
+
+#[test]
+fn no_call_hangs_beside_threads_that_were_busy() {
+    isolated(|| {
+        let pool =
+            Pool::builder().max_bytes(64 << 20).release_after(Duration::ZERO).build().unwrap();
+        ALLOC.release_after(Duration::ZERO).unwrap();
+        let (tenant, is_done) = (pool.child("tenant", 16 << 20).unwrap(), AtomicBool::new(false));
+        let in_the_child = || {
+            for seed in 0..8 {
+                use_everything(&pool, &tenant, &mut Random(seed));
+            }
+            _ = (pool.snapshot(), ALLOC.snapshot());
+            // The largest quota needs every page that can still be had.
+            let quota = (1..=64).rev().find_map(|mib| Some((mib, pool.try_quota(mib << 20).ok()?)));
+            if let Some((mib, quota)) = quota {
+                _ = quota.scratch_of::<u8>(mib as usize * MIB);
+            }
+        };
+        let failure = thread::scope(|scope| {
+            for seed in 0..3 {
+                let (pool, tenant, is_done) = (&pool, &tenant, &is_done);
+                scope.spawn(move || {
+                    let mut random = Random(seed);
+                    while !is_done.load(Relaxed) {
+                        use_everything(pool, tenant, &mut random);
+                    }
+                });
+            }
+            let failure = (0..300)
+                .map(|_| in_a_child(in_the_child))
+                .enumerate()
+                .find(|(_, status)| *status != 0);
+            is_done.store(true, Relaxed);
+            failure
+        });
+        assert_eq!(failure, None);
+    });
+}
+
+#[test]
+fn futures_from_before_the_fork_keep_their_bytes_or_wait_again() {
+    isolated(|| {
+        let pool = with_budget(8 * MIB);
+        let context = &mut Context::from_waker(Waker::noop());
+        let holder = pool.try_quota(8 << 20).unwrap();
+        let (mut granted, mut waiting) = (pin!(pool.quota(8 << 20)), pin!(pool.quota(8 << 20)));
+        assert!(
+            granted.as_mut().poll(context).is_pending()
+                && waiting.as_mut().poll(context).is_pending()
+        );
+        drop(holder);
+        let status = in_a_child(|| {
+            assert!(waiting.as_mut().poll(context).is_pending());
+            assert!(granted.as_mut().poll(context).is_ready());
+            assert!(waiting.as_mut().poll(context).is_ready());
+            assert_eq!((pool.stats().set_aside_bytes, pool.stats().waiting_quotas), (0, 0));
+        });
+        assert_eq!(status, 0);
+    });
+}
+
+#[test]
+fn timed_release_goes_on_with_no_further_call() {
+    isolated(|| {
+        let period = Duration::from_millis(20);
+        let pool = Pool::builder().release_after(period).build().unwrap();
+        ALLOC.release_after(period).unwrap();
+        drop(written(&pool, MIB));
+        let status = in_a_child(|| {
+            drop(written(&pool, MIB));
+            ALLOC.release_after(period).unwrap();
+            let layout = Layout::from_size_align(MIB, 8).unwrap();
+            // SAFETY: the layout is not empty, and is the allocation's.
+            unsafe { ALLOC.dealloc(ALLOC.alloc(layout), layout) };
+            while pool.stats().reserved_bytes + ALLOC.stats().reserved_bytes > 0 {
+                thread::sleep(period);
+            }
+        });
+        assert_eq!(status, 0);
+    });
+}
