@@ -205,11 +205,13 @@ mod tests {
         pages::Address,
     };
 
+    const SIZE: BlockSize = BlockSize { bytes: 64, counted_bytes: 64 };
+
     #[test]
     fn the_newest_block_comes_out_first_and_the_oldest_are_shed() {
         let slabs = Slabs::new(Address::NONE, &SizeClasses::usual(), 1).unwrap();
         let mut bins = Bins::EMPTY;
-        assert!(bins.is_full(0) && bins.grow(0, 64, 4));
+        assert!(bins.is_full(0) && bins.grow(0, SIZE, 4));
         assert!(slabs.four_blocks(0).into_iter().all(|block| bins.push(0, block).is_ok()));
         assert!(bins.push(0, slabs.four_blocks(1).remove(0)).is_err());
         let mut shed = Vec::new();
@@ -223,11 +225,11 @@ mod tests {
     #[test]
     fn a_capacity_doubles_within_the_allowance() {
         let (mut bins, mut steps) = (Bins::EMPTY, Vec::new());
-        while let bytes @ 1.. = bins.growth_bytes(0, 64, 11 * 64) {
-            assert!(bins.grow(0, 64, bytes / 64));
+        while let blocks @ 1.. = bins.growth_blocks(0, 64, 11 * 64) {
+            assert!(bins.grow(0, SIZE, blocks));
             steps.push(bytes / 64);
         }
         assert_eq!(steps, [1, 1, 2, 4, 3]);
-        assert_eq!(bins.growth_bytes(1, 128, 11 * 64), 128);
+        assert_eq!(bins.growth_blocks(1, 128, 11 * 64), 1);
     }
 }

@@ -192,9 +192,9 @@ mod tests {
         set.reserve(63).unwrap();
         assert!(set.insert(63));
         assert!(!set.insert(63));
-        assert_eq!(set.metadata_bytes(), 0);
+        assert!(set.chunks.get().is_none());
         set.reserve(64).unwrap();
-        assert!(set.metadata_bytes() > 0);
+        assert!(set.chunks.get().is_some());
     }
 
     #[test]
