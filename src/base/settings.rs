@@ -128,9 +128,17 @@ pub(crate) const LEAST_PERIOD: Duration = Duration::from_millis(1);
 
 // ---- Huge pages ----
 
-/// Memory is *dense* while three quarters of each step of this many pages is resident. One step is the smallest
-/// sample. With fewer pages, the header of an empty table would pass for dense.
+/// Memory is judged in steps of this many pages, and is *dense* up to the first that is not mostly resident.
+/// One step is the smallest sample. With fewer pages, the header of an empty table would pass for dense.
 pub(crate) const DENSE_STEP_PAGES: usize = 64;
+
+/// Linux shows only whether a page that is touched takes a fault, so one in this many stands for the rest. With
+/// an even number, a table that has every other page written would pass for dense.
+pub(crate) const PROBE_STRIDE_PAGES: usize = 21;
+
+/// The same, after the first step of a sample. Each probe is three system calls, so at the shorter stride a
+/// verdict would add several percent to the time that the sample took to fault in.
+pub(crate) const LONG_PROBE_STRIDE_PAGES: usize = 127;
 
 /// A segment has this much in small pages before its first huge page. Without it, a tiny pool would take 2 MiB,
 /// and a larger one would have no first sample.

@@ -43,7 +43,8 @@ impl Pooled {
         }
 
         // 4. In place after all, or a copy into new memory.
-        let is_full = bytes > old_bytes && sparse::is_full(start, old_bytes);
+        // SAFETY: the bytes are the allocation's, which the caller has handed in.
+        let is_full = bytes > old_bytes && unsafe { sparse::is_full(start, old_bytes) };
         if resize_in_place(&mut found.raw, bytes, Source::New).is_ok() {
             if is_full {
                 found.raw.expect_writes();

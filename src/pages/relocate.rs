@@ -67,8 +67,10 @@ impl<'a, S: HostStorage<Segment: AsPaging>> Mover<'a, S> {
         old: &'a S::Segment,
         run: Move,
     ) -> Self {
-        let wants_huge_pages =
-            backend.limits().huge_pages.suits_moved_vector(run.address.0, run.used_bytes);
+        // SAFETY: the used bytes are within the run, which the caller holds and nothing refers to.
+        let wants_huge_pages = unsafe {
+            backend.limits().huge_pages.suits_moved_vector(run.address.0, run.used_bytes)
+        };
         Self { backend, grower, old, run, wants_huge_pages }
     }
 

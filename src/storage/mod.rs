@@ -3,9 +3,9 @@
 //! `traits` says what any storage must do. `virtual_memory` is the default one, on the system calls in
 //! `os`, and `heap` stands in for it on targets without them. `paging` names what only the system's
 //! memory can do. The policies that use it are `huge`, for huge pages, and `sparse`, for clearing and
-//! copying.
+//! copying. That learns which pages are resident from `density`, or on Linux from `os::faults`.
 
-#[cfg(feature = "std")]
+#[cfg(all(feature = "std", any(loom, not(any(target_os = "linux", target_os = "android")))))]
 mod density;
 #[cfg(feature = "std")]
 mod erased;

@@ -44,11 +44,9 @@ pub(crate) trait HugePaging {
     /// Keeps a frame in small pages, so that the part of it at `page_offset` can be released.
     fn split(&self, frame: Range<u64>, page_offset: u64);
 
-    /// How many bytes at the start of `range` are mostly resident. Zero if the system does not tell.
-    fn dense_bytes(&self, range: Range<u64>) -> u64;
-
-    /// Whether the pages just before `end`, which are resident, have been written and not only read.
-    fn is_written(&self, end: u64) -> bool;
+    /// Whether the committed page at `page_offset` had been written, if the system tells. Asking brings
+    /// the page in, so only the first answer about it means anything.
+    fn was_written(&self, page_offset: u64) -> Option<bool>;
 
     /// Makes a decommitted range as it was when reserved: not charged to the process, and with no
     /// page table that would stand in the way of a huge page.

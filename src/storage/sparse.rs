@@ -11,7 +11,11 @@ use std::{
     ops::Range,
 };
 
-use super::{density::dense_pages, os, paging::Released};
+#[cfg(any(loom, not(any(target_os = "linux", target_os = "android"))))]
+use super::density::{brings_in_pages, dense_pages};
+#[cfg(all(not(loom), any(target_os = "linux", target_os = "android")))]
+use super::os::faults::{brings_in_pages, dense_pages};
+use super::{os, paging::Released};
 use crate::base::{
     error::{StorageError, StorageErrorKind},
     settings::{BLOCK_BYTES, COPY_STEP_BYTES, HUGE_VECTOR_BYTES},
@@ -27,26 +31,38 @@ fn whole_pages(start: *mut u8, bytes: usize) -> Range<usize> {
     first..first + (bytes - first) / page_bytes * page_bytes
 }
 
-/// How many of the `bytes` at `start` come before the first stretch that is not mostly resident, if
-/// the system tells. It does not access them.
-pub(crate) fn dense_bytes(start: *mut u8, bytes: usize) -> Option<usize> {
+/// How many of the `bytes` at `start` come before the first stretch that is not mostly resident. None do
+/// if the system does not tell.
+///
+/// # Safety
+///
+/// As for [`thin`].
+unsafe fn dense_bytes(start: *mut u8, bytes: usize) -> usize {
     let page_bytes = os::page_bytes();
     let whole = whole_pages(start, bytes);
-    let offset_of = |page: usize| whole.start + page * page_bytes;
     let pages = whole.len() / page_bytes;
-    let dense = dense_pages(pages, |page, flags| {
-        os::find_resident(start.wrapping_add(offset_of(page)), flags)
-    })?;
-    Some(if dense == pages { bytes } else { offset_of(dense) })
+    if pages == 0 {
+        return bytes;
+    }
+    // SAFETY: these are whole pages within the bytes, which are the caller's alone.
+    let dense = unsafe { dense_pages(start.add(whole.start), pages) }.unwrap_or(0);
+    if dense == pages { bytes } else { whole.start + dense * page_bytes }
 }
 
 /// Whether a vector of `bytes` at `start` is large and written to its end, and so should grow in huge pages.
-pub(crate) fn is_full(start: *mut u8, bytes: u64) -> bool {
+///
+/// # Safety
+///
+/// As for [`thin`].
+pub(crate) unsafe fn is_full(start: *mut u8, bytes: u64) -> bool {
     if bytes < HUGE_VECTOR_BYTES {
         return false;
     }
-    let last_step = start.wrapping_add(bytes as usize - COPY_STEP_BYTES);
-    dense_bytes(last_step, COPY_STEP_BYTES) == Some(COPY_STEP_BYTES)
+    // SAFETY: the last step is within the bytes, which are the caller's alone.
+    unsafe {
+        let last_step = start.add(bytes as usize - COPY_STEP_BYTES);
+        dense_bytes(last_step, COPY_STEP_BYTES) == COPY_STEP_BYTES
+    }
 }
 
 /// Gives back the whole pages after the dense ones, and returns their offsets.
@@ -59,7 +75,8 @@ pub(crate) fn is_full(start: *mut u8, bytes: u64) -> bool {
 ///
 /// The bytes are committed memory of a system's mapping, and the caller's alone.
 pub(crate) unsafe fn thin(start: *mut u8, bytes: usize) -> Result<Range<usize>, StorageError> {
-    let dense = dense_bytes(start, bytes).unwrap_or(bytes);
+    // SAFETY: the bytes are committed, and the caller's alone.
+    let dense = unsafe { dense_bytes(start, bytes) };
     // SAFETY: the rest is within the bytes, which are the caller's alone.
     let rest = unsafe { discard(start.add(dense), bytes - dense) }?;
     Ok(dense + rest.start..dense + rest.end)
@@ -155,6 +172,11 @@ pub(crate) unsafe fn move_bytes(
     to: *mut u8,
     bytes: usize,
 ) -> Result<(), StorageError> {
+    if bytes < COPY_STEP_BYTES {
+        // SAFETY: both ranges are the caller's alone, and do not overlap.
+        unsafe { from.copy_to_nonoverlapping(to, bytes) };
+        return Ok(());
+    }
     let mut offset = 0;
     let mut result = Ok(());
     while offset < bytes {
@@ -163,9 +185,7 @@ pub(crate) unsafe fn move_bytes(
             let (from, to) = (from.add(offset), to.add(offset));
             // Aligned steps give back whole huge pages.
             let step = (COPY_STEP_BYTES - from.addr() % COPY_STEP_BYTES).min(bytes - offset);
-            let is_fresh =
-                bytes >= COPY_STEP_BYTES && dense_bytes(to, step).is_none_or(|dense| dense < step);
-            from.copy_to_nonoverlapping(to, step);
+            let is_fresh = brings_in_pages(to, step, || from.copy_to_nonoverlapping(to, step));
             if is_fresh && let Err(error) = discard(from, step) {
                 result = Err(error);
             }
@@ -200,7 +220,7 @@ fn pages(start: *mut u8, offsets: Range<usize>) -> impl Iterator<Item = Range<us
 /// # Safety
 ///
 /// The offsets are within one page, and within memory that is the caller's alone.
-unsafe fn is_zero(start: *mut u8, offsets: Range<usize>) -> bool {
+pub(super) unsafe fn is_zero(start: *mut u8, offsets: Range<usize>) -> bool {
     type Compare = unsafe extern "C" fn(*const c_void, *const c_void, usize) -> c_int;
     unsafe extern "C" {
         fn memcmp(left: *const c_void, right: *const c_void, bytes: usize) -> c_int;

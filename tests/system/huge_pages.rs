@@ -7,7 +7,7 @@ use testkit::process::{isolated, isolated_on_linux, page_faults, proc_bytes, ski
 
 use crate::{Face, KIB, MIB, Resident};
 
-fn with_huge_pages(test: impl FnOnce()) {
+pub(crate) fn with_huge_pages(test: impl FnOnce()) {
     isolated_on_linux(|| {
         let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
         if setting.is_ok_and(|setting| !setting.contains("[never]")) {
@@ -18,7 +18,7 @@ fn with_huge_pages(test: impl FnOnce()) {
     });
 }
 
-fn huge_mib() -> u64 {
+pub(crate) fn huge_mib() -> u64 {
     proc_bytes("/proc/self/smaps_rollup", "AnonHugePages").unwrap() >> 20
 }
 

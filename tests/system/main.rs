@@ -3,6 +3,8 @@
 mod address_space;
 mod huge_pages;
 mod release;
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod sandbox;
 mod vectors;
 mod zeros;
 

@@ -59,7 +59,7 @@ fn zeros_are_committed_on_demand_the_second_time_too() {
     });
 }
 
-/// A page that was only read counts as resident to `mincore`, and has no memory of its own.
+/// A page that was only read takes no fault when it is read again, but has no memory of its own.
 #[test]
 fn reading_zeros_earns_no_huge_pages_and_brings_in_nothing() {
     isolated_on_linux(|| {
@@ -105,7 +105,7 @@ fn every_byte_is_zero_whatever_was_written_before() {
 #[test]
 fn zeros_are_zero_where_the_system_ignores_advice_or_hides_what_is_resident() {
     isolated_on_linux(|| {
-        for rule in [Rule::IgnoreMadvise, Rule::NoMincore] {
+        for rule in [Rule::IgnoreMadvise, Rule::NoFaultCounts] {
             if !sandbox(rule) {
                 return skip("seccomp is not allowed");
             }

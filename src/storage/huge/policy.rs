@@ -12,7 +12,9 @@ use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 use super::{allowance::Allowance, frames::Frames, setting::HugePages};
 use crate::{
     base::{
-        settings::{DENSE_STEP_PAGES, LOW_ALLOWANCE_BYTES},
+        settings::{
+            DENSE_STEP_PAGES, LONG_PROBE_STRIDE_PAGES, LOW_ALLOWANCE_BYTES, PROBE_STRIDE_PAGES,
+        },
         sync::AtomicU64,
     },
     storage::{HugePaging, Released},
@@ -225,22 +227,38 @@ impl<P: SegmentPages> HugePagePolicy<'_, P> {
         if sample.end - sample.start < least_bytes || sample.end > self.frames.segment_bytes() {
             return;
         }
-        let dense_bytes = self.system.dense_bytes(sample.clone());
-        let dense_end = sample.start + dense_bytes;
-        if dense_bytes < least_bytes || !self.system.is_written(dense_end) {
+        let Some((dense_end, probed_end)) = self.probe(&sample) else { return };
+        // A probed page looks written from now on, so it can be no part of a later verdict.
+        self.set_sample(probed_end..sample.end);
+        let dense_bytes = dense_end - sample.start;
+        if dense_bytes < least_bytes {
             return;
         }
         self.allowance.found_dense(dense_bytes, self.pages.reserved_bytes());
-        self.set_sample(dense_end..sample.end);
 
         // The sample has done its job. The kernel turns its full frames into huge pages in its own time.
-        let full = self.frames.within(&(self.frames.at(sample.start).start..dense_end));
-        if !full.is_empty()
-            && self.pages.uncommitted(full.clone()).next().is_none()
-            && self.system.dense_bytes(full.clone()) == full.end - full.start
-        {
+        let full = self.frames.within(&(sample.start..dense_end));
+        if !full.is_empty() && self.pages.uncommitted(full.clone()).next().is_none() {
             self.system.advise(full);
         }
+    }
+
+    /// Asks about some pages of `sample` in turn, until one has not been written. Returns where the last
+    /// written one ends and where the last of all ends, if the system tells.
+    fn probe(&self, sample: &Range<u64>) -> Option<(u64, u64)> {
+        let page_bytes = self.pages.page_bytes();
+        let last_page = ((sample.end - sample.start) / page_bytes) as usize - 1;
+        let first_step = (0..DENSE_STEP_PAGES - 1).step_by(PROBE_STRIDE_PAGES);
+        let rest = (DENSE_STEP_PAGES - 1..last_page).step_by(LONG_PROBE_STRIDE_PAGES);
+        let mut dense_end = sample.start;
+        for page in first_step.chain(rest).chain([last_page]) {
+            let offset = sample.start + page as u64 * page_bytes;
+            if !self.system.was_written(offset)? {
+                return Some((dense_end, offset + page_bytes));
+            }
+            dense_end = offset + page_bytes;
+        }
+        Some((dense_end, dense_end))
     }
 
     fn has_sample_in(&self, range: &Range<u64>) -> bool {

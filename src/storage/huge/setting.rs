@@ -3,7 +3,8 @@
 use crate::storage::sparse;
 
 /// When a pool asks the system for huge pages. They fault in several times as fast as small ones, but one
-/// byte written makes all 2 MiB resident. Only Linux has them, unless it has turned them off.
+/// byte written makes a whole one resident: 2 MiB, where the kernel's pages are 4 KiB. Only Linux has them,
+/// unless it has turned them off.
 ///
 /// ```
 /// use tensorpool::{HugePages, Pool, PoolAlloc};
@@ -26,9 +27,15 @@ pub enum HugePages {
 
 impl HugePages {
     /// Whether a vector that has `used_bytes` at `start` should have huge pages once it has moved.
-    pub(crate) fn suits_moved_vector(self, start: *mut u8, used_bytes: u64) -> bool {
+    ///
+    /// # Safety
+    ///
+    /// The bytes are committed memory of a system's mapping, and the caller's alone.
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn suits_moved_vector(self, start: *mut u8, used_bytes: u64) -> bool {
         match self {
-            Self::Earned => sparse::is_full(start, used_bytes),
+            // SAFETY: the bytes are committed, and the caller's alone.
+            Self::Earned => unsafe { sparse::is_full(start, used_bytes) },
             Self::Always => true,
             Self::Never => false,
         }

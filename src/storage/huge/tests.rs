@@ -37,7 +37,9 @@ struct Fake {
     ahead: FrameAhead,
     committed_end: Cell<u64>,
     resident_end: Cell<u64>,
-    is_only_read: Cell<bool>,
+    /// The pages that the policy has asked about, and so brought in.
+    probed: RefCell<Vec<u64>>,
+    tells: Cell<bool>,
     calls: RefCell<Vec<Call>>,
 }
 
@@ -49,7 +51,8 @@ impl Fake {
             ahead: FrameAhead::new(),
             committed_end: Cell::new(0),
             resident_end: Cell::new(0),
-            is_only_read: Cell::new(false),
+            probed: RefCell::default(),
+            tells: Cell::new(true),
             calls: RefCell::default(),
         }
     }
@@ -111,12 +114,14 @@ impl HugePaging for Fake {
         self.log(Split, frame);
     }
 
-    fn dense_bytes(&self, range: Range<u64>) -> u64 {
-        self.resident_end.get().clamp(range.start, range.end) - range.start
-    }
-
-    fn is_written(&self, _end: u64) -> bool {
-        !self.is_only_read.get()
+    fn was_written(&self, page_offset: u64) -> Option<bool> {
+        if !self.tells.get() {
+            return None;
+        }
+        assert!(page_offset < self.committed_end.get());
+        assert!(!self.probed.borrow().contains(&page_offset), "a page was probed twice");
+        self.probed.borrow_mut().push(page_offset);
+        Some(page_offset < self.resident_end.get())
     }
 
     unsafe fn reset(&self, range: Range<u64>) -> Released {
@@ -177,16 +182,21 @@ fn huge_pages_come_only_after_a_sample_was_written() {
 }
 
 #[test]
-fn memory_that_is_untouched_or_only_read_earns_nothing() {
-    for is_read in [false, true] {
-        let fake = Fake::new(HugePages::Earned);
-        fake.is_only_read.set(true);
-        for end_mib in [4, 8, 100] {
-            assert_eq!(fake.grow_to(end_mib), []);
-            if is_read {
-                fake.touch_all();
-            }
-        }
+fn untouched_memory_earns_nothing_and_gets_one_page_for_each_commit() {
+    let fake = Fake::new(HugePages::Earned);
+    for end_mib in 1..=100 {
+        assert_eq!(fake.grow_to(end_mib), []);
+    }
+    assert_eq!(fake.probed.borrow().len(), 99);
+}
+
+#[test]
+fn a_system_that_does_not_tell_gives_no_evidence() {
+    let fake = Fake::new(HugePages::Earned);
+    fake.tells.set(false);
+    for end_mib in [4, 8, 100] {
+        assert_eq!(fake.grow_to(end_mib), []);
+        fake.touch_all();
     }
 }
 

@@ -2,9 +2,6 @@
 
 use std::{
     ffi::{c_int, c_void},
-    fs::File,
-    io::Read,
-    mem::MaybeUninit,
     ops::Range,
     ptr::NonNull,
     sync::atomic::Ordering::Relaxed,
@@ -13,25 +10,27 @@ use std::{
 use libc::{MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE, PROT_NONE};
 use portable_atomic::AtomicU8;
 
-use super::{Mapping, address_limit, find_resident, page_bytes, replace};
+use super::{Mapping, address_limit, faults, overcommit, page_bytes, replace};
 use crate::{
     base::settings::SMALL_START_BYTES,
-    storage::{
-        density::dense_pages,
-        paging::{HugePaging, Released},
-    },
+    storage::paging::{HugePaging, Released},
 };
 
 // The `libc` crate has these for some Linux targets only.
 const MADV_COLD: c_int = 20;
-const MADV_POPULATE_WRITE: c_int = 23;
 const MREMAP_MAYMOVE: c_int = 1;
-const RUSAGE_THREAD: c_int = 1;
 unsafe extern "C" {
-    fn mremap(start: *mut c_void, old: usize, new: usize, flags: c_int, ...) -> *mut c_void;
+    pub(super) fn mremap(
+        start: *mut c_void,
+        old: usize,
+        new: usize,
+        flags: c_int,
+        ...
+    ) -> *mut c_void;
 }
 
-/// What one page of 8-byte page-table entries covers: 2 MiB with 4 KiB pages, 512 MiB with 64 KiB.
+/// What one page of 8-byte page-table entries covers: 2 MiB with pages of 4 KiB, 32 MiB with 16 KiB, and
+/// 512 MiB with 64 KiB.
 fn frame_bytes() -> usize {
     page_bytes() / 8 * page_bytes()
 }
@@ -85,22 +84,7 @@ pub(super) fn advice_clears() -> bool {
 fn is_growth_charged(start: *mut c_void) -> bool {
     // SAFETY: it changes nothing in anonymous memory, and fails if that is locked.
     let is_locked = unsafe { libc::msync(start, 1, libc::MS_INVALIDATE) } != 0;
-    let mut mode = [0];
-    if let Ok(mut file) = File::open("/proc/sys/vm/overcommit_memory") {
-        _ = file.read(&mut mode);
-    }
-    let is_overcommit_strict = mode == *b"2";
-    is_locked || is_overcommit_strict
-}
-
-/// The calling thread's page faults so far.
-fn faults() -> usize {
-    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
-    // SAFETY: it writes one `rusage`, and zeros are a valid one.
-    unsafe {
-        libc::getrusage(RUSAGE_THREAD, usage.as_mut_ptr());
-        usage.assume_init().ru_minflt as usize
-    }
+    is_locked || overcommit::is_strict()
 }
 
 impl HugePaging for Mapping {
@@ -125,23 +109,8 @@ impl HugePaging for Mapping {
         }
     }
 
-    fn dense_bytes(&self, range: Range<u64>) -> u64 {
-        let (start, bytes) = self.span(range);
-        let page_bytes = page_bytes();
-        let dense = dense_pages(bytes / page_bytes, |page, flags| {
-            find_resident(start.cast::<u8>().wrapping_add(page * page_bytes), flags)
-        });
-        (dense.unwrap_or(0) * page_bytes) as u64
-    }
-
-    fn is_written(&self, end: u64) -> bool {
-        // A page that was only read is the shared page of zeros, and takes a fault to become writable.
-        const TESTED_PAGES: usize = 8;
-        let (start, bytes) =
-            self.span(end.saturating_sub((TESTED_PAGES * page_bytes()) as u64)..end);
-        let before = faults();
-        advise(start, bytes, MADV_POPULATE_WRITE);
-        faults().wrapping_sub(before) <= TESTED_PAGES / 2
+    fn was_written(&self, page_offset: u64) -> Option<bool> {
+        faults::was_written(self.span(page_offset..page_offset).0.cast())
     }
 
     unsafe fn reset(&self, range: Range<u64>) -> Released {

@@ -1,8 +1,14 @@
 //! Address space and pages through `mmap`.
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
+#[path = "faults.rs"]
+pub(crate) mod faults;
+#[cfg(any(target_os = "linux", target_os = "android"))]
 #[path = "linux.rs"]
 mod linux;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+#[path = "overcommit.rs"]
+mod overcommit;
 
 use std::{
     ffi::{c_int, c_void},
@@ -53,6 +59,7 @@ pub(crate) fn address_limit() -> Option<u64> {
 }
 
 /// Sets the lowest bit of a flag for each resident page from `start` on, and says whether it could.
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 pub(crate) fn find_resident(start: *mut u8, flags: &mut [u8]) -> bool {
     #[cfg(not(target_os = "openbsd"))]
     // SAFETY: it writes one flag for each page, and does not access the pages.

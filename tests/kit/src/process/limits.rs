@@ -69,45 +69,6 @@ pub fn end_after(seconds: u32) {
     let _ = seconds;
 }
 
-/// What [`sandbox`] can do to a system call.
-#[derive(Clone, Copy, Debug)]
-pub enum Rule {
-    /// It fails.
-    NoMembarrier,
-    /// It fails.
-    NoMincore,
-    /// It succeeds and does nothing, as under old versions of qemu.
-    IgnoreMadvise,
-}
-
-/// Applies `rule` to this thread and those it starts. False if the system does not allow that.
-pub fn sandbox(rule: Rule) -> bool {
-    #[cfg(target_os = "linux")]
-    {
-        let (call, errno) = match rule {
-            Rule::NoMembarrier => (libc::SYS_membarrier, libc::ENOSYS),
-            Rule::NoMincore => (libc::SYS_mincore, libc::EPERM),
-            Rule::IgnoreMadvise => (libc::SYS_madvise, 0),
-        };
-        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-        let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-        let mut steps = [
-            step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-            step(BPF_JMP | BPF_JEQ, 1, call as u32),
-            step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
-            step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-        ];
-        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-        // SAFETY: the kernel copies the program, which only makes one call fail.
-        unsafe {
-            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-                && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) == 0
-        }
-    }
-    #[cfg(not(target_os = "linux"))]
-    unimplemented!("{rule:?}")
-}
-
 /// Locks or unlocks the pages under `bytes`. The kernel refuses to release locked pages.
 pub fn set_locked(bytes: Range<*const u8>, locked: bool) -> bool {
     let len = bytes.end.addr() - bytes.start.addr();

@@ -1,12 +1,13 @@
 //! What the operating system says about this process, and running a test in one of its own.
 
 mod limits;
+mod seccomp;
 #[cfg(windows)]
 mod windows;
 
 use std::{env, fs, io::Write, process::Command, sync::Mutex};
 
-pub use self::limits::*;
+pub use self::{limits::*, seccomp::*};
 
 /// A field of `/proc/self/status` that counts kilobytes, in bytes, or what Windows has in its place.
 pub fn status_bytes(field: &str) -> Option<u64> {
