@@ -140,7 +140,7 @@ pub(crate) const PROBE_STRIDE_PAGES: usize = 21;
 /// verdict would add several percent to the time that the sample took to fault in.
 pub(crate) const LONG_PROBE_STRIDE_PAGES: usize = 127;
 
-/// A segment has this much in small pages before its first huge page. Without it, a tiny pool would take 2 MiB,
+/// A segment has this much in small pages before its first huge page. Without it, a tiny pool would take a whole one,
 /// and a larger one would have no first sample.
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) const SMALL_START_BYTES: u64 = MIB;
@@ -159,7 +159,14 @@ pub(crate) const DENSE_BYTES_PER_ALLOWANCE_BYTE: u64 = 10;
 /// after many small ones would find none left.
 pub(crate) const LOW_ALLOWANCE_BYTES: u64 = 16 * MIB;
 
-/// From this size up, a vector that is full grows in huge pages. The one at its end wastes at most an eighth.
+/// The most that is committed to complete a huge page, after a growing buffer of `bytes` or under an idle cap of
+/// as many. With more, each of a hundred small caches would keep megabytes that it never uses.
+pub(crate) fn max_huge_ahead_bytes(bytes: u64) -> u64 {
+    bytes / 4
+}
+
+/// From this size up, a vector that is full grows in huge pages. Where they are 2 MiB, the one in which its
+/// contents end wastes at most an eighth.
 pub(crate) const HUGE_VECTOR_BYTES: u64 = 16 * MIB;
 
 // ---- Buffers that grow ----
@@ -188,8 +195,13 @@ pub(crate) fn spare_address_bytes(bytes: u64, address_space_is_short: bool) -> u
     if address_space_is_short || usize::BITS < 64 { bytes / 2 } else { (3 * bytes).max(16 * MIB) }
 }
 
-/// A large copy releases its source in steps of one huge page. Otherwise a growing vector is resident twice.
+/// A large copy releases its source in steps of this size, which is the smallest huge page. Otherwise a growing
+/// vector is resident twice.
 pub(crate) const COPY_STEP_BYTES: usize = 2 << 20;
+
+/// The step where the budget has no room for that one. Each thread that is copying passes the budget by this
+/// much, so with 2 MiB, a few dozen would pass it by more than a container allows for.
+pub(crate) const TIGHT_COPY_STEP_BYTES: usize = 16 << 10;
 
 // ---- The global allocator ----
 

@@ -1,6 +1,6 @@
 //! The calls to the storage.
 //!
-//! Each keeps three things in step with what the storage holds: the budget, the committed bits of the
+//! They keep three things in step with what the storage holds: the budget, the committed bits of the
 //! claimed pages, and the huge-page policy. None decides which pages to commit or to release.
 
 #![allow(unsafe_code)]
@@ -58,6 +58,8 @@ pub(super) struct Backend<S: Storage> {
     limits: Limits,
     budget: Budget,
     huge_page_allowances: [Allowance; Arena::COUNT],
+    /// The reserved bytes beyond which the retention rule has no room to complete a huge page.
+    ahead_ceiling_bytes: Gauge,
     failed_decommits: Gauge,
 }
 
@@ -83,6 +85,7 @@ impl<S: Storage> Backend<S> {
             limits,
             budget: Budget::new(max_bytes),
             huge_page_allowances: std::array::from_fn(|_| Allowance::new()),
+            ahead_ceiling_bytes: Gauge::default(),
             failed_decommits: Gauge::default(),
         })
     }
@@ -115,6 +118,10 @@ impl<S: Storage> Backend<S> {
     /// Whether newly committed pages are known to be zero.
     pub(super) fn commits_zeroed(&self) -> bool {
         self.host.as_ref().is_some_and(|host| host.commits_zeroed)
+    }
+
+    pub(super) fn ahead_ceiling_bytes(&self) -> &Gauge {
+        &self.ahead_ceiling_bytes
     }
 
     pub(super) fn failed_decommits(&self) -> u64 {
@@ -173,8 +180,7 @@ impl<S: Storage> Backend<S> {
         let range = self.geometry.byte_range(pages.clone());
         self.storage.commit(claim.resource(), range.clone())?;
         charge.keep(range.end - range.start);
-        claim.segment().bitmap().mark_committed(pages.clone());
-        self.place_huge_pages(claim, pages);
+        claim.segment().bitmap().mark_committed(pages);
         Ok(())
     }
 
@@ -246,11 +252,16 @@ impl<S: Storage> Backend<S> {
         }
     }
 
-    /// Tells the huge-page policy that `pages` of a claim were just committed.
-    pub(super) fn place_huge_pages(&self, claim: &Claim<'_, S::Segment>, pages: Range<u32>) {
-        if let Some(policy) = self.huge_pages(claim) {
-            policy.after_commit(self.geometry.byte_range(pages));
-        }
+    /// Tells the huge-page policy that `pages` of a claim were just committed. It may ask `commit_ahead` for
+    /// a claim on the pages after them, and returns that.
+    pub(super) fn place_huge_pages<C>(
+        &self,
+        claim: &Claim<'_, S::Segment>,
+        pages: Range<u32>,
+        commit_ahead: impl FnOnce(Range<u32>) -> Option<C>,
+    ) -> Option<C> {
+        let commit_ahead = |range| commit_ahead(self.geometry.page_range(range));
+        self.huge_pages(claim)?.after_commit(self.geometry.byte_range(pages), commit_ahead)
     }
 
     /// Tells the huge-page policy that the memory behind a claim is about to go.
@@ -274,9 +285,9 @@ impl<S: Storage> Backend<S> {
     fn huge_pages<'a>(
         &'a self,
         claim: &'a Claim<'a, S::Segment>,
-    ) -> Option<HugePagePolicy<'a, PolicyView<'a, S>>> {
+    ) -> Option<HugePagePolicy<'a, PolicyView<'a, S::Segment>>> {
         let system = self.paging(claim.resource())?.huge_pages()?;
-        let Self { storage, geometry, budget, .. } = self;
+        let Self { geometry, budget, .. } = self;
         let segment = claim.segment();
         let allowance = match segment.arena() {
             Arena::DEDICATED => segment.own_allowance(),
@@ -286,10 +297,9 @@ impl<S: Storage> Backend<S> {
         Some(HugePagePolicy {
             setting: self.limits.huge_pages,
             allowance,
-            ahead: segment.frame_ahead(),
             frames: Frames::new(system.frame_bytes(), address, geometry.bytes(segment.pages())),
             system,
-            pages: PolicyView { storage, geometry, budget, claim },
+            pages: PolicyView { geometry, budget, segment },
         })
     }
 

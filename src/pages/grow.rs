@@ -1,5 +1,7 @@
 //! Getting more memory from the storage: committing free pages, and adding segments.
 
+use std::ops::Range;
+
 use super::{
     arena::Arena,
     backend::{Backend, NewSegment},
@@ -17,7 +19,7 @@ use crate::{
         error::AllocError,
         settings::{
             self, ADDRESS_BYTES_PER_BUDGET_BYTE, MIN_SEGMENTS_PER_ADDRESS_LIMIT,
-            MIN_SEGMENTS_PER_LIMIT, slab_commit_ahead_bytes,
+            MIN_SEGMENTS_PER_LIMIT, max_huge_ahead_bytes, slab_commit_ahead_bytes,
         },
     },
     storage::Storage,
@@ -62,20 +64,69 @@ impl<'a, S: Storage> Grower<'a, S> {
         let geometry = self.backend.geometry();
         let segment = claim.segment();
         let fresh_pages = claim.page_count() - segment.bitmap().committed_pages(claim.pages());
-        if fresh_pages == 0 {
+        let known_zeros = segment.ahead().take(claim.pages());
+        if fresh_pages == 0 && known_zeros.is_none() {
             return Ok(Grant::reused(claim));
         }
-        let mut charge = self.charge(geometry.bytes(fresh_pages))?;
-        self.isolation.before_commit(segment, claim.pages())?;
-        let mut dirty_pages = claim.page_count();
-        for gap in segment.bitmap().uncommitted_runs(claim.pages()) {
-            self.backend.commit(&claim, gap.clone(), &mut charge)?;
-            if self.backend.commits_zeroed() && gap.end == claim.pages().end {
-                dirty_pages = gap.start - claim.pages().start;
+        let mut dirty_end = claim.pages().end;
+        if fresh_pages > 0 {
+            let mut charge = self.charge(geometry.bytes(fresh_pages))?;
+            self.isolation.before_commit(segment, claim.pages())?;
+            for gap in segment.bitmap().uncommitted_runs(claim.pages()) {
+                self.backend.commit(&claim, gap.clone(), &mut charge)?;
+                if self.backend.commits_zeroed() && gap.end == claim.pages().end {
+                    dirty_end = gap.start;
+                }
+                self.isolation.after_commit(segment, gap.clone());
+                self.place_huge_pages(&claim, gap);
             }
-            self.isolation.after_commit(segment, gap);
         }
-        Ok(Grant { memory: claim, dirty_bytes: geometry.bytes(dirty_pages), missed: true })
+        if let Some(zeros) = known_zeros
+            && zeros.end >= dirty_end
+        {
+            dirty_end = dirty_end.min(zeros.start);
+        }
+        let dirty_bytes = geometry.bytes(dirty_end - claim.pages().start);
+        Ok(Grant { memory: claim, dirty_bytes, missed: fresh_pages > 0 })
+    }
+
+    /// Lets the `fresh` pages of a claim be huge, as far as the policy allows.
+    fn place_huge_pages(&self, claim: &Claim<'a, S::Segment>, fresh: Range<u32>) {
+        let complete = |rest| self.complete_huge_page(claim.segment(), rest);
+        if let Some(idle) = self.backend.place_huge_pages(claim, fresh, complete) {
+            drop(idle);
+            self.segments.summary().outdate();
+        }
+    }
+
+    /// Claims and commits the `rest` of a huge page in which a request ends, if every limit has room for as
+    /// many idle pages. It releases nothing to make that room.
+    fn complete_huge_page(
+        &self,
+        segment: &'a Segment<S::Segment>,
+        rest: Range<u32>,
+    ) -> Option<Claim<'a, S::Segment>> {
+        let (geometry, budget) = (self.backend.geometry(), self.backend.budget());
+        let bytes = geometry.bytes(rest.end - rest.start);
+        let retained_bytes =
+            self.backend.ahead_ceiling_bytes().get().saturating_sub(budget.reserved());
+        let mut room_bytes = retained_bytes.min(max_huge_ahead_bytes(self.max_idle_bytes()));
+        if segment.arena() == Arena::DEDICATED {
+            // Only the one buffer there will use them, and it may have stopped growing.
+            room_bytes = room_bytes.min(max_huge_ahead_bytes(geometry.bytes(rest.start)));
+        }
+        if bytes > room_bytes {
+            return None;
+        }
+        let claim = segment.claim_uncommitted(rest.clone())?;
+        let mut charge = budget.charge(bytes)?;
+        self.isolation.before_commit(segment, rest.clone()).ok()?;
+        self.backend.commit(&claim, rest.clone(), &mut charge).ok()?;
+        self.isolation.after_commit(segment, rest.clone());
+        if self.backend.commits_zeroed() {
+            segment.ahead().set(rest);
+        }
+        Some(claim)
     }
 
     /// Like [`commit`](Self::commit), and in the same call to the storage commits some pages after the
@@ -123,7 +174,7 @@ impl<'a, S: Storage> Grower<'a, S> {
 
         claim.keep_first(geometry.pages(bytes));
         self.segments.summary().outdate();
-        self.backend.place_huge_pages(&claim, claim.pages());
+        self.place_huge_pages(&claim, claim.pages());
         let dirty_bytes = if self.backend.commits_zeroed() { 0 } else { bytes };
         Ok(Grant { memory: claim, dirty_bytes, missed: true })
     }

@@ -2,22 +2,19 @@
 
 use std::ops::Range;
 
-use super::{budget::Budget, geometry::Geometry, run::Place, segment::Claim};
-use crate::storage::{Storage, huge::SegmentPages};
+use super::{budget::Budget, geometry::Geometry, run::Place, segment::Segment};
+use crate::storage::huge::SegmentPages;
 
-pub(super) struct PolicyView<'a, S: Storage> {
-    pub(super) storage: &'a S,
+pub(super) struct PolicyView<'a, T> {
     pub(super) geometry: &'a Geometry,
     pub(super) budget: &'a Budget,
-    /// Any claim in the segment, which keeps it open.
-    pub(super) claim: &'a Claim<'a, S::Segment>,
+    /// The caller has a claim in it, which keeps it open.
+    pub(super) segment: &'a Segment<T>,
 }
 
-impl<'a, S: Storage> SegmentPages for PolicyView<'a, S> {
-    type Claim = Claim<'a, S::Segment>;
-
+impl<T> SegmentPages for PolicyView<'_, T> {
     fn position(&self) -> u64 {
-        Place::new(self.claim.segment().id(), 0).0
+        Place::new(self.segment.id(), 0).0
     }
 
     fn page_bytes(&self) -> u64 {
@@ -29,19 +26,7 @@ impl<'a, S: Storage> SegmentPages for PolicyView<'a, S> {
     }
 
     fn uncommitted(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        let runs = self.claim.segment().bitmap().uncommitted_runs(self.geometry.page_range(range));
+        let runs = self.segment.bitmap().uncommitted_runs(self.geometry.page_range(range));
         runs.map(|pages| self.geometry.byte_range(pages))
-    }
-
-    fn claim_uncommitted(&self, range: Range<u64>) -> Option<Self::Claim> {
-        self.claim.segment().claim_uncommitted(self.geometry.page_range(range))
-    }
-
-    fn commit_uncounted(&self, range: Range<u64>) -> bool {
-        self.storage.commit(self.claim.resource(), range).is_ok()
-    }
-
-    fn decommit_uncounted(&self, range: Range<u64>) {
-        _ = self.storage.decommit(self.claim.resource(), range);
     }
 }

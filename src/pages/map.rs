@@ -152,7 +152,7 @@ impl<S: Storage> Pages<S> {
         // A fully committed segment goes back only when it is empty, which a slab among its runs would prevent.
         let slabs_may_mix = self.geometry().commits_on_demand;
         if let Some(claim) = search.idle(pages, arena, slabs_may_mix) {
-            return Ok(Grant::reused(self.run_of(claim)));
+            return Ok(self.issue(self.grower().commit(claim)?));
         }
         self.check_growth(bytes, source)?;
         let grant = match search.free(pages, arena) {
@@ -246,6 +246,11 @@ impl<S: Storage> Pages<S> {
         self.backend.expect_writes(unsafe { self.segment(place) }, place.offset(), bytes);
     }
 
+    /// Says how much the pool may reserve, for the sake of pages that no request has asked for yet.
+    pub(crate) fn commit_ahead_up_to(&self, reserved_bytes: u64) {
+        self.backend.ahead_ceiling_bytes().set(reserved_bytes);
+    }
+
     /// Refuses what no release could make room for, before anything is released for it.
     fn check_growth(&self, bytes: u64, source: Source) -> Result<(), Refusal> {
         if source == Source::Idle {
@@ -265,6 +270,10 @@ impl<S: Storage> Pages<S> {
     /// Turns a claim on committed pages into a run, which counts as taken.
     fn run_of(&self, claim: Claim<'_, S::Segment>) -> Run {
         let segment = claim.segment();
+        debug_assert!(
+            !segment.ahead().has_any_of(&claim.pages()),
+            "they would pass for zeros later"
+        );
         self.holders.add_pages(claim.page_count());
         let Range { start, end } = self.geometry().byte_range(claim.leave_taken());
         // SAFETY: the claim held these pages, and has ended.

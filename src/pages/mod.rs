@@ -19,9 +19,10 @@
 //! | `backend`, `huge` | the calls to the storage and to its huge-page policy |
 //! | `segment_table`, `isolation` | the records of all segments; which of them a tenant may use |
 //! | `segment` | one record, and a claim on some of its pages |
-//! | `bitmap`, `summary`, `tenants`, `budget`, `holders` | the atomic bookkeeping |
+//! | `bitmap`, `summary`, `ahead`, `tenants`, `budget`, `holders` | the atomic bookkeeping |
 //! | `run`, `request`, `arena`, `geometry` | plain values |
 
+mod ahead;
 mod arena;
 mod backend;
 mod bitmap;

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::{
         sanitizer,
-        settings::{REMAP_BYTES, spare_address_bytes},
+        settings::{COPY_STEP_BYTES, REMAP_BYTES, TIGHT_COPY_STEP_BYTES, spare_address_bytes},
     },
     storage::{AsPaging, HostStorage, Paging, sparse},
 };
@@ -133,8 +133,16 @@ impl<'a, S: HostStorage<Segment: AsPaging>> Mover<'a, S> {
             storage.release(resource);
             return None;
         }
-        if self.wants_huge_pages
-            && let Some(system) = resource.paging().and_then(Paging::huge_pages)
+        // One step is resident twice, and so is a huge page that it has only begun to fill. The budget pays
+        // for that meanwhile, or else the steps are tiny.
+        let huge_pages =
+            resource.paging().and_then(Paging::huge_pages).filter(|_| self.wants_huge_pages);
+        let twice_bytes = used_bytes.min(COPY_STEP_BYTES as u64)
+            + huge_pages.map_or(0, |system| system.frame_bytes());
+        let room = self.backend.budget().charge(twice_bytes);
+        let step_bytes = if room.is_some() { COPY_STEP_BYTES } else { TIGHT_COPY_STEP_BYTES };
+        if room.is_some()
+            && let Some(system) = huge_pages
         {
             system.advise(0..new_bytes);
         }
@@ -143,7 +151,7 @@ impl<'a, S: HostStorage<Segment: AsPaging>> Mover<'a, S> {
         sanitizer::unpoison(to, used_bytes as usize);
         // SAFETY: the caller of `new` holds the source, and the target is new. If the copy loses some
         // of the source's pages, the decommit that follows either renews them or retires them.
-        _ = unsafe { sparse::move_bytes(from, to, used_bytes as usize) };
+        _ = unsafe { sparse::move_to_new_pages(from, to, used_bytes as usize, step_bytes) };
         Some(resource)
     }
 }

@@ -35,14 +35,14 @@ impl<'a, T> Search<'a, '_, T> {
         if known.longest_pages < pages && !is_short {
             return None;
         }
-        if let Some(claim) = self.first(Want::Idle, pages, |other| other == arena) {
+        if let Some(claim) = self.first(Want::Idle, pages, arena, |other| other == arena) {
             return Some(claim);
         }
         let may_use = |other| {
             let would_mix = arena == Arena::SLABS || other == Arena::SLABS;
             other != arena && (!would_mix || slabs_may_mix || is_short)
         };
-        if let Some(claim) = self.first(Want::Idle, pages, may_use) {
+        if let Some(claim) = self.first(Want::Idle, pages, arena, may_use) {
             return Some(claim);
         }
         // The summary speaks for all segments of runs, so a search that skipped some must not change it.
@@ -54,7 +54,7 @@ impl<'a, T> Search<'a, '_, T> {
 
     /// Claims free pages, committed or not: in `arena`, or anywhere if memory is short.
     pub(super) fn free(&self, pages: u32, arena: Arena) -> Option<Claim<'a, T>> {
-        self.first(Want::Free, pages, |other| other == arena || self.source == Source::Any)
+        self.first(Want::Free, pages, arena, |other| other == arena || self.source == Source::Any)
     }
 
     /// Claims exactly `pages` of the segment with this `id`.
@@ -86,11 +86,17 @@ impl<'a, T> Search<'a, '_, T> {
         &self,
         want: Want,
         pages: u32,
+        arena: Arena,
         may_use: impl Fn(Arena) -> bool,
     ) -> Option<Claim<'a, T>> {
         for segment in self.segments.shared() {
             while may_use(segment.arena()) && self.suits(segment) {
                 let Some(claim) = segment.claim_first(want, pages) else { break };
+                // Pages that were committed ahead lie where the segment's own arena grows next.
+                let is_a_guest = segment.arena() != arena && self.source != Source::Any;
+                if is_a_guest && segment.ahead().has_any_of(&claim.pages()) {
+                    break;
+                }
                 // Before the claim, the pages may have been decommitted, or the whole segment replaced.
                 if (want == Want::Free || claim.is_committed()) && self.suits(segment) {
                     return Some(claim);

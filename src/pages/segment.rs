@@ -19,6 +19,7 @@ use std::{
 };
 
 use super::{
+    ahead::PagesAhead,
     arena::Arena,
     bitmap::Bitmap,
     run::Address,
@@ -30,7 +31,7 @@ use crate::{
         error::AllocError,
         sync::{AtomicPtr, AtomicU32, AtomicU64, UnsafeCell},
     },
-    storage::huge::{Allowance, FrameAhead},
+    storage::huge::Allowance,
 };
 
 /// A segment that is about to get a record.
@@ -58,7 +59,7 @@ pub(super) struct Segment<T> {
     tenant: AtomicU64,
     /// In host memory, who had each page last.
     last_tenants: LastTenants,
-    frame_ahead: FrameAhead,
+    ahead: PagesAhead,
     /// Used only by a dedicated segment, which holds a buffer that grows. If such buffers shared one
     /// allowance, each would replace the others' sample, and none would get a verdict.
     own_allowance: Allowance,
@@ -83,7 +84,7 @@ impl<T> Segment<T> {
             arena: AtomicU32::new(Arena::DEDICATED.0),
             reserved_by: AtomicU64::new(0),
             tenant: AtomicU64::new(Tenant::NOBODY.0),
-            frame_ahead: FrameAhead::new(),
+            ahead: PagesAhead::new(),
             own_allowance: Allowance::new(),
         })
     }
@@ -120,8 +121,8 @@ impl<T> Segment<T> {
         &self.last_tenants
     }
 
-    pub(super) fn frame_ahead(&self) -> &FrameAhead {
-        &self.frame_ahead
+    pub(super) fn ahead(&self) -> &PagesAhead {
+        &self.ahead
     }
 
     pub(super) fn own_allowance(&self) -> &Allowance {
@@ -227,7 +228,7 @@ impl<T> Segment<T> {
         self.bitmap.mark_uncommitted(pages);
         self.pages.store(0, Relaxed);
         self.retired_pages.store(0, Relaxed);
-        self.frame_ahead.reset();
+        self.ahead.set(0..0);
         // SAFETY: the caller holds every page, so no other thread uses the resource.
         let resource = self.resource.with_mut(|slot| unsafe { (*slot).take() })?;
         Some((resource, committed_pages))

@@ -172,7 +172,7 @@ pub(super) fn allocate<S: Storage>(
     let missed = taken.missed;
     let allocated = finish(core, account, taken, charge, bytes, placement)?;
     if missed {
-        // A new slab comes with idle pages for the next ones, for which the idle cap may have no room.
+        // A new slab or huge page comes with idle pages, for which the idle cap may have no room.
         room::release_for(&caches, 0);
     }
     Ok(allocated)

@@ -13,6 +13,7 @@ use super::{
     core::Core,
     raw::RawAllocation,
     request::{Form, Request},
+    room,
 };
 use crate::{
     account::{Account, Charge},
@@ -84,6 +85,7 @@ pub(crate) fn resize_in_place<S: Storage>(
     // Pages that it gains may be another tenant's up to this place. Beyond it they are new, and zero.
     let mut dirty_end = u64::MAX;
     let mut take_at = |place, bytes| {
+        resize.core.supply().before_growth_in_place(bytes);
         let grant = caches.pages.take_at(place, bytes, Scope::of(tenant), source);
         let Grant { memory: pages, dirty_bytes, .. } = grant.map_err(|_| Refusal::NotFound)?;
         dirty_end = pages.place().0.saturating_add(dirty_bytes);
@@ -107,8 +109,13 @@ pub(crate) fn resize_in_place<S: Storage>(
             )
         };
     }
+    let has_grown = run.end() > old_end;
     run.set_buffer(run.skip_bytes(), bytes);
     resize.finish(raw);
+    if has_grown {
+        // The rest of a huge page may have become idle, and the idle cap may have no room for it.
+        room::release_for(&caches, 0);
+    }
     Ok(())
 }
 

@@ -22,9 +22,14 @@ impl Retention {
         self.peak_need_bytes.lower_to(bytes);
     }
 
+    /// The most that the pool may reserve if it needs `needed_bytes`.
+    pub(super) fn most_bytes(&self, needed_bytes: u64) -> u64 {
+        most_to_reserve(needed_bytes.max(self.peak_need_bytes()))
+    }
+
     /// How much idle memory must go, if the pool would grow to `grown_bytes` and then need `needed_bytes`.
     pub(super) fn excess_bytes(&self, grown_bytes: u64, needed_bytes: u64) -> u64 {
-        grown_bytes.saturating_sub(most_to_reserve(needed_bytes.max(self.peak_need_bytes())))
+        grown_bytes.saturating_sub(self.most_bytes(needed_bytes))
     }
 }
 

@@ -95,6 +95,14 @@ impl<'a, S: Storage> Supply<'a, S> {
         })
     }
 
+    /// Says how much the retention rule allows, before a run grows by `bytes` where it lies.
+    pub(super) fn before_growth_in_place(&self, bytes: u64) {
+        let pages = self.caches.pages;
+        let free_bytes = self.caches.with_own_cache(|cache| cache.free_run_bytes()).unwrap_or(0);
+        let needed_bytes = pages.taken_bytes().saturating_sub(free_bytes) + bytes;
+        pages.commit_ahead_up_to(self.retention.most_bytes(needed_bytes));
+    }
+
     /// Has `take` get new memory, in place of as much idle memory as the retention rule says.
     fn grow<T>(
         &self,
@@ -104,6 +112,7 @@ impl<'a, S: Storage> Supply<'a, S> {
         if growth.excess_bytes > 0 {
             self.caches.pages.release(growth.excess_bytes);
         }
+        self.caches.pages.commit_ahead_up_to(self.retention.most_bytes(growth.needed_bytes));
         let taken = take()?;
         self.retention.note_need(growth.needed_bytes);
         Ok(taken)

@@ -41,8 +41,11 @@ pub(crate) trait HugePaging {
     /// Asks for huge pages. The system uses them for the frames that lie whole in advised ranges.
     fn advise(&self, range: Range<u64>);
 
-    /// Keeps a frame in small pages, so that the part of it at `page_offset` can be released.
-    fn split(&self, frame: Range<u64>, page_offset: u64);
+    /// Withdraws that advice. The system would otherwise fill the holes in a frame to make it a huge page.
+    fn keep_small(&self, range: Range<u64>);
+
+    /// Splits the huge page that has the page at `page_offset`, so that a part of it can be released.
+    fn split(&self, page_offset: u64);
 
     /// Whether the committed page at `page_offset` had been written, if the system tells. Asking brings
     /// the page in, so only the first answer about it means anything.

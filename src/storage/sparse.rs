@@ -177,19 +177,45 @@ pub(crate) unsafe fn move_bytes(
         unsafe { from.copy_to_nonoverlapping(to, bytes) };
         return Ok(());
     }
-    let mut offset = 0;
     let mut result = Ok(());
-    while offset < bytes {
+    for step in steps(from, 0..bytes, COPY_STEP_BYTES) {
         // SAFETY: each step is within both ranges, which are the caller's alone and do not overlap.
         unsafe {
-            let (from, to) = (from.add(offset), to.add(offset));
-            // Aligned steps give back whole huge pages.
-            let step = (COPY_STEP_BYTES - from.addr() % COPY_STEP_BYTES).min(bytes - offset);
-            let is_fresh = brings_in_pages(to, step, || from.copy_to_nonoverlapping(to, step));
-            if is_fresh && let Err(error) = discard(from, step) {
+            let (from, to, bytes) = (from.add(step.start), to.add(step.start), step.len());
+            if brings_in_pages(to, bytes, || from.copy_to_nonoverlapping(to, bytes))
+                && let Err(error) = discard(from, bytes)
+            {
                 result = Err(error);
             }
-            offset += step;
+        }
+    }
+    result
+}
+
+/// Like [`move_bytes`], to pages that are known to be absent. No more than `step_bytes`, a power of two, or one
+/// page is resident twice.
+///
+/// # Errors
+///
+/// As there.
+///
+/// # Safety
+///
+/// As there.
+pub(crate) unsafe fn move_to_new_pages(
+    from: *mut u8,
+    to: *mut u8,
+    bytes: usize,
+    step_bytes: usize,
+) -> Result<(), StorageError> {
+    let mut result = Ok(());
+    for step in steps(from, 0..bytes, step_bytes.max(os::page_bytes())) {
+        // SAFETY: each step is within both ranges, which are the caller's alone and do not overlap.
+        unsafe {
+            from.add(step.start).copy_to_nonoverlapping(to.add(step.start), step.len());
+            if let Err(error) = discard(from.add(step.start), step.len()) {
+                result = Err(error);
+            }
         }
     }
     result
@@ -200,15 +226,26 @@ const PAGE_BYTES: usize = 4096;
 
 /// `offsets`, cut where pages begin.
 fn pages(start: *mut u8, offsets: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    steps(start, offsets, PAGE_BYTES)
+}
+
+/// `offsets`, cut where addresses are multiples of `step_bytes`. So a step never has a part of two pages
+/// of that size, and can give one back whole.
+#[inline(always)]
+fn steps(
+    start: *mut u8,
+    offsets: Range<usize>,
+    step_bytes: usize,
+) -> impl Iterator<Item = Range<usize>> {
     let mut next = offsets.start;
     std::iter::from_fn(move || {
         if next >= offsets.end {
             return None;
         }
-        let left_in_page = PAGE_BYTES - (start.addr() + next) % PAGE_BYTES;
-        let page = next..offsets.end.min(next + left_in_page);
-        next = page.end;
-        Some(page)
+        let left_in_step = step_bytes - (start.addr() + next) % step_bytes;
+        let step = next..offsets.end.min(next + left_in_step);
+        next = step.end;
+        Some(step)
     })
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use tensorpool::{HugePages, Pool};
-use testkit::process::{isolated, isolated_on_linux, page_faults, proc_bytes, skip};
+use testkit::process::{ResidentPeak, isolated, isolated_on_linux, page_faults, proc_bytes, skip};
 
 use crate::{Face, KIB, MIB, Resident};
 
@@ -36,6 +36,23 @@ fn they_are_earned_again_after_every_trim() {
                 face.trim_to(0);
             }
         });
+    });
+}
+
+#[test]
+fn buffers_that_grow_in_small_steps_get_them() {
+    with_huge_pages(|| {
+        let (pool, before) = (Pool::new(), page_faults().unwrap());
+        let quota = pool.try_quota(256 << 20).unwrap();
+        // One stays among the thread's runs, and the other moves to a segment of its own.
+        let mut caches = [(); 2].map(|()| quota.with_capacity(1).unwrap());
+        for _ in 0..1000 {
+            for cache in &mut caches {
+                cache.extend_from_slice(&[1_u8; 100 * KIB]).unwrap();
+            }
+        }
+        let faults = (page_faults().unwrap() - before) as usize;
+        assert!(faults < 2000 * 100 / 4 / 4, "{faults} faults");
     });
 }
 
@@ -74,10 +91,75 @@ fn the_resident_size_follows_the_reserved() {
         let mut layers = face.all_written(60, 4 * MIB);
         while layers.pop().is_some() {
             drop(face.written(2200 * KIB));
-            start.assert_grown_at_most(face.stats().reserved_bytes as usize / MIB + 3);
+            start.assert_grown_at_most(face.stats().reserved_bytes as usize / MIB + 1);
         }
         face.trim_to(0);
         start.assert_grown_at_most(1);
+    });
+}
+
+/// Each cache gets a segment of its own, and ends a little way into a huge page there.
+#[test]
+fn growing_caches_stay_within_the_budget() {
+    const BUDGET: u64 = 192 << 20;
+    isolated(|| {
+        let peak = ResidentPeak::start();
+        let pool = Pool::builder().max_bytes(BUDGET).build().unwrap();
+        let cost = 2 * pool.cost_of(350 * 768 * 4);
+        let quotas: Vec<_> = (0..93).map(|_| pool.try_quota(cost).unwrap()).collect();
+        let pairs = quotas.iter().flat_map(|quota| [quota, quota]);
+        let mut caches: Vec<_> = pairs.map(|quota| quota.with_capacity(768).unwrap()).collect();
+        for _ in 0..350 {
+            for cache in &mut caches {
+                cache.extend_from_slice(&[1.0_f32; 768]).unwrap();
+            }
+        }
+        let peak_bytes = peak.bytes().unwrap();
+        assert!(peak_bytes <= BUDGET + pool.stats().metadata_bytes + (1 << 20), "{peak_bytes}");
+    });
+}
+
+#[test]
+fn the_rest_of_a_huge_page_counts_as_idle_and_is_zero() {
+    with_huge_pages(|| {
+        let (face, start) = (Face::of(Pool::builder()), Resident::now());
+        let (mut held, mut most_idle_bytes) = (Vec::new(), 0);
+        for _ in 0..150 {
+            // The second of these takes pages that the first has written, and some that nobody has.
+            for bytes in [100 * KIB, 300 * KIB] {
+                let mut buffer = face.zeroed(bytes);
+                assert!(buffer.iter().all(|&byte| byte == 0));
+                buffer.fill(1);
+                if bytes == 300 * KIB {
+                    held.push(buffer);
+                }
+            }
+            let stats = face.stats();
+            start.assert_grown_at_most(stats.reserved_bytes as usize / MIB + 1);
+            assert!(stats.reserved_bytes <= stats.live_bytes * 4 / 3 + (100 << 10), "{stats}");
+            most_idle_bytes = most_idle_bytes.max(stats.idle_bytes);
+        }
+        assert!(most_idle_bytes > 1 << 20, "no huge page was completed");
+    });
+}
+
+#[test]
+fn completing_a_huge_page_keeps_to_the_idle_cap() {
+    with_huge_pages(|| {
+        for cap in [0, 1 << 20, 8 << 20] {
+            let builder = Pool::builder().huge_pages(HugePages::Always).max_idle_bytes(cap);
+            let pool = builder.build().unwrap();
+            let mut caches = [(); 8].map(|()| pool.with_capacity::<u8>(1).unwrap());
+            for _ in 0..100 {
+                for cache in &mut caches {
+                    cache.try_reserve(cache.capacity() + 64 * KIB).unwrap();
+                    if cache.capacity() > 40 * MIB {
+                        *cache = pool.with_capacity(1).unwrap();
+                    }
+                    assert!(pool.stats().idle_bytes <= cap + (64 << 10), "{}", pool.stats());
+                }
+            }
+        }
     });
 }
 

@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 
+use tensorpool::Pool;
 use testkit::{
     process::{ResidentPeak, isolated, isolated_on_linux, set_locked, skip, status_bytes},
     random::Random,
@@ -95,5 +96,20 @@ fn a_locked_vector_that_moves_takes_no_memory_for_its_spare_addresses() {
         let start = Resident::now();
         vector.reserve_exact(MIB);
         start.assert_grown_at_most(6);
+    });
+}
+
+#[test]
+fn a_buffer_that_is_copied_in_a_full_pool_stays_within_the_budget() {
+    isolated_on_linux(|| {
+        let pool = Pool::builder().max_bytes(8 << 20).build().unwrap();
+        let mut buffers = [3 * MIB, 5 * MIB - STEP].map(|bytes| pool.zeroed_of(bytes).unwrap());
+        for buffer in &mut buffers {
+            buffer.fill(1_u8);
+        }
+        let (address, peak) = (buffers[0].as_ptr(), ResidentPeak::start());
+        buffers[0].try_reserve(STEP / 2).unwrap();
+        assert!(buffers[0].as_ptr() != address && buffers[0].iter().all(|&byte| byte == 1));
+        assert!(peak.bytes().unwrap() < 1 << 20, "{:?}", peak.bytes());
     });
 }

@@ -42,6 +42,14 @@ impl Frames {
         self.round_up(range.start)..self.round_down(range.end)
     }
 
+    /// The frames of which `range`, which is not empty, has only a part.
+    pub(super) fn cut_by(self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let (first, last) = (self.at(range.start), self.at(range.end - 1));
+        let last = (last != first).then_some(last);
+        let sticks_out = |frame: &Range<u64>| frame.start < range.start || range.end < frame.end;
+        std::iter::once(first).chain(last).filter(sticks_out)
+    }
+
     fn round_down(self, offset: u64) -> u64 {
         let frames_before = (offset + self.cut_bytes) / self.frame_bytes;
         (frames_before * self.frame_bytes).saturating_sub(self.cut_bytes)

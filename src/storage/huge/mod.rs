@@ -16,7 +16,7 @@ pub use self::setting::HugePages;
 pub(crate) use self::{
     allowance::Allowance,
     frames::Frames,
-    policy::{FrameAhead, HugePagePolicy, SegmentPages},
+    policy::{HugePagePolicy, SegmentPages},
 };
 
 #[cfg(all(test, not(loom)))]

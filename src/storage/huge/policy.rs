@@ -1,30 +1,23 @@
 //! Choosing which new pages are huge, and undoing that when pages go back.
 //!
 //! A frame is advised only while all of it is committed, so the resident memory stays within the
-//! reserved. The exception is one frame in each segment, the *frame ahead*, in which the last request
-//! ends. Without it, a pool that grows 1 MiB at a time would never commit a whole frame of 2 MiB at once,
-//! and would get no huge pages.
+//! reserved. A pool that grows 1 MiB at a time would then never get a huge page of 2 MiB, so the policy asks
+//! the page map to commit the rest of the frame in which a request ends.
 //!
 //! All ranges here are whole pages, as offsets in bytes from the start of the segment.
 
-use std::{ops::Range, sync::atomic::Ordering::Relaxed};
+use std::ops::Range;
 
 use super::{allowance::Allowance, frames::Frames, setting::HugePages};
 use crate::{
-    base::{
-        settings::{
-            DENSE_STEP_PAGES, LONG_PROBE_STRIDE_PAGES, LOW_ALLOWANCE_BYTES, PROBE_STRIDE_PAGES,
-        },
-        sync::AtomicU64,
+    base::settings::{
+        DENSE_STEP_PAGES, LONG_PROBE_STRIDE_PAGES, LOW_ALLOWANCE_BYTES, PROBE_STRIDE_PAGES,
     },
     storage::{HugePaging, Released},
 };
 
 /// What the policy needs from the page map, about one segment.
 pub(crate) trait SegmentPages {
-    /// Keeps other threads away from some pages until it is dropped.
-    type Claim;
-
     /// Where the segment starts, on a scale on which no two of the pool's segments overlap.
     fn position(&self) -> u64;
 
@@ -35,40 +28,6 @@ pub(crate) trait SegmentPages {
 
     /// The stretches of `range` that do not count as committed.
     fn uncommitted(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>>;
-
-    /// Claims `range`, if it has any pages and all are free and uncommitted.
-    fn claim_uncommitted(&self, range: Range<u64>) -> Option<Self::Claim>;
-
-    /// Makes claimed pages writable, and says whether it could. They still count as uncommitted.
-    fn commit_uncounted(&self, range: Range<u64>) -> bool;
-
-    /// Gives back whatever memory is behind claimed pages that count as uncommitted.
-    fn decommit_uncounted(&self, range: Range<u64>);
-}
-
-/// Where a segment's frame ahead starts. It only steers.
-pub(crate) struct FrameAhead(AtomicU64);
-
-impl FrameAhead {
-    const NONE: u64 = u64::MAX;
-
-    pub(crate) fn new() -> Self {
-        Self(AtomicU64::new(Self::NONE))
-    }
-
-    pub(crate) fn reset(&self) {
-        self.0.store(Self::NONE, Relaxed);
-    }
-
-    fn get(&self) -> Option<u64> {
-        let start = self.0.load(Relaxed);
-        (start != Self::NONE).then_some(start)
-    }
-
-    fn replace(&self, start: Option<u64>) -> Option<u64> {
-        let old = self.0.swap(start.unwrap_or(Self::NONE), Relaxed);
-        (old != Self::NONE).then_some(old)
-    }
 }
 
 /// The policy, applied to one segment. The caller holds the pages of each range that it passes in.
@@ -76,7 +35,6 @@ pub(crate) struct HugePagePolicy<'a, P> {
     pub(crate) setting: HugePages,
     /// That of the segment's arena.
     pub(crate) allowance: &'a Allowance,
-    pub(crate) ahead: &'a FrameAhead,
     pub(crate) frames: Frames,
     pub(crate) system: &'a dyn HugePaging,
     pub(crate) pages: P,
@@ -85,14 +43,15 @@ pub(crate) struct HugePagePolicy<'a, P> {
 impl<P: SegmentPages> HugePagePolicy<'_, P> {
     /// Makes as much of the newly committed `fresh` pages huge as the allowance covers, and offers the
     /// rest as a sample.
-    pub(crate) fn after_commit(&self, mut fresh: Range<u64>) {
-        let first_frame = self.frames.at(fresh.start);
-        if self.ahead.get() == Some(first_frame.start) {
-            // That frame is huge already.
-            fresh.start = first_frame.end;
-        }
+    ///
+    /// `commit_ahead` may commit the pages after them, and then returns a claim on those, which is passed on.
+    pub(crate) fn after_commit<C>(
+        &self,
+        mut fresh: Range<u64>,
+        commit_ahead: impl FnOnce(Range<u64>) -> Option<C>,
+    ) -> Option<C> {
         if fresh.is_empty() || self.setting == HugePages::Never {
-            return;
+            return None;
         }
         self.judge_sample();
         let is_forced = self.setting == HugePages::Always;
@@ -105,11 +64,12 @@ impl<P: SegmentPages> HugePagePolicy<'_, P> {
         // With little allowance left, the last pages stay small, so that there is a sample to renew it.
         let last_frame = self.frames.at(fresh.end - 1);
         let may_commit_ahead = huge.start <= last_frame.start
+            && fresh.end < last_frame.end
             && last_frame.end - last_frame.start == frame_bytes
             && last_frame.end - huge.start + LOW_ALLOWANCE_BYTES <= allowed_bytes;
         // The claim lasts until the frame is advised, or another thread could unmap it first.
         let claim_ahead =
-            if may_commit_ahead { self.commit_ahead(&last_frame, fresh.end) } else { None };
+            if may_commit_ahead { commit_ahead(fresh.end..last_frame.end) } else { None };
         if claim_ahead.is_some() {
             huge.end = last_frame.end;
         }
@@ -122,6 +82,7 @@ impl<P: SegmentPages> HugePagePolicy<'_, P> {
         if !fresh.is_empty() && !is_forced {
             self.offer_sample(fresh);
         }
+        claim_ahead
     }
 
     /// Gives the sample a last chance of a verdict, if it overlaps pages that are about to go.
@@ -141,14 +102,9 @@ impl<P: SegmentPages> HugePagePolicy<'_, P> {
 
     /// Splits the huge pages that `range` has only a part of. The system would not free that part otherwise.
     pub(crate) fn before_decommit(&self, range: &Range<u64>) {
-        let last_page = range.end - self.pages.page_bytes();
-        let (first_frame, last_frame) = (self.frames.at(range.start), self.frames.at(last_page));
-        let sticks_out = |frame: &Range<u64>| frame.start < range.start || range.end < frame.end;
-        if sticks_out(&first_frame) {
-            self.system.split(first_frame.clone(), range.start);
-        }
-        if last_frame != first_frame && sticks_out(&last_frame) {
-            self.system.split(last_frame, last_page);
+        for frame in self.frames.cut_by(range) {
+            self.system.keep_small(frame.clone());
+            self.system.split(frame.start.max(range.start));
         }
     }
 
@@ -169,39 +125,13 @@ impl<P: SegmentPages> HugePagePolicy<'_, P> {
             // SAFETY: the frames are within the range, which the caller says that nothing refers to.
             outcome = unsafe { self.system.reset(whole_frames) };
         }
-        // The frame ahead may have resident pages that do not count as committed.
-        if outcome != Released::Lost
-            && let Some(start) = self.ahead.get()
-            && self.frames.covering(range).contains(&start)
-            && self.ahead.replace(None).is_some()
-        {
-            let frame = self.frames.at(start);
-            self.pages.decommit_uncounted(frame.start.max(range.start)..frame.end.min(range.end));
-            self.take_back(frame);
-        }
-        outcome
-    }
-
-    /// Makes `frame` the frame ahead, and writable from `committed_end` on. Those pages stay free.
-    fn commit_ahead(&self, frame: &Range<u64>, committed_end: u64) -> Option<P::Claim> {
-        let claim = self.pages.claim_uncommitted(committed_end..frame.end)?;
-        if !self.pages.commit_uncounted(committed_end..frame.end) {
-            return None;
-        }
-        if let Some(older_start) = self.ahead.replace(Some(frame.start)) {
-            self.take_back(self.frames.at(older_start));
-        }
-        Some(claim)
-    }
-
-    /// Gives back the pages that nobody has asked for in a former frame ahead.
-    fn take_back(&self, frame: Range<u64>) {
-        for stretch in self.pages.uncommitted(frame) {
-            if let Some(_claim) = self.pages.claim_uncommitted(stretch.clone()) {
-                self.before_decommit(&stretch);
-                self.pages.decommit_uncounted(stretch);
+        // Another thread's verdict may have advised these frames since they were split. See `advise_full`.
+        if outcome != Released::Lost {
+            for frame in self.frames.cut_by(range) {
+                self.system.keep_small(frame);
             }
         }
+        outcome
     }
 
     /// Makes new `small` pages the sample, unless the present one can still get a verdict.
@@ -237,9 +167,21 @@ impl<P: SegmentPages> HugePagePolicy<'_, P> {
         self.allowance.found_dense(dense_bytes, self.pages.reserved_bytes());
 
         // The sample has done its job. The kernel turns its full frames into huge pages in its own time.
-        let full = self.frames.within(&(sample.start..dense_end));
-        if !full.is_empty() && self.pages.uncommitted(full.clone()).next().is_none() {
-            self.system.advise(full);
+        self.advise_full(self.frames.within(&(sample.start..dense_end)));
+    }
+
+    /// Advises whole `frames` that the caller does not hold, if they are committed.
+    ///
+    /// The kernel would fill a hole in an advised frame, and another thread may be making one. So this looks
+    /// again after it has advised, and that thread withdraws the advice after it has marked the hole.
+    fn advise_full(&self, frames: Range<u64>) {
+        let has_holes = || self.pages.uncommitted(frames.clone()).next().is_some();
+        if frames.is_empty() || has_holes() {
+            return;
+        }
+        self.system.advise(frames.clone());
+        if has_holes() {
+            self.system.keep_small(frames);
         }
     }
 

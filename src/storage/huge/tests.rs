@@ -15,10 +15,10 @@ const MIB: u64 = 1 << 20;
 #[derive(Debug, PartialEq)]
 enum Call {
     Advise(Range<u64>),
-    Split(Range<u64>),
+    KeepSmall(Range<u64>),
+    Split(u64),
     Reset(Range<u64>),
     Commit(Range<u64>),
-    Decommit(Range<u64>),
 }
 use Call::*;
 
@@ -34,7 +34,9 @@ fn to_mib(bytes: Range<u64>) -> Range<u64> {
 struct Fake {
     setting: HugePages,
     allowance: Allowance,
-    ahead: FrameAhead,
+    has_room_ahead: Cell<bool>,
+    /// Whether another thread decommits everything just as advice is given.
+    loses_the_race: Cell<bool>,
     committed_end: Cell<u64>,
     resident_end: Cell<u64>,
     /// The pages that the policy has asked about, and so brought in.
@@ -48,7 +50,8 @@ impl Fake {
         Self {
             setting,
             allowance: Allowance::new(),
-            ahead: FrameAhead::new(),
+            has_room_ahead: Cell::new(true),
+            loses_the_race: Cell::new(false),
             committed_end: Cell::new(0),
             resident_end: Cell::new(0),
             probed: RefCell::default(),
@@ -71,7 +74,6 @@ impl Fake {
         HugePagePolicy {
             setting: self.setting,
             allowance: &self.allowance,
-            ahead: &self.ahead,
             frames: Frames::new(2 * MIB, 0, 1024 * MIB),
             system: self,
             pages: self,
@@ -80,7 +82,14 @@ impl Fake {
 
     fn grow_to(&self, end_mib: u64) -> Vec<Call> {
         let start = self.committed_end.replace(end_mib * MIB);
-        self.policy().after_commit(start..end_mib * MIB);
+        self.policy().after_commit(start..end_mib * MIB, |rest| {
+            if !self.has_room_ahead.get() {
+                return None;
+            }
+            self.committed_end.set(rest.end);
+            self.log(Commit, rest);
+            Some(())
+        });
         self.calls.take()
     }
 
@@ -107,11 +116,18 @@ impl HugePaging for Fake {
     }
 
     fn advise(&self, range: Range<u64>) {
+        if self.loses_the_race.get() {
+            self.committed_end.set(0);
+        }
         self.log(Advise, range);
     }
 
-    fn split(&self, frame: Range<u64>, _page_offset: u64) {
-        self.log(Split, frame);
+    fn keep_small(&self, range: Range<u64>) {
+        self.log(KeepSmall, range);
+    }
+
+    fn split(&self, page_offset: u64) {
+        self.calls.borrow_mut().push(Split(page_offset / MIB));
     }
 
     fn was_written(&self, page_offset: u64) -> Option<bool> {
@@ -131,8 +147,6 @@ impl HugePaging for Fake {
 }
 
 impl SegmentPages for &Fake {
-    type Claim = ();
-
     fn position(&self) -> u64 {
         1 << 40
     }
@@ -148,19 +162,6 @@ impl SegmentPages for &Fake {
     fn uncommitted(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let stretch = range.start.max(self.committed_end.get())..range.end;
         std::iter::once(stretch).filter(|stretch| !stretch.is_empty())
-    }
-
-    fn claim_uncommitted(&self, range: Range<u64>) -> Option<()> {
-        (!range.is_empty() && range.start >= self.committed_end.get()).then_some(())
-    }
-
-    fn commit_uncounted(&self, range: Range<u64>) -> bool {
-        self.log(Commit, range);
-        true
-    }
-
-    fn decommit_uncounted(&self, range: Range<u64>) {
-        self.log(Decommit, range);
     }
 }
 
@@ -225,11 +226,18 @@ fn always_and_never_ignore_the_sample() {
 }
 
 #[test]
-fn small_steps_get_huge_pages_through_the_frame_ahead() {
+fn small_steps_get_huge_pages_by_committing_ahead() {
     let fake = Fake::with_allowance();
     assert_eq!(fake.grow_to(3), [Commit(3..4), Advise(2..4)]);
     assert_eq!(fake.grow_to(4), []);
     assert_eq!(fake.grow_to(5), [Commit(5..6), Advise(4..6)]);
+}
+
+#[test]
+fn a_frame_stays_small_if_there_is_no_room_to_commit_all_of_it() {
+    let fake = Fake::with_allowance();
+    fake.has_room_ahead.set(false);
+    assert_eq!(fake.grow_to(5), [Advise(2..4)]);
 }
 
 #[test]
@@ -242,13 +250,15 @@ fn no_frame_is_committed_ahead_when_the_allowance_is_low() {
 fn a_decommit_splits_the_frames_that_it_cuts_and_resets_the_others() {
     let fake = Fake::with_allowance();
     fake.grow_to(8);
-    assert_eq!(fake.shrink_to(3), [Split(2..4), Reset(4..8)]);
+    assert_eq!(fake.shrink_to(3), [KeepSmall(2..4), Split(3), Reset(4..8), KeepSmall(2..4)]);
 }
 
 #[test]
-fn a_decommit_in_the_frame_ahead_takes_all_of_it_back() {
-    let fake = Fake::with_allowance();
-    fake.grow_to(3);
-    assert_eq!(fake.shrink_to(2), [Split(2..4), Decommit(2..3), Decommit(2..4)]);
-    assert_eq!(fake.grow_to(3), [Commit(3..4), Advise(2..4)]);
+fn a_verdict_withdraws_its_advice_from_frames_that_were_decommitted_meanwhile() {
+    let fake = Fake::new(HugePages::Earned);
+    fake.grow_to(4);
+    fake.touch_all();
+    fake.loses_the_race.set(true);
+    fake.policy().end_sample_in(&to_bytes(0..4));
+    assert_eq!(fake.calls.take(), [Advise(0..4), KeepSmall(0..4)]);
 }

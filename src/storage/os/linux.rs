@@ -98,12 +98,16 @@ impl HugePaging for Mapping {
         advise(start, bytes, MADV_HUGEPAGE);
     }
 
-    fn split(&self, frame: Range<u64>, page_offset: u64) {
+    fn keep_small(&self, range: Range<u64>) {
         if self.is_advised.load(Relaxed) {
-            // The kernel would fill the hole again to make a huge page.
-            let (start, bytes) = self.span(frame);
+            let (start, bytes) = self.span(range);
             advise(start, bytes, MADV_NOHUGEPAGE);
-            // It frees no part of a huge page until it has split it, which this makes it do.
+        }
+    }
+
+    fn split(&self, page_offset: u64) {
+        if self.is_advised.load(Relaxed) {
+            // The kernel splits a huge page that is given this advice in part.
             let (page, _) = self.span(page_offset..page_offset);
             advise(page, page_bytes(), MADV_COLD);
         }
