@@ -155,11 +155,19 @@ pub(crate) const KEPT_EXITED_THREADS: usize = 16;
 
 // ---- Huge pages ----
 
-/// Memory is *dense* while three quarters of each step of this many pages is resident. One step is the smallest
-/// sample. With fewer pages, the header of an empty table would pass for dense.
+/// Memory is judged in steps of this many pages, and is *dense* up to the first that is not mostly resident.
+/// One step is the smallest sample. With fewer pages, the header of an empty table would pass for dense.
 pub(crate) const DENSE_STEP_PAGES: usize = 64;
 
-/// A segment has this much in small pages before its first huge page. Without it, a tiny pool would take 2 MiB,
+/// Linux shows only whether a page that is touched takes a fault, so one in this many stands for the rest. With
+/// an even number, a table that has every other page written would pass for dense.
+pub(crate) const PROBE_STRIDE_PAGES: usize = 21;
+
+/// The same, after the first step of a sample. Each probe is three system calls, so at the shorter stride a
+/// verdict would add several percent to the time that the sample took to fault in.
+pub(crate) const LONG_PROBE_STRIDE_PAGES: usize = 127;
+
+/// A segment has this much in small pages before its first huge page. Without it, a tiny pool would take a whole one,
 /// and a larger one would have no first sample.
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) const SMALL_START_BYTES: u64 = MIB;
@@ -178,7 +186,14 @@ pub(crate) const DENSE_BYTES_PER_ALLOWANCE_BYTE: u64 = 10;
 /// after many small ones would find none left.
 pub(crate) const LOW_ALLOWANCE_BYTES: u64 = 16 * MIB;
 
-/// From this size up, a vector that is full grows in huge pages. The one at its end wastes at most an eighth.
+/// The most that is committed to complete a huge page, after a growing buffer of `bytes` or under an idle cap of
+/// as many. With more, each of a hundred small caches would keep megabytes that it never uses.
+pub(crate) fn max_huge_ahead_bytes(bytes: u64) -> u64 {
+    bytes / 4
+}
+
+/// From this size up, a vector that is full grows in huge pages. Where they are 2 MiB, the one in which its
+/// contents end wastes at most an eighth.
 pub(crate) const HUGE_VECTOR_BYTES: u64 = 16 * MIB;
 
 // ---- Buffers that grow ----
@@ -215,8 +230,13 @@ pub(crate) fn spare_address_bytes(bytes: u64, address_space_is_short: bool) -> u
 /// 200 GiB leaves 50 MiB of bookkeeping behind.
 pub(crate) const VAST_GROWTH_BYTES: u64 = 1024 * MIB;
 
-/// A large copy releases its source in steps of one huge page. Otherwise a growing vector is resident twice.
+/// A large copy releases its source in steps of this size, which is the smallest huge page. Otherwise a growing
+/// vector is resident twice.
 pub(crate) const COPY_STEP_BYTES: usize = 2 << 20;
+
+/// The step where the budget has no room for that one. Each thread that is copying passes the budget by this
+/// much, so with 2 MiB, a few dozen would pass it by more than a container allows for.
+pub(crate) const TIGHT_COPY_STEP_BYTES: usize = 16 << 10;
 
 // ---- The global allocator ----
 

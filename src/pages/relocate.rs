@@ -14,7 +14,10 @@ use super::{
 use crate::{
     base::{
         sanitizer,
-        settings::{REMAP_BYTES, VAST_GROWTH_BYTES, spare_address_bytes},
+        settings::{
+            COPY_STEP_BYTES, REMAP_BYTES, TIGHT_COPY_STEP_BYTES, VAST_GROWTH_BYTES,
+            spare_address_bytes,
+        },
     },
     storage::{AsPaging, HostStorage, Paging, sparse},
 };
@@ -67,8 +70,10 @@ impl<'a, S: HostStorage<Segment: AsPaging>> Mover<'a, S> {
         old: &'a S::Segment,
         run: Move,
     ) -> Self {
-        let wants_huge_pages =
-            backend.limits().huge_pages.suits_moved_vector(run.address.0, run.used_bytes);
+        // SAFETY: the used bytes are within the run, which the caller holds and nothing refers to.
+        let wants_huge_pages = unsafe {
+            backend.limits().huge_pages.suits_moved_vector(run.address.0, run.used_bytes)
+        };
         Self { backend, grower, old, run, wants_huge_pages }
     }
 
@@ -135,8 +140,16 @@ impl<'a, S: HostStorage<Segment: AsPaging>> Mover<'a, S> {
             storage.release(resource);
             return None;
         }
-        if self.wants_huge_pages
-            && let Some(system) = resource.paging().and_then(Paging::huge_pages)
+        // One step is resident twice, and so is a huge page that it has only begun to fill. The budget pays
+        // for that meanwhile, or else the steps are tiny.
+        let huge_pages =
+            resource.paging().and_then(Paging::huge_pages).filter(|_| self.wants_huge_pages);
+        let twice_bytes = used_bytes.min(COPY_STEP_BYTES as u64)
+            + huge_pages.map_or(0, |system| system.frame_bytes());
+        let room = self.backend.budget().charge(twice_bytes);
+        let step_bytes = if room.is_some() { COPY_STEP_BYTES } else { TIGHT_COPY_STEP_BYTES };
+        if room.is_some()
+            && let Some(system) = huge_pages
         {
             system.advise(0..new_bytes);
         }
@@ -145,7 +158,7 @@ impl<'a, S: HostStorage<Segment: AsPaging>> Mover<'a, S> {
         sanitizer::unpoison(to, used_bytes as usize);
         // SAFETY: the caller of `new` holds the source, and the target is new. If the copy loses some
         // of the source's pages, the decommit that follows either renews them or retires them.
-        _ = unsafe { sparse::move_bytes(from, to, used_bytes as usize) };
+        _ = unsafe { sparse::move_to_new_pages(from, to, used_bytes as usize, step_bytes) };
         Some(resource)
     }
 }

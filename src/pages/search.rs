@@ -37,7 +37,9 @@ impl<'a, T> Search<'a, '_, T> {
         if known.longest_pages < pages && !is_short {
             return None;
         }
-        if let Some(claim) = self.first(Want::Idle, pages, |segment| segment.arena() == arena) {
+        if let Some(claim) =
+            self.first(Want::Idle, pages, arena, |segment| segment.arena() == arena)
+        {
             return Some(claim);
         }
         // The summary speaks for all segments of runs, so a search that skipped some must not change it.
@@ -56,7 +58,7 @@ impl<'a, T> Search<'a, '_, T> {
             has_skipped |= is_too_large && segment.bitmap().find(Want::Idle, pages).is_some();
             !is_too_large
         };
-        if let Some(claim) = self.first(Want::Idle, pages, may_use) {
+        if let Some(claim) = self.first(Want::Idle, pages, arena, may_use) {
             return Some(claim);
         }
         if !has_skipped {
@@ -67,7 +69,7 @@ impl<'a, T> Search<'a, '_, T> {
 
     /// Claims free pages, committed or not: in `arena`, or anywhere if memory is short.
     pub(super) fn free(&self, pages: u32, arena: Arena) -> Option<Claim<'a, T>> {
-        self.first(Want::Free, pages, |segment| {
+        self.first(Want::Free, pages, arena, |segment| {
             segment.arena() == arena || self.source == Source::Any
         })
     }
@@ -101,11 +103,17 @@ impl<'a, T> Search<'a, '_, T> {
         &self,
         want: Want,
         pages: u32,
+        arena: Arena,
         mut may_use: impl FnMut(&Segment<T>) -> bool,
     ) -> Option<Claim<'a, T>> {
         for segment in self.segments.shared() {
             while may_use(segment) && self.suits(segment) {
                 let Some(claim) = segment.claim_first(want, pages) else { break };
+                // Pages that were committed ahead lie where the segment's own arena grows next.
+                let is_a_guest = segment.arena() != arena && self.source != Source::Any;
+                if is_a_guest && segment.ahead().has_any_of(&claim.pages()) {
+                    break;
+                }
                 // Before the claim, the pages may have been decommitted, or the whole segment replaced.
                 if (want == Want::Free || claim.is_committed()) && self.suits(segment) {
                     return Some(claim);

@@ -11,7 +11,11 @@ use std::{
     ops::Range,
 };
 
-use super::{density::dense_pages, os, paging::Released};
+#[cfg(any(loom, not(any(target_os = "linux", target_os = "android"))))]
+use super::density::{brings_in_pages, dense_pages};
+#[cfg(all(not(loom), any(target_os = "linux", target_os = "android")))]
+use super::os::faults::{brings_in_pages, dense_pages};
+use super::{os, paging::Released};
 use crate::base::{
     error::{StorageError, StorageErrorKind},
     settings::{BLOCK_BYTES, COPY_STEP_BYTES, HUGE_VECTOR_BYTES},
@@ -27,26 +31,38 @@ fn whole_pages(start: *mut u8, bytes: usize) -> Range<usize> {
     first..first + (bytes - first) / page_bytes * page_bytes
 }
 
-/// How many of the `bytes` at `start` come before the first stretch that is not mostly resident, if
-/// the system tells. It does not access them.
-pub(crate) fn dense_bytes(start: *mut u8, bytes: usize) -> Option<usize> {
+/// How many of the `bytes` at `start` come before the first stretch that is not mostly resident. None do
+/// if the system does not tell.
+///
+/// # Safety
+///
+/// As for [`thin`].
+unsafe fn dense_bytes(start: *mut u8, bytes: usize) -> usize {
     let page_bytes = os::page_bytes();
     let whole = whole_pages(start, bytes);
-    let offset_of = |page: usize| whole.start + page * page_bytes;
     let pages = whole.len() / page_bytes;
-    let dense = dense_pages(pages, |page, flags| {
-        os::find_resident(start.wrapping_add(offset_of(page)), flags)
-    })?;
-    Some(if dense == pages { bytes } else { offset_of(dense) })
+    if pages == 0 {
+        return bytes;
+    }
+    // SAFETY: these are whole pages within the bytes, which are the caller's alone.
+    let dense = unsafe { dense_pages(start.add(whole.start), pages) }.unwrap_or(0);
+    if dense == pages { bytes } else { whole.start + dense * page_bytes }
 }
 
 /// Whether a vector of `bytes` at `start` is large and written to its end, and so should grow in huge pages.
-pub(crate) fn is_full(start: *mut u8, bytes: u64) -> bool {
+///
+/// # Safety
+///
+/// As for [`thin`].
+pub(crate) unsafe fn is_full(start: *mut u8, bytes: u64) -> bool {
     if bytes < HUGE_VECTOR_BYTES {
         return false;
     }
-    let last_step = start.wrapping_add(bytes as usize - COPY_STEP_BYTES);
-    dense_bytes(last_step, COPY_STEP_BYTES) == Some(COPY_STEP_BYTES)
+    // SAFETY: the last step is within the bytes, which are the caller's alone.
+    unsafe {
+        let last_step = start.add(bytes as usize - COPY_STEP_BYTES);
+        dense_bytes(last_step, COPY_STEP_BYTES) == COPY_STEP_BYTES
+    }
 }
 
 /// Gives back the whole pages after the dense ones, and returns their offsets.
@@ -59,7 +75,8 @@ pub(crate) fn is_full(start: *mut u8, bytes: u64) -> bool {
 ///
 /// The bytes are committed memory of a system's mapping, and the caller's alone.
 pub(crate) unsafe fn thin(start: *mut u8, bytes: usize) -> Result<Range<usize>, StorageError> {
-    let dense = dense_bytes(start, bytes).unwrap_or(bytes);
+    // SAFETY: the bytes are committed, and the caller's alone.
+    let dense = unsafe { dense_bytes(start, bytes) };
     // SAFETY: the rest is within the bytes, which are the caller's alone.
     let rest = unsafe { discard(start.add(dense), bytes - dense) }?;
     Ok(dense + rest.start..dense + rest.end)
@@ -155,21 +172,50 @@ pub(crate) unsafe fn move_bytes(
     to: *mut u8,
     bytes: usize,
 ) -> Result<(), StorageError> {
-    let mut offset = 0;
+    if bytes < COPY_STEP_BYTES {
+        // SAFETY: both ranges are the caller's alone, and do not overlap.
+        unsafe { from.copy_to_nonoverlapping(to, bytes) };
+        return Ok(());
+    }
     let mut result = Ok(());
-    while offset < bytes {
+    for step in steps(from, 0..bytes, COPY_STEP_BYTES) {
         // SAFETY: each step is within both ranges, which are the caller's alone and do not overlap.
         unsafe {
-            let (from, to) = (from.add(offset), to.add(offset));
-            // Aligned steps give back whole huge pages.
-            let step = (COPY_STEP_BYTES - from.addr() % COPY_STEP_BYTES).min(bytes - offset);
-            let is_fresh =
-                bytes >= COPY_STEP_BYTES && dense_bytes(to, step).is_none_or(|dense| dense < step);
-            from.copy_to_nonoverlapping(to, step);
-            if is_fresh && let Err(error) = discard(from, step) {
+            let (from, to, bytes) = (from.add(step.start), to.add(step.start), step.len());
+            if brings_in_pages(to, bytes, || from.copy_to_nonoverlapping(to, bytes))
+                && let Err(error) = discard(from, bytes)
+            {
                 result = Err(error);
             }
-            offset += step;
+        }
+    }
+    result
+}
+
+/// Like [`move_bytes`], to pages that are known to be absent. No more than `step_bytes`, a power of two, or one
+/// page is resident twice.
+///
+/// # Errors
+///
+/// As there.
+///
+/// # Safety
+///
+/// As there.
+pub(crate) unsafe fn move_to_new_pages(
+    from: *mut u8,
+    to: *mut u8,
+    bytes: usize,
+    step_bytes: usize,
+) -> Result<(), StorageError> {
+    let mut result = Ok(());
+    for step in steps(from, 0..bytes, step_bytes.max(os::page_bytes())) {
+        // SAFETY: each step is within both ranges, which are the caller's alone and do not overlap.
+        unsafe {
+            from.add(step.start).copy_to_nonoverlapping(to.add(step.start), step.len());
+            if let Err(error) = discard(from.add(step.start), step.len()) {
+                result = Err(error);
+            }
         }
     }
     result
@@ -180,15 +226,26 @@ const PAGE_BYTES: usize = 4096;
 
 /// `offsets`, cut where pages begin.
 fn pages(start: *mut u8, offsets: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    steps(start, offsets, PAGE_BYTES)
+}
+
+/// `offsets`, cut where addresses are multiples of `step_bytes`. So a step never has a part of two pages
+/// of that size, and can give one back whole.
+#[inline(always)]
+fn steps(
+    start: *mut u8,
+    offsets: Range<usize>,
+    step_bytes: usize,
+) -> impl Iterator<Item = Range<usize>> {
     let mut next = offsets.start;
     std::iter::from_fn(move || {
         if next >= offsets.end {
             return None;
         }
-        let left_in_page = PAGE_BYTES - (start.addr() + next) % PAGE_BYTES;
-        let page = next..offsets.end.min(next + left_in_page);
-        next = page.end;
-        Some(page)
+        let left_in_step = step_bytes - (start.addr() + next) % step_bytes;
+        let step = next..offsets.end.min(next + left_in_step);
+        next = step.end;
+        Some(step)
     })
 }
 
@@ -200,7 +257,7 @@ fn pages(start: *mut u8, offsets: Range<usize>) -> impl Iterator<Item = Range<us
 /// # Safety
 ///
 /// The offsets are within one page, and within memory that is the caller's alone.
-unsafe fn is_zero(start: *mut u8, offsets: Range<usize>) -> bool {
+pub(super) unsafe fn is_zero(start: *mut u8, offsets: Range<usize>) -> bool {
     type Compare = unsafe extern "C" fn(*const c_void, *const c_void, usize) -> c_int;
     unsafe extern "C" {
         fn memcmp(left: *const c_void, right: *const c_void, bytes: usize) -> c_int;

@@ -15,10 +15,10 @@ const MIB: u64 = 1 << 20;
 #[derive(Debug, PartialEq)]
 enum Call {
     Advise(Range<u64>),
-    Split(Range<u64>),
+    KeepSmall(Range<u64>),
+    Split(u64),
     Reset(Range<u64>),
     Commit(Range<u64>),
-    Decommit(Range<u64>),
 }
 use Call::*;
 
@@ -34,10 +34,14 @@ fn to_mib(bytes: Range<u64>) -> Range<u64> {
 struct Fake {
     setting: HugePages,
     allowance: Allowance,
-    ahead: FrameAhead,
+    has_room_ahead: Cell<bool>,
+    /// Whether another thread decommits everything just as advice is given.
+    loses_the_race: Cell<bool>,
     committed_end: Cell<u64>,
     resident_end: Cell<u64>,
-    is_only_read: Cell<bool>,
+    /// The pages that the policy has asked about, and so brought in.
+    probed: RefCell<Vec<u64>>,
+    tells: Cell<bool>,
     calls: RefCell<Vec<Call>>,
 }
 
@@ -46,10 +50,12 @@ impl Fake {
         Self {
             setting,
             allowance: Allowance::new(),
-            ahead: FrameAhead::new(),
+            has_room_ahead: Cell::new(true),
+            loses_the_race: Cell::new(false),
             committed_end: Cell::new(0),
             resident_end: Cell::new(0),
-            is_only_read: Cell::new(false),
+            probed: RefCell::default(),
+            tells: Cell::new(true),
             calls: RefCell::default(),
         }
     }
@@ -68,7 +74,6 @@ impl Fake {
         HugePagePolicy {
             setting: self.setting,
             allowance: &self.allowance,
-            ahead: &self.ahead,
             frames: Frames::new(2 * MIB, 0, 1024 * MIB),
             system: self,
             pages: self,
@@ -77,7 +82,14 @@ impl Fake {
 
     fn grow_to(&self, end_mib: u64) -> Vec<Call> {
         let start = self.committed_end.replace(end_mib * MIB);
-        self.policy().after_commit(start..end_mib * MIB);
+        self.policy().after_commit(start..end_mib * MIB, |rest| {
+            if !self.has_room_ahead.get() {
+                return None;
+            }
+            self.committed_end.set(rest.end);
+            self.log(Commit, rest);
+            Some(())
+        });
         self.calls.take()
     }
 
@@ -104,19 +116,28 @@ impl HugePaging for Fake {
     }
 
     fn advise(&self, range: Range<u64>) {
+        if self.loses_the_race.get() {
+            self.committed_end.set(0);
+        }
         self.log(Advise, range);
     }
 
-    fn split(&self, frame: Range<u64>, _page_offset: u64) {
-        self.log(Split, frame);
+    fn keep_small(&self, range: Range<u64>) {
+        self.log(KeepSmall, range);
     }
 
-    fn dense_bytes(&self, range: Range<u64>) -> u64 {
-        self.resident_end.get().clamp(range.start, range.end) - range.start
+    fn split(&self, page_offset: u64) {
+        self.calls.borrow_mut().push(Split(page_offset / MIB));
     }
 
-    fn is_written(&self, _end: u64) -> bool {
-        !self.is_only_read.get()
+    fn was_written(&self, page_offset: u64) -> Option<bool> {
+        if !self.tells.get() {
+            return None;
+        }
+        assert!(page_offset < self.committed_end.get());
+        assert!(!self.probed.borrow().contains(&page_offset), "a page was probed twice");
+        self.probed.borrow_mut().push(page_offset);
+        Some(page_offset < self.resident_end.get())
     }
 
     unsafe fn reset(&self, range: Range<u64>) -> Released {
@@ -126,8 +147,6 @@ impl HugePaging for Fake {
 }
 
 impl SegmentPages for &Fake {
-    type Claim = ();
-
     fn position(&self) -> u64 {
         1 << 40
     }
@@ -143,19 +162,6 @@ impl SegmentPages for &Fake {
     fn uncommitted(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let stretch = range.start.max(self.committed_end.get())..range.end;
         std::iter::once(stretch).filter(|stretch| !stretch.is_empty())
-    }
-
-    fn claim_uncommitted(&self, range: Range<u64>) -> Option<()> {
-        (!range.is_empty() && range.start >= self.committed_end.get()).then_some(())
-    }
-
-    fn commit_uncounted(&self, range: Range<u64>) -> bool {
-        self.log(Commit, range);
-        true
-    }
-
-    fn decommit_uncounted(&self, range: Range<u64>) {
-        self.log(Decommit, range);
     }
 }
 
@@ -177,16 +183,21 @@ fn huge_pages_come_only_after_a_sample_was_written() {
 }
 
 #[test]
-fn memory_that_is_untouched_or_only_read_earns_nothing() {
-    for is_read in [false, true] {
-        let fake = Fake::new(HugePages::Earned);
-        fake.is_only_read.set(true);
-        for end_mib in [4, 8, 100] {
-            assert_eq!(fake.grow_to(end_mib), []);
-            if is_read {
-                fake.touch_all();
-            }
-        }
+fn untouched_memory_earns_nothing_and_gets_one_page_for_each_commit() {
+    let fake = Fake::new(HugePages::Earned);
+    for end_mib in 1..=100 {
+        assert_eq!(fake.grow_to(end_mib), []);
+    }
+    assert_eq!(fake.probed.borrow().len(), 99);
+}
+
+#[test]
+fn a_system_that_does_not_tell_gives_no_evidence() {
+    let fake = Fake::new(HugePages::Earned);
+    fake.tells.set(false);
+    for end_mib in [4, 8, 100] {
+        assert_eq!(fake.grow_to(end_mib), []);
+        fake.touch_all();
     }
 }
 
@@ -215,11 +226,18 @@ fn always_and_never_ignore_the_sample() {
 }
 
 #[test]
-fn small_steps_get_huge_pages_through_the_frame_ahead() {
+fn small_steps_get_huge_pages_by_committing_ahead() {
     let fake = Fake::with_allowance();
     assert_eq!(fake.grow_to(3), [Commit(3..4), Advise(2..4)]);
     assert_eq!(fake.grow_to(4), []);
     assert_eq!(fake.grow_to(5), [Commit(5..6), Advise(4..6)]);
+}
+
+#[test]
+fn a_frame_stays_small_if_there_is_no_room_to_commit_all_of_it() {
+    let fake = Fake::with_allowance();
+    fake.has_room_ahead.set(false);
+    assert_eq!(fake.grow_to(5), [Advise(2..4)]);
 }
 
 #[test]
@@ -232,13 +250,15 @@ fn no_frame_is_committed_ahead_when_the_allowance_is_low() {
 fn a_decommit_splits_the_frames_that_it_cuts_and_resets_the_others() {
     let fake = Fake::with_allowance();
     fake.grow_to(8);
-    assert_eq!(fake.shrink_to(3), [Split(2..4), Reset(4..8)]);
+    assert_eq!(fake.shrink_to(3), [KeepSmall(2..4), Split(3), Reset(4..8), KeepSmall(2..4)]);
 }
 
 #[test]
-fn a_decommit_in_the_frame_ahead_takes_all_of_it_back() {
-    let fake = Fake::with_allowance();
-    fake.grow_to(3);
-    assert_eq!(fake.shrink_to(2), [Split(2..4), Decommit(2..3), Decommit(2..4)]);
-    assert_eq!(fake.grow_to(3), [Commit(3..4), Advise(2..4)]);
+fn a_verdict_withdraws_its_advice_from_frames_that_were_decommitted_meanwhile() {
+    let fake = Fake::new(HugePages::Earned);
+    fake.grow_to(4);
+    fake.touch_all();
+    fake.loses_the_race.set(true);
+    fake.policy().end_sample_in(&to_bytes(0..4));
+    assert_eq!(fake.calls.take(), [Advise(0..4), KeepSmall(0..4)]);
 }
