@@ -1,159 +1,205 @@
-//! The protocols under children and quotas, each alone. In a whole pool, the fences of one hide what
-//! another lacks, since loom orders more at a fence than a processor does.
+//! The account tree alone: charges, moves and the life of a record. In a whole pool, the fences of one
+//! protocol hide what another lacks, since loom orders more at a fence than a processor does.
 
-use std::{
-    ptr,
-    rc::Rc,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+#![allow(unsafe_code)]
 
-use super::{Flag, Payload, check, race};
+use std::{cell::Cell, rc::Rc};
+
+use super::{Payload, check, race};
 use crate::{
-    account::{AccountId, Accounts, Debit, Terms},
-    base::sync::AtomicBool,
-    front_end::RunShape,
-    pages::Address,
-    threads::{Shards, Template},
+    account::{Account, Accounts, Kind, Moving, Queue},
+    base::sync::atomics,
+    pages::{Address, Tenant},
 };
 
-const CAP: u64 = 10;
+pub(super) const CAP: u64 = 10;
 
-fn open(accounts: &Accounts, name: Option<&str>) -> AccountId {
-    let terms = Terms { parent: AccountId::ROOT, max_bytes: CAP, name: name.map(String::from) };
-    accounts.open(terms).unwrap()
+/// A root, and one account below it with a limit of [`CAP`].
+pub(super) struct Tree {
+    pub(super) accounts: Accounts,
+    pub(super) queue: Queue,
+    below: Cell<Address>,
+    pub(super) ended_children: Cell<u32>,
 }
 
-fn with_a_child() -> (Accounts, AccountId) {
-    let accounts = Accounts::new(CAP);
-    let child = open(&accounts, Some("child"));
-    (accounts, child)
+pub(super) fn named(name: &str) -> Kind {
+    Kind::Child { name: name.into(), tenant: Tenant::ROOT }
 }
 
+impl Tree {
+    pub(super) fn with_a_child(root_bytes: u64) -> Rc<Self> {
+        Self::new(root_bytes, named("child"))
+    }
+
+    /// The quota has the whole budget.
+    pub(super) fn with_a_quota() -> Rc<Self> {
+        let tree = Self::new(CAP, Kind::Quota);
+        assert!(charge(tree.root(), CAP));
+        tree
+    }
+
+    fn new(root_bytes: u64, kind: Kind) -> Rc<Self> {
+        let tree = Rc::new(Self {
+            accounts: Accounts::new(),
+            queue: Queue::new(),
+            below: Cell::new(Address::NONE),
+            ended_children: Cell::new(0),
+        });
+        let root = tree.accounts.open_root(Address::NONE, root_bytes).unwrap();
+        tree.below.set(tree.accounts.open(root, kind, CAP).unwrap().address());
+        tree
+    }
+
+    pub(super) fn root(&self) -> &Account {
+        self.accounts.root()
+    }
+
+    pub(super) fn below(&self) -> &Account {
+        // SAFETY: a record lives as long as its tree, and loom checks each use of an account that has ended.
+        unsafe { Account::at(self.below.get()) }
+    }
+
+    /// For a caller that has a reference.
+    pub(super) fn release(&self, account: &Account) {
+        let count = |_| self.ended_children.update(|ended| ended + 1);
+        // SAFETY: as in `below`.
+        unsafe { self.accounts.release(account, count) };
+    }
+}
+
+/// Leaves `bytes` charged, and says whether they fitted.
+pub(super) fn charge(account: &Account, bytes: u64) -> bool {
+    account.try_charge(bytes).map(|charge| charge.keep(bytes)).is_ok()
+}
+
+/// For a model whose threads are all joined. The error would name the lowest limit that is full.
+pub(super) fn assert_nothing_charged(account: &Account) {
+    atomics::allow_stale_loads(0);
+    for above in account.limits() {
+        let max_bytes = above.limit().max_bytes();
+        assert!(above.try_charge(max_bytes).is_ok(), "a charge was never refunded");
+        let full = above.try_charge(max_bytes + 1).err();
+        assert_eq!(full.map(Account::id), Some(above.id()), "a charge was refunded twice");
+    }
+}
+
+/// The child has room for one of its two charges, and the root for that or for its own. So a charge can pass
+/// the child, be refused at the root, and have to be undone.
 #[test]
-fn a_waiter_sees_a_refund_or_the_end_of_a_quota_or_else_is_woken() {
-    for is_quota in [false, true] {
+fn charges_through_two_limits_never_pass_either() {
+    for root_bytes in [0, 7] {
         check(3, move || {
-            let accounts = Accounts::new(CAP);
-            accounts.root.overdraw(CAP);
-            let quota = open(&accounts, None);
-            let shared = Rc::new((accounts, Arc::new(Flag(false.into()))));
-            let fits = race(&shared, 2, move |(accounts, flag), index| {
-                match (index, is_quota) {
-                    (0, true) => accounts.release(quota),
-                    (0, false) => (accounts.root.refund(CAP), accounts.wake(AccountId::ROOT)).1,
-                    _ => _ = accounts.root.watch.start(0, &Arc::clone(flag).into()),
-                }
-                accounts.root.used_bytes() == 0
+            let tree = Tree::with_a_child(12);
+            let is_kept = race(&tree, 3, move |tree, index| match index {
+                0 => charge(tree.below(), 6),
+                1 => tree.below().try_charge_quickly(6).map(|charge| charge.keep(6)).is_ok(),
+                _ => charge(tree.root(), root_bytes),
             });
-            assert!(fits[1] || shared.1.0.load(Relaxed), "the wake-up was lost");
+            let child_bytes = 6 * (u64::from(is_kept[0]) + u64::from(is_kept[1]));
+            let root_bytes = root_bytes * u64::from(is_kept[2]);
+            assert!(child_bytes <= CAP && child_bytes + root_bytes <= 12);
+            assert!(child_bytes + root_bytes > 0, "all were refused");
+            tree.below().refund(child_bytes);
+            tree.root().refund(root_bytes);
+            assert_nothing_charged(tree.below());
         });
     }
 }
 
 #[test]
-fn a_free_whose_bytes_are_forgotten_is_seen_by_the_sweep() {
-    check(3, || {
-        let shared = Rc::new((Accounts::new(CAP), AtomicBool::new(false)));
-        let watch = &shared.0.root.watch;
-        watch.start(0, std::task::Waker::noop());
-        let is_seen = race(&shared, 2, |(accounts, is_freed), index| {
-            match index {
-                0 => (is_freed.store(true, Relaxed), accounts.root.watch.add_cached(CAP)).1,
-                _ => accounts.root.watch.forget_cached(),
-            }
-            is_freed.load(Relaxed)
+fn refunds_race_charges_through_two_limits() {
+    check(4, || {
+        let tree = Tree::with_a_child(CAP);
+        let is_kept = race(&tree, 2, |tree, index| {
+            let account = [tree.below(), tree.root()][index];
+            drop(account.try_charge(6));
+            charge(account, 6)
         });
-        assert!(is_seen[1] || watch.is_due(|| CAP));
+        assert!(!(is_kept[0] && is_kept[1]));
+        tree.below().refund(6 * u64::from(is_kept[0]));
+        tree.root().refund(6 * u64::from(is_kept[1]));
+        assert_nothing_charged(tree.below());
+    });
+}
+
+#[test]
+fn a_request_that_a_move_refuses_is_told_to_try_again() {
+    for (threads, upsets) in [(2, 4), (3, 2)] {
+        check(upsets, move || {
+            let tree = Tree::with_a_quota();
+            race(&tree, threads, |tree, index| {
+                let quota = tree.below();
+                if index == 1 {
+                    let mark = quota.moves().mark();
+                    assert!(quota.try_charge(CAP).is_ok() || quota.moves().any_since(mark));
+                } else {
+                    let _moving = Moving::start(quota);
+                    drop(quota.try_charge(1));
+                }
+            });
+            let moves = tree.below().moves();
+            assert!(!moves.any_since(moves.mark()), "a request that is too large would never end");
+        });
+    }
+}
+
+#[test]
+fn two_threads_that_are_moving_do_not_wait_for_each_other() {
+    check(2, || {
+        race(&Tree::with_a_quota(), 2, |tree, _| {
+            let mark = tree.below().moves().mark();
+            let _moving = Moving::start(tree.below());
+            assert!(!tree.below().moves().any_since(mark));
+        });
     });
 }
 
 #[test]
 fn the_last_handle_comes_after_what_the_other_did() {
     check(3, || {
-        let (accounts, child) = with_a_child();
-        accounts.get(child).add_handle();
-        let shared = Rc::new((accounts, [Payload::new(), Payload::new()]));
-        race(&shared, 2, move |(accounts, tabs), index| {
-            tabs[index].touch();
-            accounts.get(child).drop_handle().then(|| tabs[1 - index].touch())
+        let tree = Tree::with_a_child(CAP);
+        tree.below().add_handle();
+        let shared = Rc::new((tree, [Payload::new(), Payload::new()]));
+        let was_last = race(&shared, 2, |(tree, work), index| {
+            work[index].touch();
+            tree.below().drop_handle().then(|| work[1 - index].touch()).is_some()
         });
+        assert_ne!(was_last[0], was_last[1]);
     });
 }
 
+/// The account's terms are the payload, here and in the next model.
 #[test]
-#[allow(unsafe_code)]
-fn a_record_is_used_again_only_after_its_last_reader() {
+fn an_account_ends_once_and_after_its_last_reader() {
     check(3, || {
-        let (accounts, child) = with_a_child();
-        accounts.retain(child);
-        race(&Rc::new(accounts), 2, move |accounts, index| {
-            // SAFETY: each thread has a reference.
-            assert_eq!(unsafe { accounts.get(child).name() }, "child");
-            accounts.release(child);
-            (index == 0).then(|| open(accounts, Some("next")))
+        let tree = Tree::with_a_child(CAP);
+        tree.below().retain();
+        race(&tree, 2, |tree, _| {
+            assert!(*tree.below().kind() == named("child"));
+            tree.release(tree.below());
         });
+        assert_eq!(tree.ended_children.get(), 1);
+        assert!(!tree.root().has_other_references());
     });
 }
 
 #[test]
-fn a_hold_that_counts_a_tab_sees_its_shard() {
-    check(3, || {
-        let (accounts, child) = with_a_child();
-        race(
-            &Rc::new((accounts, Payload::new())),
-            2,
-            move |(accounts, shard), index| match index {
-                0 => (shard.touch(), _ = accounts.open_tab(child)).1,
-                _ if accounts.get(child).hold() => shard.touch(),
-                _ => {}
-            },
-        );
-    });
-}
-
-#[test]
-fn a_hold_that_counts_no_tab_sees_its_room_refunded() {
-    check(3, || {
-        let (accounts, account) = with_a_child();
-        let debit = Debit { account, cost_bytes: CAP, requested_bytes: CAP };
-        accounts.charge(account, CAP).unwrap();
-        accounts.lent(debit, false);
-        let mut tab = accounts.open_tab(account).unwrap();
-        tab.widen(CAP);
-        tab.take_back(debit);
-        race(&Rc::new(accounts), 2, move |accounts, index| match index {
-            0 => accounts.close_tab(tab),
-            _ => assert!(accounts.get(account).hold() || accounts.charge(account, CAP).is_ok()),
-        });
-    });
-}
-
-#[test]
-fn an_observer_reaches_a_shard_that_is_new_or_is_dropping_its_flag() {
-    for is_new in [true, false] {
-        check(3, move || {
-            let shards = Rc::new(Shards::new().unwrap());
-            let template = || Template {
-                pool: Address(ptr::null_mut()),
-                shape: RunShape {
-                    page_bytes: 128,
-                    max_block_bytes: 64,
-                    max_bytes: 1 << 20,
-                    stagger_bytes: 0,
-                    pads: false,
-                },
-                take_back: |_| (),
-            };
-            if !is_new {
-                shards.register(template);
-                [true, false].into_iter().for_each(|is_observed| _ = shards.observe(is_observed));
+fn a_listing_sees_an_account_whole_while_its_record_is_used_again() {
+    check(4, || {
+        let tree = Tree::with_a_child(CAP);
+        race(&tree, 2, |tree, index| {
+            if index == 0 {
+                tree.release(tree.below());
+                tree.accounts.open(tree.root(), named("next"), 1).unwrap();
+                return;
             }
-            race(&shards, 2, move |shards, index| match index {
-                0 if is_new => shards.register(template),
-                0 => shards.follow_observer(),
-                _ => shards.observe(true),
-            });
-            assert!(shards.iter().all(|shard| shard.is_observed()));
+            for account in tree.accounts.retain_each() {
+                let name = if account.limit().max_bytes() == CAP { "child" } else { "next" };
+                assert!(account.is_root() || *account.kind() == named(name));
+                tree.release(account);
+            }
         });
-    }
+        atomics::allow_stale_loads(0);
+        assert_eq!((tree.ended_children.get(), tree.accounts.retain_each().count()), (1, 2));
+    });
 }

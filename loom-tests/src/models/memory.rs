@@ -85,6 +85,11 @@ impl Memory {
         self.0.segments.borrow().len()
     }
 
+    /// For the last clone outside a pool. The pool's own must have dropped, and a second drop would show too.
+    pub(super) fn assert_pool_freed(&self) {
+        assert_eq!((self.segments(), Rc::strong_count(&self.0)), (0, 1));
+    }
+
     /// Starts or ends the use of `bytes` at `start`, which must have memory behind them.
     pub(super) fn set_owned(&self, start: *const u8, bytes: u64, owned: bool) {
         let segments = self.0.segments.borrow().clone();

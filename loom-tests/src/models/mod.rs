@@ -2,9 +2,11 @@
 
 mod accounts;
 mod id_set;
+mod loans;
 mod memory;
 mod pages;
 mod pool;
+mod queue;
 mod quotas;
 mod ring;
 mod runs;
@@ -12,6 +14,7 @@ mod shader_ring;
 mod slabs;
 mod streams;
 mod table;
+mod tenants;
 mod user;
 
 use std::{
@@ -120,7 +123,7 @@ impl Wake for Flag {
 struct Scribbler;
 
 #[global_allocator]
-static HEAP: Scribbler = Scribbler;
+static ALLOCATOR: Scribbler = Scribbler;
 
 #[allow(unsafe_code)]
 // SAFETY: it is the system's allocator, and writes only to memory that the caller gives up.

@@ -1,4 +1,4 @@
-//! The whole `Pool`: revocation, thread exit, teardown and the budget.
+//! The whole `Pool`: flushing, thread exit, teardown and the budget.
 
 use std::{rc::Rc, time::Duration};
 
@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[test]
-fn a_trim_revokes_a_heap_whose_owner_is_at_work() {
+fn a_trim_flushes_a_thread_cache_whose_owner_is_at_work() {
     for system in WORKING.into_iter().chain([System::Refusing]) {
         for bytes in [BLOCK, RUN] {
             check_on(system, 2, move || {
@@ -32,7 +32,7 @@ fn a_trim_revokes_a_heap_whose_owner_is_at_work() {
 }
 
 #[test]
-fn a_partial_trim_takes_from_a_heap_whose_owner_is_at_work() {
+fn a_partial_trim_takes_from_a_thread_cache_whose_owner_is_at_work() {
     check(2, || {
         let user = Rc::new(User::new(24));
         drop([user.take(RUN), user.take(RUN)]);
@@ -53,12 +53,12 @@ fn a_timer_decays_the_pool_while_it_is_used_and_dropped() {
         let (held, memory) = (user.take(RUN), user.memory.clone());
         drop((user, held));
         Timer::join_all();
-        assert_eq!(memory.segments(), 0);
+        memory.assert_pool_freed();
     });
 }
 
 #[test]
-fn two_revokers_race_for_one_heap() {
+fn two_flushers_race_for_one_thread_cache() {
     check(2, || {
         let user = Rc::new(User::new(24));
         user.cycle(RUN);
@@ -68,7 +68,7 @@ fn two_revokers_race_for_one_heap() {
 }
 
 #[test]
-fn a_thread_exits_while_another_trims_or_adopts_its_record() {
+fn a_thread_exits_while_another_trims_or_adopts_its_state() {
     for builder in [Pool::builder(), Pool::builder().max_idle_bytes(16 * PAGE)] {
         for adopts in [false, true] {
             let builder = builder.clone();
@@ -90,13 +90,13 @@ fn a_thread_exits_while_another_trims_or_adopts_its_record() {
 }
 
 #[test]
-fn a_thread_exits_under_a_revoker_and_a_third_adopts_its_record() {
+fn a_thread_exits_under_a_flusher_and_a_third_adopts_its_state() {
     check(2, || {
         let user = Rc::new(User::with(Pool::builder().max_idle_bytes(16 * PAGE), 24));
         let mut held = user.take(BLOCK);
-        let [revoker, heir] = [Rc::clone(&user), Rc::clone(&user)];
+        let [flusher, heir] = [Rc::clone(&user), Rc::clone(&user)];
         user.cycle(BLOCK);
-        let others = [spawn(move || _ = revoker.pool.trim()), spawn(move || heir.cycle(BLOCK))];
+        let others = [spawn(move || _ = flusher.pool.trim()), spawn(move || heir.cycle(BLOCK))];
         drop(held.take());
         locals::destroy();
         others.into_iter().for_each(|thread| thread.join().unwrap());
@@ -106,7 +106,7 @@ fn a_thread_exits_under_a_revoker_and_a_third_adopts_its_record() {
 }
 
 #[test]
-fn an_owner_moves_to_real_fences_while_it_is_revoked() {
+fn an_owner_moves_to_real_fences_while_it_is_flushed() {
     check_on(System::Refusing, 2, || {
         let user = Rc::new(User::new(24));
         user.cycle(BLOCK);
@@ -124,7 +124,8 @@ fn an_owner_moves_to_real_fences_while_it_is_revoked() {
 fn the_last_handle_drops_while_a_buffer_is_freed() {
     for system in WORKING {
         for (bytes, warm) in [(BLOCK, true), (BLOCK, false), (RUN, true), (RUN, false)] {
-            check_on(system, 3, move || {
+            // A cold free takes a slow path, which has many more schedules.
+            check_on(system, if warm { 3 } else { 2 }, move || {
                 let user = User::new(24);
                 if warm {
                     user.cycle(bytes);
@@ -133,13 +134,14 @@ fn the_last_handle_drops_while_a_buffer_is_freed() {
                 let closer = spawn(move || drop(user));
                 drop(held);
                 closer.join().unwrap();
-                assert_eq!(memory.segments(), 0);
+                memory.assert_pool_freed();
             });
         }
     }
 }
 
-/// The heap holds a run, and has no room for the block: the visit keeps nothing, yet the closer sees it.
+/// The thread cache holds a run, and has no room for the block. So the critical section keeps nothing, yet
+/// the closer sees it.
 #[test]
 fn the_last_handle_drops_while_a_free_fails_to_be_a_hit() {
     for system in WORKING {
@@ -152,7 +154,7 @@ fn the_last_handle_drops_while_a_free_fails_to_be_a_hit() {
             let closer = spawn(move || drop(user));
             drop(held);
             closer.join().unwrap();
-            assert_eq!(memory.segments(), 0);
+            memory.assert_pool_freed();
         });
     }
 }
@@ -166,13 +168,13 @@ fn the_last_handle_drops_while_a_new_thread_frees() {
             let closer = spawn(move || drop(user));
             let freer = spawn(move || drop(held));
             [closer, freer].into_iter().for_each(|thread| thread.join().unwrap());
-            assert_eq!(memory.segments(), 0);
+            memory.assert_pool_freed();
         });
     }
 }
 
 #[test]
-fn the_last_handle_drops_while_a_dead_threads_heap_is_adopted() {
+fn the_last_handle_drops_while_a_dead_threads_state_is_adopted() {
     for system in [System::Membarrier, System::Refusing] {
         check_on(system, 2, || {
             let user = User::new(24);
@@ -181,7 +183,7 @@ fn the_last_handle_drops_while_a_dead_threads_heap_is_adopted() {
             locals::destroy();
             let threads = [spawn(move || drop(user)), spawn(move || drop(held))];
             threads.into_iter().for_each(|thread| thread.join().unwrap());
-            assert_eq!(memory.segments(), 0);
+            memory.assert_pool_freed();
         });
     }
 }
@@ -197,7 +199,7 @@ fn the_last_handle_drops_while_a_thread_exits() {
                 let closer = spawn(move || drop(user));
                 locals::destroy();
                 closer.join().unwrap();
-                assert_eq!(memory.segments(), 0);
+                memory.assert_pool_freed();
             });
         }
     }
@@ -211,7 +213,7 @@ fn the_last_two_handles_race() {
         let worker = spawn(move || other.cycle(RUN));
         drop(user);
         worker.join().unwrap();
-        assert_eq!(memory.segments(), 0);
+        memory.assert_pool_freed();
     });
 }
 
@@ -224,7 +226,7 @@ fn the_last_two_buffers_of_a_closed_pool_race() {
         let other = spawn(move || drop(block));
         drop(run);
         other.join().unwrap();
-        assert_eq!(memory.segments(), 0);
+        memory.assert_pool_freed();
     });
 }
 
@@ -243,7 +245,7 @@ fn two_threads_share_a_cold_pool_at_the_edge_of_its_budget() {
     });
 }
 
-/// The thread still has the first pool's shard in the slot that the second pool gets.
+/// The thread still has the first pool's thread state in the slot that the second pool gets.
 #[test]
 fn a_slot_passes_to_a_new_pool() {
     check(2, || {

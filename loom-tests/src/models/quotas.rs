@@ -19,27 +19,6 @@ use crate::{
     pool::recording::Recording,
 };
 
-impl User {
-    fn through(&self, pool: &Pool) -> Self {
-        Self { pool: pool.clone(), memory: self.memory.clone() }
-    }
-
-    fn child(&self, max_bytes: u64) -> Self {
-        self.through(&self.pool.child("child", max_bytes).unwrap())
-    }
-
-    fn quota(&self, bytes: u64) -> Self {
-        self.through(&self.pool.try_quota(bytes).unwrap())
-    }
-
-    /// Every account has ended, and the whole budget can be set aside.
-    fn assert_settled(&self) {
-        self.assert_balanced();
-        assert!(self.pool.snapshot().children.is_empty() && self.pool.stats().set_aside_bytes == 0);
-        self.quota(self.memory.max_bytes());
-    }
-}
-
 /// A task that waits for a quota, and is polled only when it has been woken.
 struct Task(Pin<Box<dyn Future<Output = Result<Quota, AllocError>>>>, Arc<Flag>);
 
@@ -78,8 +57,8 @@ fn a_free_on_a_new_thread_wakes_a_waiter() {
 }
 
 #[test]
-fn a_free_into_a_heap_or_a_tab_wakes_a_waiter() {
-    for (bytes, is_child) in [(RUN, false), (BLOCK, false), (RUN, true)] {
+fn a_free_that_would_be_a_hit_wakes_a_waiter() {
+    for (bytes, is_child) in [(RUN, false), (BLOCK, false), (RUN, true), (BLOCK, true)] {
         check(2, move || {
             let root = User::new(if is_child { 24 } else { 6 });
             let user = if is_child { root.child(6 * PAGE) } else { root.clone() };
@@ -104,16 +83,20 @@ fn a_thread_that_starts_as_the_wait_does_reports_its_frees() {
     });
 }
 
+/// The thread that frees has a reservation, so its remote frees wake nobody until that has been recalled.
 #[test]
-fn frees_into_an_inbox_that_the_waiter_has_passed_wake_it() {
+fn a_waiter_sees_remote_frees_or_is_woken_by_them() {
     check(2, || {
         let user = User::new(12);
-        let held = [user.take(RUN), user.take(RUN)];
-        let frees = held.map(|held| {
-            let user = user.clone();
-            spawn(move || (user.pool.0.register(), drop(held)).1)
-        });
-        Task::new(&user, 12 * PAGE).finish(frees);
+        user.cycle(BLOCK);
+        let owner = user.clone();
+        let held = spawn(move || [owner.take(RUN), owner.take(RUN)]).join().unwrap();
+        user.cycle(BLOCK);
+        let mut task = Task::new(&user, 12 * PAGE);
+        let waiter = spawn(move || (task.poll_if_woken(), task));
+        drop(held);
+        let (early, task) = waiter.join().unwrap();
+        early.is_none().then(|| task.finish([]));
     });
 }
 
@@ -151,7 +134,7 @@ fn a_failed_attempt_at_spare_capacity_wakes_a_waiter() {
         let mut buffer = tenant.pool.scratch_of::<u8>(15 * PAGE as usize).unwrap();
         let mut task = Task::new(&tenant, PAGE);
         let waiter = spawn(move || (task.poll_if_woken(), task));
-        // This storage cannot move pages, so that fails too while the waiter has the heap.
+        // This storage cannot move pages, so that fails too while the waiter is flushing the thread cache.
         let has_grown = buffer.try_reserve(PAGE as usize).is_ok();
         assert_eq!(buffer.capacity() as u64, if has_grown { 16 } else { 15 } * PAGE);
         let (early, task) = waiter.join().unwrap();
@@ -172,7 +155,7 @@ fn empty_buffers_come_and_go_while_the_pool_closes() {
         });
         drop(empty);
         other.join().unwrap();
-        assert_eq!(memory.segments(), 0);
+        memory.assert_pool_freed();
     });
 }
 
@@ -206,7 +189,7 @@ fn a_quotas_request_is_served_while_a_plain_one_takes_all_it_can() {
 }
 
 #[test]
-fn room_on_another_threads_tab_is_found_and_never_spent_twice() {
+fn a_quotas_room_is_found_in_another_threads_cache_and_never_spent_twice() {
     for system in WORKING {
         check_on(system, 2, || {
             let root = User::new(10);
@@ -221,7 +204,7 @@ fn room_on_another_threads_tab_is_found_and_never_spent_twice() {
 }
 
 #[test]
-fn a_refusal_races_the_opening_of_a_tab() {
+fn a_refusal_races_the_start_of_a_loan() {
     check(2, || {
         let root = User::new(12);
         let quota = Rc::new(root.quota(6 * PAGE));

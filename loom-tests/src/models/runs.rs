@@ -1,4 +1,4 @@
-//! Runs that are freed on another thread than their heap's, and the credit under a cap.
+//! Remote frees of runs, and the thread caches' limits under an idle cap.
 
 use std::{cell::Cell, rc::Rc};
 
@@ -14,9 +14,9 @@ fn capped(pages: u64) -> User {
     User::with(Pool::builder().max_idle_bytes(pages * PAGE), 36)
 }
 
-/// The first free gives the other thread a shard, so the second takes the quickest way.
+/// The first free gives the other thread a thread state, so the second takes the quickest way.
 #[test]
-fn runs_are_posted_while_their_heap_collects() {
+fn remote_frees_arrive_while_their_owner_collects() {
     check(2, || {
         let user = User::new(36);
         let gifts = [(); 2].map(|()| user.take(RUN));
@@ -28,7 +28,7 @@ fn runs_are_posted_while_their_heap_collects() {
 }
 
 #[test]
-fn two_threads_post_to_one_inbox() {
+fn two_threads_push_to_one_remote_free_list() {
     check(2, || {
         let user = User::new(36);
         let freers = [(); 2].map(|()| user.take(RUN)).map(|run| spawn(move || drop(run)));
@@ -37,14 +37,14 @@ fn two_threads_post_to_one_inbox() {
     });
 }
 
-/// Whichever comes first, a later trim must know that the heap has something.
+/// Whichever comes first, a later trim must know that the thread cache has something.
 #[test]
-fn a_run_is_posted_while_its_heap_is_emptied() {
-    for was_emptied in [false, true] {
+fn a_remote_free_arrives_while_its_thread_cache_is_flushed() {
+    for was_flushed in [false, true] {
         check(3, move || {
             let user = User::new(36);
             let (anchor, gift) = (user.take(RUN), user.take(RUN));
-            if was_emptied {
+            if was_flushed {
                 user.pool.trim();
             }
             let freer = spawn(move || drop(gift));
@@ -60,20 +60,20 @@ fn a_run_is_posted_while_its_heap_is_emptied() {
 }
 
 #[test]
-fn runs_are_posted_while_the_last_handle_drops() {
+fn remote_frees_arrive_while_the_last_handle_drops() {
     check(2, || {
         let user = User::new(36);
         let (gifts, memory) = ([(); 2].map(|()| user.take(RUN)), user.memory.clone());
         let freer = spawn(move || drop(gifts));
         drop(user);
         freer.join().unwrap();
-        assert_eq!(memory.segments(), 0);
+        memory.assert_pool_freed();
     });
 }
 
-/// With no credit the pages go to the map, where their heap may find them before it hears of that.
+/// With no room under the cap the pages go to the map, where their owner may find them before it hears of that.
 #[test]
-fn a_runs_pages_are_taken_while_its_heap_grows() {
+fn a_runs_pages_are_taken_while_its_thread_cache_grows() {
     check(2, || {
         let user = capped(0);
         let (anchor, gift) = (user.take(RUN), user.take(RUN));

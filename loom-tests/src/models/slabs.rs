@@ -19,6 +19,7 @@ const BLOCK: u64 = PAGE / 2;
 
 struct Class {
     slabs: Slabs,
+    classes: SizeClasses,
     payloads: [Payload; 8],
     /// In bytes, as is `retired`.
     opened: Cell<u64>,
@@ -31,8 +32,10 @@ impl Class {
     fn new() -> Rc<Self> {
         let memory = Memory::new(true, 4, 64);
         let geometry = *Pages::new(memory.clone(), memory.limits()).unwrap().geometry();
+        let classes = SizeClasses::new(&geometry);
         Rc::new(Self {
-            slabs: Slabs::new(SizeClasses::new(&geometry, false)).unwrap(),
+            slabs: Slabs::new(Address::NONE, &classes, classes.count()).unwrap(),
+            classes,
             payloads: std::array::from_fn(|_| Payload::new()),
             opened: Cell::new(0),
             retired: Cell::new(0),
@@ -66,7 +69,8 @@ impl Class {
         let run =
             unsafe { Run::from_held(Place::new(0, offset), Address::NONE.plus(offset), bytes) };
         let mut block = None;
-        self.slabs.open((Address::NONE, class), run, 1, |claimed| block = Some(claimed)).unwrap();
+        let block_bytes = self.classes.block_bytes(class);
+        self.slabs.open(run, class, block_bytes, 1, |claimed| block = Some(claimed)).unwrap();
         block.inspect(|block| self.payload(block).set_owned(true)).unwrap()
     }
 

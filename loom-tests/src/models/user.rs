@@ -8,7 +8,7 @@ use crate::{
 
 pub(super) const BLOCK: u64 = 64;
 pub(super) const RUN: u64 = 5 * PAGE;
-/// The systems on which a cache can always be revoked.
+/// The systems on which a thread cache can always be flushed.
 pub(super) const WORKING: [System; 2] = [System::Membarrier, System::Missing];
 
 #[derive(Clone)]
@@ -47,6 +47,15 @@ impl User {
         Some(Held(buffer, self.memory.clone()))
     }
 
+    /// A buffer that is not cleared for its user, who must find only zeros or its own `mark` there.
+    pub(super) fn take_marked(&self, bytes: u64, mark: u8) -> Option<Held> {
+        let mut buffer = self.pool.scratch_of::<u8>(bytes as usize).ok()?;
+        self.memory.set_owned(buffer.as_ptr(), bytes, true);
+        assert!(buffer.iter().all(|&byte| byte == 0 || byte == mark), "another tenant's bytes");
+        buffer.fill(mark);
+        Some(Held(buffer, self.memory.clone()))
+    }
+
     pub(super) fn cycle(&self, bytes: u64) {
         self.take(bytes).expect("the budget has room");
     }
@@ -62,5 +71,24 @@ impl User {
             "{}",
             self.pool.snapshot()
         );
+    }
+
+    fn through(&self, pool: &Pool) -> Self {
+        Self { pool: pool.clone(), memory: self.memory.clone() }
+    }
+
+    pub(super) fn child(&self, max_bytes: u64) -> Self {
+        self.through(&self.pool.child("child", max_bytes).unwrap())
+    }
+
+    pub(super) fn quota(&self, bytes: u64) -> Self {
+        self.through(&self.pool.try_quota(bytes).unwrap())
+    }
+
+    /// Every account has ended, and the whole budget can be set aside.
+    pub(super) fn assert_settled(&self) {
+        self.assert_balanced();
+        assert!(self.pool.snapshot().children.is_empty() && self.pool.stats().set_aside_bytes == 0);
+        self.quota(self.memory.max_bytes());
     }
 }
