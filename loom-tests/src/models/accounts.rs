@@ -72,7 +72,7 @@ pub(super) fn charge(account: &Account, bytes: u64) -> bool {
     account.try_charge(bytes).map(|charge| charge.keep(bytes)).is_ok()
 }
 
-/// For a model whose threads are all joined. The error would name the lowest limit that is full.
+/// For a model whose threads are all joined. Each limit must have exactly its maximum available.
 pub(super) fn assert_nothing_charged(account: &Account) {
     atomics::allow_stale_loads(0);
     for above in account.limits() {

@@ -122,12 +122,16 @@ impl Slot {
         }
     }
 
-    fn free(&self, index: usize) {
+    /// Says whether the block was cached.
+    fn free(&self, index: usize) -> bool {
         let block = self.in_use[index].take().unwrap();
         self.payloads[index].set_owned(false);
-        if let Err(block) = self.child().blocks().unwrap().cache(0, block) {
-            self.free_to_slab(block);
-        }
+        self.child()
+            .blocks()
+            .unwrap()
+            .cache(0, block)
+            .map_err(|block| self.free_to_slab(block))
+            .is_ok()
     }
 
     /// The block gets an owner for good, so that a second free of it fails.
@@ -161,7 +165,7 @@ impl Slot {
 fn a_cached_block_passes_to_one_other_thread() {
     check(3, || {
         let slot = Slot::enabled();
-        race(&slot, 3, |slot, index| if index == 0 { slot.free(0) } else { slot.take() });
+        race(&slot, 3, |slot, index| if index == 0 { _ = slot.free(0) } else { slot.take() });
         slot.recall();
         slot.assert_recalled();
     });
@@ -213,6 +217,44 @@ fn a_slot_that_is_enabled_during_a_recall_is_found_by_the_next() {
             slot.assert_recalled();
         });
     }
+}
+
+/// The payload stands for the count of loans, which must rise before it falls.
+#[test]
+fn a_recall_comes_after_the_start_of_the_loan_that_it_ends() {
+    check(3, || {
+        race(&Rc::new((Slot::disabled(), Payload::new())), 2, |(slot, loans), index| {
+            if index == 0 {
+                loans.touch();
+                return slot.enable();
+            }
+            // Only a slot that has been enabled takes a block.
+            if slot.free(0) {
+                slot.disable();
+                loans.touch();
+            }
+        });
+    });
+}
+
+/// The payload stands for the list of caching accounts, where a late removal would hide the new loan.
+#[test]
+fn a_slot_is_enabled_again_only_after_the_recall_that_passed_it() {
+    check(3, || {
+        let slot = Slot::enabled();
+        slot.free(0);
+        race(&Rc::new((slot, Payload::new())), 2, |(slot, list), index| {
+            if index == 0 {
+                list.touch();
+                return slot.disable();
+            }
+            slot.enable();
+            // The slot was full, so it has room only if it has been disabled and enabled again.
+            if slot.free(1) {
+                list.touch();
+            }
+        });
+    });
 }
 
 #[test]

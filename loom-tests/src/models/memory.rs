@@ -85,9 +85,14 @@ impl Memory {
         self.0.segments.borrow().len()
     }
 
-    /// For the last clone outside a pool. The pool's own must have dropped, and a second drop would show too.
+    /// Whether every other clone has dropped, and so the pool that had one.
+    pub(super) fn is_last_clone(&self) -> bool {
+        Rc::strong_count(&self.0) == 1
+    }
+
+    /// For the only clone outside a pool. A second free of the pool would drop one clone too many.
     pub(super) fn assert_pool_freed(&self) {
-        assert_eq!((self.segments(), Rc::strong_count(&self.0)), (0, 1));
+        assert_eq!((self.segments(), self.is_last_clone()), (0, true));
     }
 
     /// Starts or ends the use of `bytes` at `start`, which must have memory behind them.

@@ -1,9 +1,9 @@
 //! The whole `Pool`: flushing, thread exit, teardown and the budget.
 
-use std::{rc::Rc, time::Duration};
+use std::{cell::Cell, rc::Rc, time::Duration};
 
 use super::{
-    check, check_on,
+    Payload, check, check_on,
     memory::{Memory, PAGE},
     race, spawn,
     user::{BLOCK, RUN, User, WORKING},
@@ -214,6 +214,22 @@ fn the_last_two_handles_race() {
         drop(user);
         worker.join().unwrap();
         memory.assert_pool_freed();
+    });
+}
+
+/// Neither thread has a state or a buffer, so only the count of handles can order them.
+#[test]
+fn the_pool_ends_after_what_the_other_handle_did() {
+    check(2, || {
+        let User { pool, memory } = User::new(24);
+        let handles = [pool.clone(), pool].map(|pool| Cell::new(Some(pool)));
+        let shared = Rc::new((handles, memory, [Payload::new(), Payload::new()]));
+        let was_last = race(&shared, 2, |(handles, memory, work), index| {
+            work[index].touch();
+            drop(handles[index].take());
+            memory.is_last_clone().then(|| work[1 - index].touch()).is_some()
+        });
+        assert_ne!(was_last[0], was_last[1]);
     });
 }
 

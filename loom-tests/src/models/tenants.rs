@@ -50,7 +50,7 @@ fn a_quotas_promise_is_kept_while_another_tenant_takes_all_it_can() {
         check(1, move || {
             let root = User::new(6);
             let rival = root.child(6 * PAGE);
-            // This leaves the quota's pages in the rival's thread cache.
+            // This leaves the whole budget's pages in the thread cache that the rival will use.
             rival.cycle(6 * PAGE);
             let quota = root.child(RUN).quota(root.pool.cost_of(promised));
             let users = Rc::new([rival, quota]);
