@@ -15,6 +15,7 @@ mod slabs;
 mod streams;
 mod table;
 mod tenants;
+mod threads;
 mod user;
 
 use std::{
