@@ -5,6 +5,9 @@ In a scratch copy, weakens each non-relaxed ordering and removes each fence in t
 model that fails. The copy is built once, with a switch at every site.
 
 usage: weaken.py [PART-OF-A-NAME...]
+
+MODELS=REGEX tries only the models whose names match. A site that they catch is caught, but one that
+survives them may yet fail another.
 """
 
 import json
@@ -116,7 +119,8 @@ def quickest_first(program: str) -> list[str]:
             sys.exit(f"{model} fails as it is")
         return time.monotonic() - start
 
-    return sorted(re.findall(r"^(\S+): test$", listing, re.MULTILINE), key=seconds)
+    models = re.findall(r"^(\S+): test$", listing, re.MULTILINE)
+    return sorted(filter(re.compile(os.environ.get("MODELS", "")).search, models), key=seconds)
 
 
 def main() -> int:
