@@ -85,6 +85,16 @@ impl Memory {
         self.0.segments.borrow().len()
     }
 
+    /// Whether every other clone has dropped, and so the pool that had one.
+    pub(super) fn is_last_clone(&self) -> bool {
+        Rc::strong_count(&self.0) == 1
+    }
+
+    /// For the only clone outside a pool. A second free of the pool would drop one clone too many.
+    pub(super) fn assert_pool_freed(&self) {
+        assert_eq!((self.segments(), self.is_last_clone()), (0, true));
+    }
+
     /// Starts or ends the use of `bytes` at `start`, which must have memory behind them.
     pub(super) fn set_owned(&self, start: *const u8, bytes: u64, owned: bool) {
         let segments = self.0.segments.borrow().clone();
