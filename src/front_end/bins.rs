@@ -227,7 +227,7 @@ mod tests {
         let (mut bins, mut steps) = (Bins::EMPTY, Vec::new());
         while let blocks @ 1.. = bins.growth_blocks(0, 64, 11 * 64) {
             assert!(bins.grow(0, SIZE, blocks));
-            steps.push(bytes / 64);
+            steps.push(blocks);
         }
         assert_eq!(steps, [1, 1, 2, 4, 3]);
         assert_eq!(bins.growth_blocks(1, 128, 11 * 64), 1);

@@ -16,7 +16,7 @@ pub(crate) use loom::{
 };
 
 pub(crate) use self::atomics::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
-pub(crate) use self::gauge::Gauge;
+pub(crate) use self::gauge::{Gauge, SmallGauge};
 pub(crate) use self::locals::model_local as thread_local;
 
 /// loom's cell, except that dropping it counts as a write. So loom checks that the drop follows every use.
