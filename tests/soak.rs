@@ -121,7 +121,12 @@ fn memory_stays_flat() {
         }
         assert_empty(pool);
         // The timer's thread may be holding some pages.
-        assert!((0..1000).any(|_| is_trimmed(limited)));
+        assert!(
+            (0..1000).any(|_| is_trimmed(limited)),
+            "{}\n{}",
+            limited.stats(),
+            limited.snapshot()
+        );
         assert_eq!((limited.stats().set_aside_bytes, tenant.stats().reserved_bytes), (0, 0));
         ALLOC.trim();
         let (stats, resting) = (pool.stats(), resident_bytes().unwrap_or(0));
