@@ -29,8 +29,11 @@ impl SizeClasses {
     pub(crate) fn new(geometry: &Geometry) -> Self {
         let Geometry { alignment, page_bytes, max_segment_bytes, .. } = *geometry;
         let max_slab_bytes = max_segment_bytes.min(MAX_SLAB_BYTES);
-        // Rounding to whole pages wastes at most a quarter only above four pages.
-        let pages = (BLOCK_BYTES / page_bytes).clamp(4, 16).min(max_slab_bytes / page_bytes);
+        // Rounding to whole pages wastes at most a quarter only above four pages. But a hit finds no block
+        // above `BLOCK_BYTES`, so larger ones are only for pages that are larger than any kernel's.
+        let least_pages = if page_bytes <= BLOCK_BYTES { 1 } else { 4 };
+        let pages =
+            (BLOCK_BYTES / page_bytes).clamp(least_pages, 16).min(max_slab_bytes / page_bytes);
         let max_block_bytes = (page_bytes << pages.ilog2()).min(alignment * MAX_UNITS);
         let max_packed_bytes = max_block_bytes.min(page_bytes / 2) / alignment * alignment;
         Self {
@@ -42,7 +45,7 @@ impl SizeClasses {
         }
     }
 
-    /// The size of the largest class: [`BLOCK_BYTES`], unless pages are unusually large or small.
+    /// The size of the largest class: [`BLOCK_BYTES`], unless pages are larger than that, or very small.
     pub(crate) fn max_block_bytes(&self) -> u64 {
         self.max_block_bytes
     }
@@ -172,6 +175,11 @@ mod tests {
                 assert!(block - bytes <= (bytes / 4).max(alignment), "{bytes} in {block}");
             }
         });
+    }
+
+    #[test]
+    fn with_any_kernel_s_pages_a_hit_can_find_every_block() {
+        for_each_geometry(|classes, _, _| assert_eq!(classes.max_block_bytes(), BLOCK_BYTES));
     }
 
     #[test]
