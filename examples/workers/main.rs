@@ -1,24 +1,25 @@
 //! Worker threads share one pool and replay a model's recorded allocations, beside the system allocator.
 //!
-//! `cargo run --release --example workers -- [TRACE] [--threads N] [--max-bytes SIZE]`
+//! `cargo run --release --example workers -- [TRACE | -] [--threads N] [--max-bytes SIZE]`
 
 mod replay;
 
 use std::{
     env,
     error::Error,
+    io,
     path::PathBuf,
-    process::{Command, ExitCode},
+    process::{Command, ExitCode, Stdio},
     time::Instant,
 };
 
 use tensorpool::Pool;
 use testkit::{
     process::{ResidentPeak, page_faults},
-    trace::Trace,
+    trace::{MAX_TRACE_BYTES, Trace},
 };
 
-const USAGE: &str = "usage: workers [TRACE] [--threads N] [--max-bytes SIZE]";
+const USAGE: &str = "usage: workers [TRACE | -] [--threads N] [--max-bytes SIZE]";
 /// Names the allocator that this process measures. Each gets a process of its own, so that neither
 /// inherits the other's pages.
 const ALLOCATOR: &str = "WORKERS_ALLOCATOR";
@@ -59,7 +60,7 @@ fn options() -> Result<Option<Options>, String> {
                 max_bytes =
                     Some(bytes.ok_or("--max-bytes takes a size such as 4096, 64M or 2GiB")?);
             }
-            _ if flag.starts_with('-') => {
+            _ if flag.starts_with('-') && text != "-" => {
                 return Err(format!("unknown option {flag}\n{USAGE}"));
             }
             _ if trace.is_some() => return Err(format!("more than one trace\n{USAGE}")),
@@ -89,10 +90,16 @@ fn run() -> Result<(), Box<dyn Error>> {
         println!("{USAGE}");
         return Ok(());
     };
-    let trace = Trace::read(&path).map_err(|error| format!("{}: {error}", path.display()))?;
     if let Ok(allocator) = env::var(ALLOCATOR) {
+        let trace = Trace::read_from(io::stdin(), u64::MAX)?;
         return measure(&allocator, &trace, threads, max_bytes);
     }
+    let trace = if path.as_os_str() == "-" {
+        Trace::read_from(io::stdin(), MAX_TRACE_BYTES)
+    } else {
+        Trace::read(&path)
+    };
+    let trace = trace.map_err(|error| format!("{}: {error}", path.display()))?;
     let name = path.file_name().unwrap_or_default().display();
     println!(
         "{name}: {} allocations, {} times on each of {threads} threads\n",
@@ -101,13 +108,18 @@ fn run() -> Result<(), Box<dyn Error>> {
     );
     row(["allocator", "time", "page faults", "peak memory", "peak live", "ratio", "hit rate"]);
     for allocator in ["tensorpool", "system"] {
-        let child = Command::new(env::current_exe()?)
+        let mut child = Command::new(env::current_exe()?)
             .args(env::args_os().skip(1))
             .env(ALLOCATOR, allocator)
-            .status()?;
-        if !child.success() {
-            return Err(format!("the replay on {allocator} failed ({child})").into());
+            .stdin(Stdio::piped())
+            .spawn()?;
+        // The trace may have come from a pipe, which can be read only once.
+        let sent = trace.write(child.stdin.take().expect("it is piped"));
+        let status = child.wait()?;
+        if !status.success() {
+            return Err(format!("the replay on {allocator} failed ({status})").into());
         }
+        sent?;
     }
     println!("\nEvery buffer held what its owner wrote.");
     Ok(())

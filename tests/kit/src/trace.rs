@@ -1,6 +1,20 @@
 //! Recorded allocation traces: `a ID BYTES` and `f ID` lines, with `#` comments.
 
-use std::{collections::HashMap, fmt, fs, io, path::Path};
+use std::{
+    collections::{HashMap, TryReserveError},
+    fmt,
+    fs::File,
+    io::{self, BufRead, BufReader, BufWriter, Read, Write},
+    path::Path,
+};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+/// The longest trace: some 60 million events, which take as much memory again.
+pub const MAX_TRACE_BYTES: u64 = 1 << 30;
+
+/// The longest line, with its comment. A file that is no trace may have no line ending at all.
+pub const MAX_LINE_BYTES: usize = 1 << 20;
 
 /// The names of the traces in `benches/traces`.
 pub const RECORDED: [&str; 8] = [
@@ -15,7 +29,7 @@ pub const RECORDED: [&str; 8] = [
 ];
 
 /// One step of a trace. A slot holds one buffer at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Event {
     /// Fill an empty slot.
     Allocate {
@@ -49,6 +63,8 @@ pub enum TraceError {
     Io(io::Error),
     /// The line with this number, from 1, is wrong for this reason.
     Line(usize, String),
+    /// The trace has more than this many bytes.
+    TooLong(u64),
     /// There is nothing to replay.
     Empty,
 }
@@ -58,12 +74,21 @@ impl fmt::Display for TraceError {
         match self {
             Self::Io(error) => error.fmt(f),
             Self::Line(number, cause) => write!(f, "line {number}: {cause}"),
+            Self::TooLong(max_bytes) => {
+                write!(f, "the trace is longer than the limit of {max_bytes} bytes")
+            }
             Self::Empty => f.write_str("the trace has no allocation"),
         }
     }
 }
 
 impl std::error::Error for TraceError {}
+
+impl From<io::Error> for TraceError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
 
 impl Trace {
     /// One of [`RECORDED`].
@@ -73,25 +98,40 @@ impl Trace {
             .unwrap_or_else(|error| panic!("{name}: {error}"))
     }
 
-    /// Reads a file, as [`parse`](Self::parse) does.
+    /// Reads a file or a pipe of up to [`MAX_TRACE_BYTES`], as [`read_from`](Self::read_from) does.
     pub fn read(path: &Path) -> Result<Self, TraceError> {
-        Self::parse(&fs::read(path).map_err(TraceError::Io)?)
+        let file = File::open(path)?;
+        if file.metadata()?.len() > MAX_TRACE_BYTES {
+            return Err(TraceError::TooLong(MAX_TRACE_BYTES));
+        }
+        Self::read_from(file, MAX_TRACE_BYTES)
     }
 
-    /// Parses UTF-8 or, after a byte order mark, UTF-16. Buffers that it leaves live are freed at the end.
+    /// Parses a text, as [`read_from`](Self::read_from) does.
     pub fn parse(bytes: &[u8]) -> Result<Self, TraceError> {
-        let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n");
-        let mut reader = Reader::default();
-        for (index, line) in text.split(['\n', '\r']).enumerate() {
-            let line = line.trim_start_matches('\u{feff}').split('#').next().unwrap_or_default();
-            let fields: Vec<&str> = line.split_whitespace().collect();
-            reader.line(&fields).map_err(|cause| TraceError::Line(index + 1, cause))?;
+        Self::read_from(bytes, MAX_TRACE_BYTES)
+    }
+
+    /// Reads up to `max_bytes` of UTF-8 or, after a byte order mark, UTF-16, a line at a time. Buffers that the
+    /// trace leaves live are freed at the end.
+    pub fn read_from(input: impl Read, max_bytes: u64) -> Result<Self, TraceError> {
+        let mut input = input.take(max_bytes.saturating_add(1));
+        let text = DecodeReaderBytesBuilder::new().build(&mut input);
+        let result = Reader::default().read(BufReader::new(text));
+        // The limit may have cut a line short, so it comes before any other error.
+        if input.limit() == 0 { Err(TraceError::TooLong(max_bytes)) } else { result }
+    }
+
+    /// Writes a text that reads as this same trace.
+    pub fn write(&self, output: impl Write) -> io::Result<()> {
+        let mut output = BufWriter::new(output);
+        for event in &self.events {
+            match event {
+                Event::Allocate { slot, bytes } => writeln!(output, "a {slot} {bytes}")?,
+                Event::Free { slot } => writeln!(output, "f {slot}")?,
+            }
         }
-        let Reader { mut trace, live, .. } = reader;
-        let mut survivors: Vec<u32> = live.into_values().map(|(slot, _)| slot).collect();
-        survivors.sort_unstable();
-        trace.events.extend(survivors.into_iter().map(|slot| Event::Free { slot }));
-        if trace.events.is_empty() { Err(TraceError::Empty) } else { Ok(trace) }
+        output.flush()
     }
 
     /// The number of allocations, and so of frees.
@@ -124,7 +164,34 @@ struct Reader {
 }
 
 impl Reader {
-    fn line(&mut self, fields: &[&str]) -> Result<(), String> {
+    fn read(mut self, mut text: impl BufRead) -> Result<Trace, TraceError> {
+        let (mut line, mut number) = (Vec::new(), 0);
+        while next_line(&mut text, &mut line)? {
+            number += 1;
+            self.line(&line).map_err(|cause| TraceError::Line(number, cause))?;
+        }
+        let Self { mut trace, live, .. } = self;
+        let no_room = |error| TraceError::Line(number, no_memory(error));
+        trace.events.try_reserve_exact(live.len()).map_err(no_room)?;
+        let first_survivor = trace.events.len();
+        trace.events.extend(live.into_values().map(|(slot, _)| Event::Free { slot }));
+        // The order of a hash map differs from run to run.
+        trace.events[first_survivor..].sort_unstable();
+        if trace.events.is_empty() { Err(TraceError::Empty) } else { Ok(trace) }
+    }
+
+    fn line(&mut self, line: &[u8]) -> Result<(), String> {
+        if line.len() > MAX_LINE_BYTES {
+            return Err(format!("it is longer than the limit of {MAX_LINE_BYTES} bytes"));
+        }
+        self.trace.events.try_reserve(1).map_err(no_memory)?;
+        self.live.try_reserve(1).map_err(no_memory)?;
+        self.vacant.try_reserve(1).map_err(no_memory)?;
+
+        let line = String::from_utf8_lossy(line);
+        let line = line.trim_start_matches('\u{feff}').split('#').next().unwrap_or_default();
+        // No event has a fourth field, so that one is enough to fail.
+        let fields: Vec<&str> = line.split_whitespace().take(4).collect();
         match *fields {
             [] => Ok(()),
             ["a", id, bytes] => self.allocate(number("id", id)?, number("size", bytes)?),
@@ -159,6 +226,33 @@ impl Reader {
         self.trace.events.push(Event::Free { slot });
         Ok(())
     }
+}
+
+/// Replaces `line` with the next one, without its ending, and says whether there was one. It stops short in a
+/// line that has passed [`MAX_LINE_BYTES`].
+fn next_line(text: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
+    line.clear();
+    while line.len() <= MAX_LINE_BYTES {
+        let buffer = text.fill_buf()?;
+        if buffer.is_empty() {
+            return Ok(!line.is_empty());
+        }
+        let end = buffer.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+        let (ending, bytes) = (end.map(|end| buffer[end]), end.unwrap_or(buffer.len()));
+        line.extend_from_slice(&buffer[..bytes]);
+        text.consume(bytes + usize::from(ending.is_some()));
+        if ending == Some(b'\r') && text.fill_buf()?.starts_with(b"\n") {
+            text.consume(1);
+        }
+        if ending.is_some() {
+            break;
+        }
+    }
+    Ok(true)
+}
+
+fn no_memory(_: TryReserveError) -> String {
+    "there is no memory for a trace this long".into()
 }
 
 fn number(what: &str, field: &str) -> Result<u64, String> {
@@ -216,6 +310,35 @@ mod tests {
             let error = Trace::parse(text.as_bytes()).unwrap_err().to_string();
             assert!(error.starts_with(expected), "{error}");
         }
+    }
+
+    #[test]
+    fn a_line_may_reach_its_limit_and_an_endless_one_is_refused() {
+        let longest = format!("{}\r\n{PLAIN}", "#".repeat(MAX_LINE_BYTES));
+        assert_eq!(Trace::parse(longest.as_bytes()).unwrap().allocations(), 3);
+        for byte in [0, b'7', b' ', 0xff] {
+            let endless = PLAIN.as_bytes().chain(io::repeat(byte));
+            let error = Trace::read_from(endless, u64::MAX).unwrap_err().to_string();
+            assert_eq!(error, "line 8: it is longer than the limit of 1048576 bytes");
+        }
+    }
+
+    #[test]
+    fn a_trace_may_reach_its_limit_and_an_endless_one_is_refused() {
+        let bytes = PLAIN.len() as u64;
+        assert_eq!(Trace::read_from(PLAIN.as_bytes(), bytes).unwrap().allocations(), 3);
+        for max_bytes in 0..bytes + 100 {
+            let endless = PLAIN.as_bytes().chain(io::repeat(b'\n'));
+            let error = Trace::read_from(endless, max_bytes).unwrap_err().to_string();
+            assert_eq!(error, format!("the trace is longer than the limit of {max_bytes} bytes"));
+        }
+    }
+
+    #[test]
+    fn what_is_written_reads_as_the_same_trace() {
+        let (trace, mut text) = (Trace::recorded("resnet-50"), Vec::new());
+        trace.write(&mut text).unwrap();
+        assert!(Trace::parse(&text).unwrap() == trace);
     }
 
     #[test]
