@@ -159,6 +159,10 @@ pub(crate) const DENSE_BYTES_PER_ALLOWANCE_BYTE: u64 = 10;
 /// after many small ones would find none left.
 pub(crate) const LOW_ALLOWANCE_BYTES: u64 = 16 * MIB;
 
+/// How far a pool may pass the retention rule to complete a huge page. One that has holes grows right at that
+/// bound, so with nothing, a model's first pass takes two to seven times the page faults.
+pub(crate) const HUGE_AHEAD_SLACK_BYTES: u64 = 2 * MIB;
+
 /// The most that is committed to complete a huge page, after a growing buffer of `bytes` or under an idle cap of
 /// as many. With more, each of a hundred small caches would keep megabytes that it never uses.
 pub(crate) fn max_huge_ahead_bytes(bytes: u64) -> u64 {

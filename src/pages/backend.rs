@@ -58,7 +58,7 @@ pub(super) struct Backend<S: Storage> {
     limits: Limits,
     budget: Budget,
     huge_page_allowances: [Allowance; Arena::COUNT],
-    /// The reserved bytes beyond which the retention rule has no room to complete a huge page.
+    /// The most that the retention rule lets the pool reserve, as of the last request for new memory.
     ahead_ceiling_bytes: Gauge,
     failed_decommits: Gauge,
 }

@@ -18,8 +18,9 @@ use crate::{
     base::{
         error::AllocError,
         settings::{
-            self, ADDRESS_BYTES_PER_BUDGET_BYTE, MIN_SEGMENTS_PER_ADDRESS_LIMIT,
-            MIN_SEGMENTS_PER_LIMIT, max_huge_ahead_bytes, slab_commit_ahead_bytes,
+            self, ADDRESS_BYTES_PER_BUDGET_BYTE, HUGE_AHEAD_SLACK_BYTES,
+            MIN_SEGMENTS_PER_ADDRESS_LIMIT, MIN_SEGMENTS_PER_LIMIT, max_huge_ahead_bytes,
+            slab_commit_ahead_bytes,
         },
     },
     storage::Storage,
@@ -108,8 +109,9 @@ impl<'a, S: Storage> Grower<'a, S> {
     ) -> Option<Claim<'a, S::Segment>> {
         let (geometry, budget) = (self.backend.geometry(), self.backend.budget());
         let bytes = geometry.bytes(rest.end - rest.start);
-        let retained_bytes =
-            self.backend.ahead_ceiling_bytes().get().saturating_sub(budget.reserved());
+        let ceiling_bytes =
+            self.backend.ahead_ceiling_bytes().get().saturating_add(HUGE_AHEAD_SLACK_BYTES);
+        let retained_bytes = ceiling_bytes.saturating_sub(budget.reserved());
         let mut room_bytes = retained_bytes.min(max_huge_ahead_bytes(self.max_idle_bytes()));
         if segment.arena() == Arena::DEDICATED {
             // Only the one buffer there will use them, and it may have stopped growing.

@@ -3,7 +3,10 @@
 use std::fs;
 
 use tensorpool::{HugePages, Pool};
-use testkit::process::{ResidentPeak, isolated, isolated_on_linux, page_faults, proc_bytes, skip};
+use testkit::{
+    process::{ResidentPeak, isolated, isolated_on_linux, page_faults, proc_bytes, skip},
+    trace::Trace,
+};
 
 use crate::{Face, KIB, MIB, Resident};
 
@@ -53,6 +56,25 @@ fn buffers_that_grow_in_small_steps_get_them() {
         }
         let faults = (page_faults().unwrap() - before) as usize;
         assert!(faults < 2000 * 100 / 4 / 4, "{faults} faults");
+    });
+}
+
+/// This one leaves holes, so that the pool grows at the bound of the retention rule.
+#[test]
+fn a_model_s_first_pass_gets_them() {
+    with_huge_pages(|| {
+        let (trace, pool) = (Trace::recorded("resnet-50"), Pool::new());
+        let before = page_faults().unwrap();
+        let written = |bytes| {
+            let mut buffer = pool.scratch_of::<u8>(bytes).unwrap();
+            for byte in buffer.iter_mut().step_by(4 * KIB) {
+                *byte = 1;
+            }
+            buffer
+        };
+        trace.replay(written, drop);
+        let faults = page_faults().unwrap() - before;
+        assert!(faults < pool.stats().peak_reserved_bytes / 4096 / 10, "{faults} faults");
     });
 }
 
@@ -136,7 +158,7 @@ fn the_rest_of_a_huge_page_counts_as_idle_and_is_zero() {
             }
             let stats = face.stats();
             start.assert_grown_at_most(stats.reserved_bytes as usize / MIB + 1);
-            assert!(stats.reserved_bytes <= stats.live_bytes * 4 / 3 + (100 << 10), "{stats}");
+            assert!(stats.reserved_bytes <= stats.live_bytes * 4 / 3 + (3 << 20), "{stats}");
             most_idle_bytes = most_idle_bytes.max(stats.idle_bytes);
         }
         assert!(most_idle_bytes > 1 << 20, "no huge page was completed");
