@@ -362,6 +362,8 @@ impl RunIndex {
 
     /// Shortens `run`, which is on no list, to `bytes`. Returns the rest as a live run.
     fn split(&mut self, run: RunRef, bytes: u64) -> RunRef {
+        // Two runs that shared a page could each give it to the page map, or neither.
+        assert!(bytes & (self.page_bytes - 1) == 0, "a run is whole pages");
         let tail = self.records.take().expect(RESERVED);
         tail.state.set(state::LIVE);
         tail.origin.set(run.origin.get());

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::base::sync::{AtomicU64, Gauge};
 
 /// Memory is charged before it is obtained and refunded after it is gone, so the count is never
-/// below what the storage holds, and never above the limit.
+/// below what the storage holds, and never above the limit. It is always whole pages, since amounts to evict and to
+/// release are worked out from it.
 pub(crate) struct Budget {
     max_bytes: u64,
     reserved: AtomicU64,

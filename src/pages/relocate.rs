@@ -146,7 +146,7 @@ impl<'a, S: HostStorage<Segment: AsPaging>> Mover<'a, S> {
             resource.paging().and_then(Paging::huge_pages).filter(|_| self.wants_huge_pages);
         let twice_bytes = used_bytes.min(COPY_STEP_BYTES as u64)
             + huge_pages.map_or(0, |system| system.frame_bytes());
-        let room = self.backend.budget().charge(twice_bytes);
+        let room = self.backend.budget().charge(self.backend.geometry().whole_pages(twice_bytes));
         let step_bytes = if room.is_some() { COPY_STEP_BYTES } else { TIGHT_COPY_STEP_BYTES };
         if room.is_some()
             && let Some(system) = huge_pages

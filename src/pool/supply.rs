@@ -278,7 +278,7 @@ impl<S: Storage> Supply<'_, S> {
         let (caches, pages) = (&self.caches, self.caches.pages);
         let evict = |thread: &ThreadState, cache: &mut ThreadCache, bytes: u64| {
             caches.collect(thread, cache);
-            cache.evict_oldest(bytes, |run| pages.give_back(run));
+            cache.evict_oldest(pages.geometry().whole_pages(bytes), |run| pages.give_back(run));
         };
         // Each step is told how many bytes too many are idle, and moves some to the page map.
         let steps: [&dyn Fn(u64); 4] = [
@@ -296,7 +296,7 @@ impl<S: Storage> Supply<'_, S> {
                 caches.for_each(|thread, data| {
                     caches.collect(thread, &mut data.cache);
                     let own_bytes = (data.cache.free_run_bytes() as f64 * share) as u64;
-                    evict(thread, &mut data.cache, pages.geometry().whole_pages(own_bytes));
+                    evict(thread, &mut data.cache, own_bytes);
                 });
             },
             // 4. Blocks too.

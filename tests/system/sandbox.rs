@@ -33,7 +33,7 @@ const POOL_CALLS: &[c_long] = &[
     SYS_sched_yield,
     SYS_clock_gettime,
     SYS_clock_nanosleep,
-    SYS_getpid,
+    SYS_sysinfo,
     SYS_getrandom,
 ];
 

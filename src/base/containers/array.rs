@@ -63,7 +63,7 @@ pub(crate) fn allocate<T>(len: usize) -> Result<NonNull<T>, AllocError> {
 /// Has the system's allocator give its free memory back. Only glibc's keeps much of it unless it is asked.
 #[cfg(feature = "std")]
 pub(crate) fn release_free_heap() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[cfg(all(target_os = "linux", target_env = "gnu", not(loom)))]
     // SAFETY: it changes no allocation.
     unsafe {
         libc::malloc_trim(0);
