@@ -11,7 +11,7 @@ use std::{error::Error, time::Duration};
 
 use request::{Outcome, Request};
 use tensorpool::Pool;
-use testkit::random::Random;
+use testkit::{process::ResidentPeak, random::Random};
 use tokio::time::{sleep, timeout};
 
 const MIB: u64 = 1 << 20;
@@ -26,6 +26,7 @@ type Failure = Box<dyn Error + Send + Sync>;
 
 #[tokio::main]
 async fn main() -> Result<(), Failure> {
+    let resident = ResidentPeak::start();
     let pool = Pool::builder().max_bytes(BUDGET).release_after(RELEASE_AFTER).build()?;
     let mut tenants = Vec::new();
     for (name, cap) in TENANTS {
@@ -76,6 +77,14 @@ async fn main() -> Result<(), Failure> {
     }
     let stats = pool.stats();
     println!("\n{stats}\n");
+    if let Some(peak_bytes) = resident.bytes() {
+        let peak_mib = peak_bytes as f64 / MIB as f64;
+        println!(
+            "Under a budget of {} MiB, the process grew by {peak_mib:.1} MiB at its peak.",
+            BUDGET / MIB
+        );
+        check(peak_bytes <= BUDGET + BUDGET / 100 * 3 + 4 * MIB, "the process passed the budget")?;
+    }
     let cancelled = outcomes.iter().flatten().filter(|outcome| outcome.is_none()).count();
     check((1..=REQUESTS / 8).contains(&cancelled), "only impatient clients should have hung up")?;
     check(stats.peak_reserved_bytes <= BUDGET, "the budget did not hold")?;

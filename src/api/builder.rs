@@ -27,6 +27,9 @@ pub struct PoolBuilder {
 impl PoolBuilder {
     /// Sets the budget: reserved bytes never exceed it. By default there is none.
     ///
+    /// A [`Pool`](crate::Pool) then adds at most `bytes`, 3% and 4 MiB to the process's resident size. Its
+    /// bookkeeping is included in that, and takes from the budget if there is a lot of it.
+    ///
     /// Memory is reserved in pages of usually 4 KiB, and each size class in use holds a slab of up to
     /// 64 KiB. So allow a megabyte or so beyond the live bytes if small buffers come in many sizes.
     pub fn max_bytes(mut self, bytes: u64) -> Self {
@@ -36,8 +39,9 @@ impl PoolBuilder {
 
     /// Releases idle pages above `bytes` as they are freed. By default they stay until a trim.
     ///
-    /// What threads keep for reuse counts toward the cap. Free blocks in slabs that are partly in use
-    /// cannot be released, and a fully committed storage gets back only whole segments.
+    /// What threads keep for reuse counts toward the cap. Free blocks in a slab that has a live buffer
+    /// cannot be released, and a fully committed storage gets back only whole segments. A cap too small
+    /// for two slabs, which is usually 64 KiB, may still keep two.
     pub fn max_idle_bytes(mut self, bytes: u64) -> Self {
         self.limits.max_idle_bytes = Some(bytes);
         self
@@ -48,7 +52,7 @@ impl PoolBuilder {
     ///
     /// The pool starts one sleeping thread for this, which ends with the pool and may be the one to
     /// drop its storage. If the system has no thread to give, building fails with
-    /// [`AllocError::Storage`]. The child of a `fork` does not have the thread.
+    /// [`AllocError::Storage`]. The child of a `fork` starts its own when it first uses the pool.
     ///
     /// ```
     /// use std::time::Duration;

@@ -44,7 +44,7 @@ pub struct Stats {
     pub set_aside_bytes: u64,
     /// The quotas that have been asked for and not yet granted.
     pub waiting_quotas: u64,
-    /// The pool's own bookkeeping, on the heap and outside the budget. An estimate.
+    /// The pool's own bookkeeping, on the heap. With `reserved_bytes`, it bounds what a host pool keeps resident.
     pub metadata_bytes: u64,
     /// Requests that succeeded.
     pub allocations: u64,

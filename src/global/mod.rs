@@ -91,7 +91,8 @@ impl<A> PoolAlloc<A> {
     /// Gives back memory that has not been needed for `period`, and no sooner, even while the program
     /// makes no call. It goes before twice that time has passed.
     ///
-    /// The first call starts one sleeping thread, and later ones change its period.
+    /// The first call starts one sleeping thread, and later ones change its period. The child of a `fork`
+    /// must call this again, or else memory goes back there as it does by default.
     ///
     /// ```
     /// #[global_allocator]

@@ -42,18 +42,19 @@ pub(super) fn make_room_for_remote_free<S: Storage>(caches: &Caches<'_, S>, byte
     granted_bytes == bytes
 }
 
-/// A block in a bin can be all that keeps its slab open. So under an idle cap it counts for the whole slab.
+/// A block in a bin can be all that keeps its slab open. So under an idle cap it counts for the whole slab,
+/// or for half of a cap that is too small for two slabs. Otherwise such a pool would call the storage for each block.
 pub(super) fn block_size<S: Storage>(
     caches: &Caches<'_, S>,
     classes: &SizeClasses,
     class: usize,
 ) -> BlockSize {
     let bytes = classes.block_bytes(class);
-    let is_capped = caches.idle_cap.max_bytes().is_some();
-    BlockSize {
-        bytes,
-        counted_bytes: if is_capped { classes.roomy_slab_bytes(class) } else { bytes },
-    }
+    let counted_bytes = match caches.idle_cap.max_bytes() {
+        Some(cap_bytes) => classes.roomy_slab_bytes(class).min(cap_bytes / 2).max(bytes),
+        None => bytes,
+    };
+    BlockSize { bytes, counted_bytes }
 }
 
 /// Lets a child or a quota cache a block of `class`, if the idle cap has room for that block's page.
@@ -88,7 +89,7 @@ pub(super) fn grow_bin<S: Storage>(
     let allowance_bytes =
         bins_bytes(budget.reserved(), limit_bytes) / caches.threads.active_count().max(1);
     // The bins leave half of an idle cap to the runs.
-    let share_bytes = caches.idle_cap.max_bytes().unwrap_or(u64::MAX) / 2;
+    let share_bytes = (caches.idle_cap.max_bytes().unwrap_or(u64::MAX) / 2).max(size.counted_bytes);
     let most_blocks = share_bytes.saturating_sub(cache.bins().counted_bytes()) / size.counted_bytes;
     let blocks = cache.bins().growth_blocks(class, size.bytes, allowance_bytes).min(most_blocks);
     if blocks == 0 || !metadata::has_room(caches) {
