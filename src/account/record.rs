@@ -22,6 +22,7 @@ use crate::{
     base::{
         containers::{HEADER_BYTES, OnceBox},
         error::AllocError,
+        settings::QUOTA_METADATA_BYTES,
         sync::{AtomicU64, Gauge, UnsafeCell},
     },
     front_end::SizeClasses,
@@ -346,11 +347,12 @@ impl<'a> Iterator for Limits<'a> {
 /// Statistics.
 impl Account {
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        let name_bytes = match self.kind() {
-            Kind::Child { name, .. } => name.capacity() as u64 + HEADER_BYTES,
-            Kind::Root | Kind::Quota => 0,
-        };
-        name_bytes + self.blocks().map_or(0, Blocks::metadata_bytes)
+        let block_bytes = self.blocks().map_or(0, Blocks::metadata_bytes);
+        match self.kind() {
+            Kind::Root => block_bytes,
+            Kind::Child { name, .. } => block_bytes + name.capacity() as u64 + HEADER_BYTES,
+            Kind::Quota => block_bytes.max(QUOTA_METADATA_BYTES),
+        }
     }
 
     pub(crate) fn counts(&self) -> &Counts {

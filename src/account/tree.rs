@@ -116,6 +116,10 @@ impl Accounts {
             // SAFETY: the last reference is gone, and the parent is borrowed from its own record.
             unsafe { account.end() };
             self.vacant.insert(account.id());
+            // A waiter may need the bytes that the root has been charged for this account's bookkeeping.
+            if self.root().limit().reclaimable_bytes() > 0 {
+                self.root().limit().wake_if_due();
+            }
             // SAFETY: the account had this reference.
             if !unsafe { Account::release(parent.into()) } {
                 return false;
@@ -214,6 +218,15 @@ impl Accounts {
     ///
     /// The process has one thread.
     pub(crate) unsafe fn forget_other_threads(&self) {
+        let ids = self.records.present_ids().filter(|&id| self.records.read().get(id).is_some());
+        for account in ids.map(|id| self.get(id)).filter(|account| account.is_open()) {
+            if let Some(blocks) = account.blocks() {
+                // SAFETY: the caller's promise.
+                unsafe { blocks.slabs().forget_readers() };
+            }
+        }
+        // SAFETY: as above.
+        unsafe { self.records.forget_readers() };
         let records = self.records.read();
         self.listings.forget_other_threads();
         for account in records.iter() {
@@ -237,23 +250,25 @@ impl Accounts {
         }
     }
 
-    /// Frees the records of the slabs and the accounts that have ended.
-    pub(crate) fn shrink(&self, tenant_ended: impl Fn(Tenant)) {
+    /// Frees the records of the slabs and the accounts that have ended, and says whether it could free all.
+    pub(crate) fn shrink(&self, tenant_ended: impl Fn(Tenant)) -> bool {
+        let mut has_freed_all = true;
         let shrink = |account: &Account| {
             if let Some(blocks) = account.blocks() {
-                blocks.slabs().shrink();
+                has_freed_all &= blocks.slabs().shrink();
                 self.count_metadata(account);
             }
         };
         self.for_each(shrink, tenant_ended);
         // SAFETY: a vacant record has no references, so nobody else holds it.
-        unsafe { self.records.remove_all(&self.vacant, |_| ()) };
+        has_freed_all &= unsafe { self.records.remove_all(&self.vacant, |_| ()) };
+        has_freed_all
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
         // Racing changes can run the sum below zero for a moment.
         let own_bytes = self.metadata_bytes.get().cast_signed().max(0).cast_unsigned();
-        own_bytes + self.records.metadata_bytes() + 2 * IdSet::bytes_for(self.records.ids())
+        own_bytes + self.records.metadata_bytes() + 2 * self.records.id_set_bytes()
     }
 }
 

@@ -130,7 +130,7 @@ pub(crate) const LEAST_PERIOD: Duration = Duration::from_millis(1);
 
 /// The bookkeeping that a pool may have beside its budget. With none, a budget could never be filled exactly.
 pub(crate) fn metadata_allowance_bytes(budget_bytes: u64) -> u64 {
-    2 * MIB + budget_bytes / 256
+    2 * MIB + budget_bytes / 2048
 }
 
 /// The same for a buffer that a quota has promised. With less, a quota could not be filled with buffers of one
@@ -139,14 +139,18 @@ pub(crate) fn promised_allowance_bytes(budget_bytes: u64) -> u64 {
     3 * MIB + budget_bytes / 100 * 3
 }
 
+/// A quota counts this much bookkeeping from its start, which covers its first slabs. By the time that it needs
+/// them, thousands of small quotas could have taken all the budget that might pay for it.
+pub(crate) const QUOTA_METADATA_BYTES: u64 = 2 * KIB;
+
 /// Bookkeeping is charged and freed in steps of this size. With less, small buffers make a system call for each
 /// slab. A pool can be one step over its allowance for each thread that is allocating.
 pub(crate) const METADATA_STEP_BYTES: u64 = 64 * KIB;
 
-/// Threads beyond this many get no cache: 320 under a budget of 64 MiB. Otherwise their states, of 8 KiB each,
-/// would take up a small budget.
+/// Threads beyond this many get no cache: 256 under a budget of 64 MiB. Otherwise their states, of 8 KiB each,
+/// would pass the bound on resident memory.
 pub(crate) fn max_thread_caches(budget_bytes: u64) -> u64 {
-    (3 * MIB / 2 + budget_bytes / 64) / (8 * KIB)
+    (MIB + budget_bytes / 64) / (8 * KIB)
 }
 
 /// A pool keeps the states of this many exited threads, whose caches new threads take over. With thousands,

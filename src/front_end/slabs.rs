@@ -151,20 +151,26 @@ impl Slabs {
         self.records.read().iter().filter_map(Slab::view).collect()
     }
 
-    /// Frees the retired records.
-    pub(crate) fn shrink(&self) {
-        for retired in self.retired.iter() {
-            let removed = |slab: &Slab| self.ring_slots.subtract(slab.slots() as u64);
-            // SAFETY: a retired slab has no blocks, so nobody else holds it.
-            unsafe { self.records.remove_all(retired, removed) };
-        }
+    /// Frees the retired records, and says whether it could free all.
+    pub(crate) fn shrink(&self) -> bool {
+        let removed = |slab: &Slab| self.ring_slots.subtract(slab.slots() as u64);
+        // SAFETY: a retired slab has no blocks, so nobody else holds it.
+        self.retired.iter().all(|retired| unsafe { self.records.remove_all(retired, removed) })
+    }
+
+    /// # Safety
+    ///
+    /// The process has one thread.
+    pub(crate) unsafe fn forget_readers(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.records.forget_readers() };
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
         let sets = (self.listed.len() + self.retired.len()) as u64;
         let ring_bytes =
             self.ring_slots.get() * size_of::<u64>() as u64 + self.records.count() * HEADER_BYTES;
-        sets * (size_of::<IdSet>() as u64 + IdSet::bytes_for(self.records.ids()))
+        sets * (size_of::<IdSet>() as u64 + self.records.id_set_bytes())
             + self.records.metadata_bytes()
             + ring_bytes
             + 2 * HEADER_BYTES

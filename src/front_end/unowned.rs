@@ -56,13 +56,21 @@ impl UnownedRuns {
         self.entries.read().iter().filter_map(|entry| entry.record.view()).collect()
     }
 
-    /// Frees the vacant records.
-    pub(crate) fn shrink(&self) {
+    /// Frees the vacant records, and says whether it could free all.
+    pub(crate) fn shrink(&self) -> bool {
         // SAFETY: whoever takes an id from the vacant set holds its entry.
-        unsafe { self.entries.remove_all(&self.vacant, |_| ()) };
+        unsafe { self.entries.remove_all(&self.vacant, |_| ()) }
+    }
+
+    /// # Safety
+    ///
+    /// The process has one thread.
+    pub(crate) unsafe fn forget_readers(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.entries.forget_readers() };
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        self.entries.metadata_bytes() + IdSet::bytes_for(self.entries.ids())
+        self.entries.metadata_bytes() + self.entries.id_set_bytes()
     }
 }

@@ -228,7 +228,11 @@ impl<S: Storage> Caches<'_, S> {
         if full.limit().reclaimable_bytes() > 0 {
             // Free runs have records too.
             self.flush_all();
-            metadata::shrink(self);
+            if !metadata::shrink(self) && waits {
+                // No free may come to wake the waiter, so it has to try again by itself.
+                yield_now();
+                full.limit().wake();
+            }
         }
         has_ended && full.limit().reclaimable_bytes() == 0
     }

@@ -24,6 +24,7 @@ pub(super) unsafe fn repair<S: Storage>(pool: NonNull<()>) {
     // SAFETY: there is no other thread.
     let has_lost_a_cache = unsafe {
         core.queue().forget_waiters();
+        caches.unowned.forget_readers();
         caches.accounts.forget_other_threads();
         caches
             .threads

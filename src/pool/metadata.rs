@@ -9,7 +9,7 @@
 
 use super::{allocate::with_recall, caches::Caches, core::Core};
 use crate::{
-    account::{Account, Kind},
+    account::{Account, Charge, Kind},
     base::{
         containers::release_free_heap,
         settings::{METADATA_STEP_BYTES, metadata_allowance_bytes, promised_allowance_bytes},
@@ -26,12 +26,17 @@ pub(super) struct MetadataPeak {
     bytes: Gauge,
 }
 
-/// The pool's bookkeeping, but for its fixed part.
+/// The bookkeeping that follows the buffers and the accounts, and so can be charged and refunded.
 pub(super) fn bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
-    caches.pages.metadata_bytes()
-        + caches.accounts.metadata_bytes()
-        + caches.threads.metadata_bytes()
+    caches.accounts.metadata_bytes()
+        + caches.threads.cache_metadata_bytes()
         + caches.unowned.metadata_bytes()
+}
+
+/// The rest, which a request could not free. A setting bounds the threads' states, and the segments' records are a
+/// small share of their pages.
+pub(super) fn uncharged_bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
+    size_of::<Core<S>>() as u64 + caches.pages.metadata_bytes() + caches.threads.state_bytes()
 }
 
 /// The budget that the bookkeeping counts against, if there is one. A device's budget is for other memory.
@@ -46,7 +51,8 @@ pub(super) fn has_room<S: Storage>(caches: &Caches<'_, S>) -> bool {
     })
 }
 
-/// Charges the root for the bookkeeping beyond the allowance, before a request of `account` adds any more.
+/// Charges the root for the bookkeeping beyond the allowance, before a request of `account` adds any more. A request
+/// that a quota has promised to serve goes on even if the root has no room.
 pub(super) fn settle<S: Storage>(core: &Core<S>, account: &Account) -> Result<(), Refusal> {
     let caches = core.caches();
     let budget_bytes = budget_bytes(&caches);
@@ -55,19 +61,28 @@ pub(super) fn settle<S: Storage>(core: &Core<S>, account: &Account) -> Result<()
     if unpaid_now <= metadata_allowance_bytes(budget_bytes) {
         return Ok(());
     }
-    let allowance_bytes = if is_promised(account, caches.pages.geometry().page_bytes) {
+    let is_promised = is_promised(account, caches.pages.geometry().page_bytes);
+    let allowance_bytes = if is_promised {
         promised_allowance_bytes(budget_bytes)
     } else {
         metadata_allowance_bytes(budget_bytes)
     };
+    if unpaid_now <= allowance_bytes {
+        return Ok(());
+    }
     let root = core.root();
     // A recall may free bookkeeping, so each attempt works out anew what is owed.
-    let charge = with_recall(&caches, root, || {
+    let try_charge = || {
         let owed_bytes = unpaid_bytes(&caches).saturating_sub(allowance_bytes);
         root.try_charge(owed_bytes.next_multiple_of(METADATA_STEP_BYTES))
-    });
-    // A quota is not among the root's payers, so the refusal must not name the root as one of its limits.
-    let charge = charge.map_err(|_| Refusal::Budget)?;
+    };
+    let charge = if is_promised {
+        let Ok(charge) = try_charge() else { return Ok(()) };
+        charge
+    } else {
+        // A quota is not among the root's payers, so the refusal must not name the root as one of its limits.
+        with_recall(&caches, root, try_charge).map_err(|_| Refusal::Budget)?
+    };
     let paid_bytes = charge.bytes();
     charge.keep(paid_bytes);
     caches.pages.budget().add_overhead(paid_bytes);
@@ -76,29 +91,38 @@ pub(super) fn settle<S: Storage>(core: &Core<S>, account: &Account) -> Result<()
     Ok(())
 }
 
-/// Frees the bookkeeping that is not in use, and refunds what was charged for it.
-pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) {
+/// Frees the bookkeeping that is not in use, and refunds what was charged for it. Says whether it freed all, or met
+/// a thread that was reading some.
+pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
     if !caches.is_open {
-        return;
+        return true;
     }
     caches.metadata_peak.bytes.raise_to(bytes(caches));
+    let state_bytes = caches.threads.state_bytes();
     caches.threads.shrink();
-    caches.accounts.shrink(|tenant| caches.pages.end_tenant(tenant));
-    caches.unowned.shrink();
+    let has_freed_accounts = caches.accounts.shrink(|tenant| caches.pages.end_tenant(tenant));
+    let has_freed_runs = caches.unowned.shrink();
+    refund_freed(caches, state_bytes.saturating_sub(caches.threads.state_bytes()));
+    has_freed_accounts && has_freed_runs
+}
+
+/// Has the heap release what has been freed, if that is worth a call, and refunds it.
+fn refund_freed<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) {
     let left_bytes = bytes(caches);
-    if caches.metadata_peak.bytes.get() < left_bytes + 2 * METADATA_STEP_BYTES {
+    let freed_bytes =
+        caches.metadata_peak.bytes.get().saturating_sub(left_bytes) + freed_state_bytes;
+    let allowance_bytes = budget_bytes(caches).map_or(u64::MAX, metadata_allowance_bytes);
+    let owed_bytes =
+        left_bytes.saturating_sub(allowance_bytes).next_multiple_of(METADATA_STEP_BYTES);
+    let root = caches.accounts.root();
+    if freed_bytes < 2 * METADATA_STEP_BYTES && owed_bytes >= root.limit().reclaimable_bytes() {
         return;
     }
     release_free_heap();
     caches.metadata_peak.bytes.set(left_bytes);
-
-    let Some(budget_bytes) = budget_bytes(caches) else { return };
-    let owed_bytes = left_bytes.saturating_sub(metadata_allowance_bytes(budget_bytes));
-    let root = caches.accounts.root();
-    let refund_bytes =
-        root.limit().lower_reclaimable_to(owed_bytes.next_multiple_of(METADATA_STEP_BYTES));
+    let refund_bytes = root.limit().lower_reclaimable_to(owed_bytes);
     caches.pages.budget().remove_overhead(refund_bytes);
-    root.refund(refund_bytes);
+    drop(Charge::take_over(root, refund_bytes));
 }
 
 /// What the heap may hold for the pool, less what the root has been charged for that.

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     account::{Kind, Ticket},
-    base::{error::AllocError, settings::METADATA_STEP_BYTES},
+    base::error::AllocError,
     storage::Storage,
 };
 
@@ -59,11 +59,11 @@ impl<S: Storage> Future for Waiting<S> {
             parent.count_failure();
             return Poll::Ready(Err(exhausted(core, small, bytes, bytes, 0)));
         }
-        // The quota's record will be bookkeeping. If there is no room for more, there is none for the quota either,
-        // or it has very few bytes.
+        // Bookkeeping gets its bytes before a new quota can. If there are none, the quota will wait too, unless it is
+        // too small to need any.
         if this.ticket.is_none()
             && let Err(refusal) = metadata::settle(core, parent)
-            && bytes < METADATA_STEP_BYTES
+            && bytes < core.pages().geometry().page_bytes
         {
             return Poll::Ready(Err(refuse(core, parent, bytes, bytes, refusal)));
         }

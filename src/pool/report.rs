@@ -142,7 +142,7 @@ impl<S: Storage> Handle<S> {
         if !account.is_root() {
             return size_of::<Account>() as u64 + account.metadata_bytes();
         }
-        size_of::<Core<S>>() as u64
+        metadata::uncharged_bytes(&core.caches())
             + metadata::bytes(&core.caches())
             + core.recording().map_or(0, |recording| recording.metadata_bytes())
     }

@@ -19,3 +19,6 @@ pub(crate) use self::{
     remote_frees::Notice,
     state::{CriticalSection, Template, ThreadData, ThreadState},
 };
+
+#[cfg(all(test, not(loom)))]
+mod tests;

@@ -156,11 +156,15 @@ impl Threads {
         self.shared_counters.sum_with(self.read().iter().map(ThreadState::counters), block_bytes)
     }
 
-    pub(crate) fn metadata_bytes(&self) -> u64 {
+    /// The states themselves, without what their caches point to.
+    pub(crate) fn state_bytes(&self) -> u64 {
         self.states.metadata_bytes()
             + self.states.count() * size_of::<ThreadState>() as u64
-            + IdSet::bytes_for(self.states.ids())
-            + self.cache_metadata_bytes[0].get()
+            + self.states.id_set_bytes()
+    }
+
+    pub(crate) fn cache_metadata_bytes(&self) -> u64 {
+        self.cache_metadata_bytes[0].get()
     }
 
     /// Lets flushers know of a thread that is about to have something to flush.
@@ -203,7 +207,7 @@ impl States<'_> {
     }
 
     /// The active threads, but for the calling one.
-    fn others(&self) -> impl Iterator<Item = &ThreadState> {
+    pub(super) fn others(&self) -> impl Iterator<Item = &ThreadState> {
         let own_id = self.threads.own().map(ThreadState::id);
         self.active().filter(move |thread| Some(thread.id()) != own_id)
     }
@@ -264,6 +268,8 @@ impl Threads {
     /// The process has one thread.
     pub(crate) unsafe fn forget_owners(&self, mut each: impl FnMut(&mut ThreadData)) -> bool {
         self.slot.forget();
+        // SAFETY: the caller's promise.
+        unsafe { self.states.forget_readers() };
         let mut has_lost_any = false;
         for thread in self.read().iter() {
             // SAFETY: the caller's promise. A vacant state's data is nobody's.
@@ -376,77 +382,5 @@ impl Drop for Threads {
     fn drop(&mut self) {
         // Other threads give their states up when they exit, or when they use the slot's next pool.
         self.slot.clear();
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use testkit::threads::beside_sleepers;
-
-    use super::*;
-    use crate::{front_end::RunShape, pages::Address};
-
-    /// The threads of a pool that has no memory.
-    struct NoPool(Threads);
-
-    // SAFETY: as for a pool, whose threads share their states by the protocol in `state`.
-    unsafe impl Sync for NoPool {}
-
-    impl NoPool {
-        fn new() -> Self {
-            Self(Threads::new().unwrap())
-        }
-
-        /// Makes the calling thread active, and in the middle of a job.
-        fn start_a_job(&self) {
-            let shape =
-                RunShape { page_bytes: 4096, max_bytes: 4096, colour_bytes: 0, pads: false };
-            self.0.register(u64::MAX, || Template {
-                pool: Address::NONE,
-                shape,
-                empty_closed: |_| (),
-            });
-            self.0.activate(self.0.own().unwrap().id());
-            self.0.tally().run_hit(4096, 4096);
-        }
-
-        fn count_flushed(&self, reach: Reach) -> usize {
-            let mut count = 0;
-            self.0.flush(reach, |_, _| count += 1);
-            count
-        }
-    }
-
-    impl Drop for NoPool {
-        fn drop(&mut self) {
-            self.0.close(|_| ());
-        }
-    }
-
-    #[test]
-    fn a_flusher_that_stalls_keeps_only_one_thread_from_others() {
-        let (pool, mut reached) = (NoPool::new(), Vec::new());
-        let flush_twice = || {
-            pool.0.flush(Reach::All, |_, _| reached.push(pool.count_flushed(Reach::All)));
-        };
-        beside_sleepers(4, || pool.start_a_job(), flush_twice);
-        assert_eq!(reached, [3; 4]);
-    }
-
-    #[test]
-    fn a_busy_thread_is_flushed_only_at_a_limit() {
-        let pool = NoPool::new();
-        let poll = || {
-            assert_eq!(pool.count_flushed(Reach::Idle), 1, "the first poll knows nothing");
-            // As if the thread had done a quarter of an hour's worth of work since.
-            let states = pool.0.read();
-            let tally = states.others().next().unwrap().counters().shared_tally();
-            for _ in 0..1_000_000 {
-                tally.run_hit(4096, 4096);
-            }
-            assert_eq!(pool.count_flushed(Reach::Idle), 0);
-            assert_eq!(pool.count_flushed(Reach::All), 1);
-        };
-        beside_sleepers(1, || pool.start_a_job(), poll);
     }
 }

@@ -2,17 +2,21 @@
 
 use std::{
     iter,
-    pin::pin,
-    sync::Barrier,
-    task::{Context, Waker},
+    sync::{
+        Barrier,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tensorpool::{AllocError, Pool};
 use testkit::process::isolated;
 
 use crate::{KIB, MIB, Watch, resident_vector, with_budget, written};
+
+/// Only a waiter that is never woken waits for this long.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 #[test]
 fn tiny_buffers_and_then_large_ones_stay_within_the_budget() {
@@ -82,22 +86,6 @@ fn a_flood_of_tiny_buffers_costs_no_quota_its_promise() {
 }
 
 #[test]
-fn a_waiter_gets_the_bytes_that_bookkeeping_took() {
-    let pool = with_budget(32 * MIB);
-    let held: Vec<_> = iter::from_fn(|| written(&pool, 64)).collect();
-    thread::scope(|scope| {
-        let waiter =
-            scope.spawn(|| pool.quota_blocking(32 << 20, Duration::from_secs(100)).map(drop));
-        while pool.stats().waiting_quotas == 0 {
-            thread::yield_now();
-        }
-        drop(held);
-        waiter.join().unwrap().unwrap();
-    });
-    assert!(pin!(pool.quota(32 << 20)).poll(&mut Context::from_waker(Waker::noop())).is_ready());
-}
-
-#[test]
 fn children_without_number_stay_within_the_budget_and_leave_nothing() {
     isolated(|| {
         let (mut held, watch) = (resident_vector(100_000), Watch::start());
@@ -154,4 +142,71 @@ fn threads_that_have_exited_leave_their_counts_and_no_bookkeeping() {
     assert_eq!((stats.allocations, stats.returns, stats.live_bytes), (2000, 2000, 0));
     pool.trim();
     assert!(pool.stats().metadata_bytes < 1 << 20, "{}", pool.stats());
+}
+
+#[test]
+fn thousands_of_small_quotas_keep_their_promise_and_the_bound() {
+    isolated(|| {
+        let (mut quotas, mut held) = (resident_vector(5000), resident_vector(5000));
+        let (watch, pool) = (Watch::start(), with_budget(64 * MIB));
+        quotas.extend(iter::from_fn(|| pool.try_quota(16 << 10).ok()));
+        assert!(quotas.len() > 3500, "{}", quotas.len());
+        held.extend(
+            quotas.iter().map(|quota| [64, 12 * KIB].map(|bytes| written(quota, bytes).unwrap())),
+        );
+        watch.assert_peak_within(64 * MIB);
+    });
+}
+
+/// Waits for all of a budget of 16 MiB, and does `meanwhile` once the wait has begun.
+fn wait_for_the_budget(pool: &Pool, meanwhile: impl FnOnce()) {
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| {
+            let start = Instant::now();
+            // At its timeout a waiter looks once more, which would hide a lost wake-up.
+            pool.quota_blocking(16 << 20, PATIENCE).is_ok() && start.elapsed() < PATIENCE
+        });
+        while pool.stats().waiting_quotas == 0 {
+            thread::yield_now();
+        }
+        meanwhile();
+        assert!(waiter.join().unwrap());
+    });
+}
+
+#[test]
+fn a_waiter_is_woken_by_the_end_of_children_that_held_only_bookkeeping() {
+    let pool = with_budget(16 * MIB);
+    let children: Vec<_> = (0..2000).map(|_| pool.child("child", 1 << 20).unwrap()).collect();
+    for child in &children {
+        drop(written(child, 64));
+    }
+    wait_for_the_budget(&pool, || drop(children));
+}
+
+#[test]
+fn a_waiter_is_woken_although_a_snapshot_was_reading_the_bookkeeping() {
+    let pool = with_budget(16 * MIB);
+    let held: Vec<_> = iter::from_fn(|| written(&pool, 64)).collect();
+    wait_for_the_budget(&pool, || {
+        let is_done = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    pool.snapshot();
+                }
+            });
+            drop(held);
+            is_done.store(true, Relaxed);
+        });
+    });
+}
+
+#[test]
+fn the_whole_budget_comes_back_after_very_many_children() {
+    let pool = with_budget(128 * MIB);
+    let children: Vec<_> = iter::from_fn(|| pool.child("", 0).ok()).collect();
+    assert!(children.len() > 300_000, "{}", children.len());
+    drop(children);
+    assert!(pool.try_quota(128 << 20).is_ok());
 }

@@ -138,3 +138,26 @@ fn timed_release_goes_on_with_no_further_call() {
         assert_eq!(status, 0);
     });
 }
+
+#[test]
+fn bookkeeping_that_another_thread_was_reading_can_be_freed() {
+    isolated(|| {
+        let (pool, is_done) = (with_budget(32 * MIB), AtomicBool::new(false));
+        drop(std::iter::from_fn(|| written(&pool, 64)).collect::<Vec<_>>());
+        let statuses = thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    pool.snapshot();
+                }
+            });
+            let free_it = || {
+                pool.trim();
+                assert!(pool.stats().metadata_bytes < 1 << 20, "{}", pool.stats());
+            };
+            let statuses = [(); 10].map(|()| in_a_child(free_it));
+            is_done.store(true, Relaxed);
+            statuses
+        });
+        assert_eq!(statuses, [0; 10]);
+    });
+}

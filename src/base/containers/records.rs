@@ -7,13 +7,22 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::{
+    cell::Cell,
+    sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release},
+};
 
 use super::{array::HEADER_BYTES, id_set::IdSet, once_box::OnceBox, table::Table};
 use crate::base::{
     error::AllocError,
     sync::{AtomicU64, Gauge},
 };
+
+// Only a `fork` reads it, which no model has. With no destructor, it works while the thread is torn down.
+std::thread_local! {
+    /// How many readers the thread has, of any table.
+    static OWN_READERS: Cell<u32> = const { Cell::new(0) };
+}
 
 pub(crate) struct Records<T> {
     entries: Table<T>,
@@ -68,7 +77,20 @@ impl<T> Records<T> {
     pub(crate) fn read(&self) -> Reader<'_, T> {
         // Acquire: pairs with `try_remove`. If that saw no reader, this one finds the entry gone.
         self.readers.fetch_add(1, Acquire);
+        OWN_READERS.set(OWN_READERS.get() + 1);
         Reader(self)
+    }
+
+    /// Forgets the readers of the threads that a `fork` has stopped. If the calling thread has any reader, it
+    /// cannot tell which are its own, and so entries stay for good.
+    ///
+    /// # Safety
+    ///
+    /// The process has one thread.
+    pub(crate) unsafe fn forget_readers(&self) {
+        if OWN_READERS.get() == 0 {
+            self.readers.store(0, Relaxed);
+        }
     }
 
     /// Takes an entry out for good, unless there is a reader.
@@ -91,20 +113,22 @@ impl<T> Records<T> {
         Some(entry)
     }
 
-    /// Frees the entries in `unused`, until it meets a reader. It shows each to `removed` first.
+    /// Frees the entries in `unused`, until it meets a reader. It shows each to `removed` first, and
+    /// says whether it freed all.
     ///
     /// # Safety
     ///
     /// Whoever takes an id out of `unused` is the only one to hold that entry.
-    pub(crate) unsafe fn remove_all(&self, unused: &IdSet, mut removed: impl FnMut(&T)) {
+    pub(crate) unsafe fn remove_all(&self, unused: &IdSet, mut removed: impl FnMut(&T)) -> bool {
         for id in unused.iter().filter(|&id| unused.remove(id)) {
             // SAFETY: the caller's promise.
             let Some(entry) = (unsafe { self.try_remove(id) }) else {
                 unused.insert(id);
-                return;
+                return false;
             };
             removed(entry.get().expect("it was in the table"));
         }
+        true
     }
 
     /// Leaves an entry out of all listings. It stays until the table drops.
@@ -120,16 +144,17 @@ impl<T> Records<T> {
         self.count.get()
     }
 
-    /// One more than the highest id so far.
-    pub(crate) fn ids(&self) -> u32 {
-        self.entries.len()
+    /// Without what the entries point to. An entry that has gone leaves a slot behind, which is not counted, since
+    /// nothing could ever refund it.
+    pub(crate) fn metadata_bytes(&self) -> u64 {
+        // The chunks of slots double, so there can be two for each entry.
+        let entry_bytes = (size_of::<T>() + 2 * size_of::<OnceBox<T>>()) as u64 + HEADER_BYTES;
+        self.count() * entry_bytes + Table::<T>::FIRST_CHUNK_BYTES + 2 * self.id_set_bytes()
     }
 
-    /// Without what the entries point to.
-    pub(crate) fn metadata_bytes(&self) -> u64 {
-        self.count() * (size_of::<T>() as u64 + HEADER_BYTES)
-            + self.entries.slot_bytes()
-            + 2 * IdSet::bytes_for(self.ids())
+    /// About what a set of these entries' ids takes.
+    pub(crate) fn id_set_bytes(&self) -> u64 {
+        IdSet::bytes_for(self.count() as u32)
     }
 }
 
@@ -151,6 +176,7 @@ impl<T> Reader<'_, T> {
 impl<T> Drop for Reader<'_, T> {
     #[inline]
     fn drop(&mut self) {
+        OWN_READERS.set(OWN_READERS.get() - 1);
         // Release: pairs with `try_remove`.
         self.0.readers.fetch_sub(1, Release);
     }

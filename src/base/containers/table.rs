@@ -18,6 +18,10 @@ pub(crate) struct Table<T> {
 }
 
 impl<T> Table<T> {
+    pub(super) const FIRST_CHUNK_BYTES: u64 = (FIRST_CHUNK as usize * size_of::<OnceBox<T>>()
+        + size_of::<Array<T>>()) as u64
+        + 2 * HEADER_BYTES;
+
     pub(crate) fn new() -> Self {
         Self { chunks: std::array::from_fn(|_| OnceBox::new()), len: AtomicU32::new(0) }
     }
@@ -64,16 +68,7 @@ impl<T> Table<T> {
     }
 
     pub(crate) fn metadata_bytes(&self) -> u64 {
-        u64::from(self.len()) * size_of::<T>() as u64 + self.slot_bytes()
-    }
-
-    /// The bytes of the chunks.
-    pub(super) fn slot_bytes(&self) -> u64 {
-        let Some(last_id) = self.len().checked_sub(1) else { return 0 };
-        let chunks = Self::locate(last_id).0 as u64 + 1;
-        let slots = u64::from(FIRST_CHUNK) * ((1 << chunks) - 1);
-        slots * size_of::<OnceBox<T>>() as u64
-            + chunks * (size_of::<Array<T>>() as u64 + 2 * HEADER_BYTES)
+        u64::from(self.len()) * (size_of::<T>() + size_of::<OnceBox<T>>()) as u64
     }
 
     #[inline]
