@@ -63,7 +63,17 @@ impl Tree {
     pub(super) fn release(&self, account: &Account) {
         let count = |_| self.ended_children.update(|ended| ended + 1);
         // SAFETY: as in `below`.
-        unsafe { self.accounts.release(account, count) };
+        unsafe { self.accounts.release(account.into(), count) };
+    }
+
+    pub(super) fn for_each(&self, each: impl FnMut(&Account)) {
+        self.accounts.for_each(each, |_| self.ended_children.update(|ended| ended + 1));
+    }
+
+    fn count_open(&self) -> usize {
+        let mut count = 0;
+        self.for_each(|_| count += 1);
+        count
     }
 }
 
@@ -193,13 +203,12 @@ fn a_listing_sees_an_account_whole_while_its_record_is_used_again() {
                 tree.accounts.open(tree.root(), named("next"), 1).unwrap();
                 return;
             }
-            for account in tree.accounts.retain_each() {
+            tree.for_each(|account| {
                 let name = if account.limit().max_bytes() == CAP { "child" } else { "next" };
                 assert!(account.is_root() || *account.kind() == named(name));
-                tree.release(account);
-            }
+            });
         });
         atomics::allow_stale_loads(0);
-        assert_eq!((tree.ended_children.get(), tree.accounts.retain_each().count()), (1, 2));
+        assert_eq!((tree.ended_children.get(), tree.count_open()), (1, 2));
     });
 }

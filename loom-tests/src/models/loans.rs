@@ -129,7 +129,8 @@ impl Slot {
         self.child()
             .blocks()
             .unwrap()
-            .cache(0, block)
+            .slot(0)
+            .cache(block)
             .map_err(|block| self.free_to_slab(block))
             .is_ok()
     }
@@ -146,10 +147,7 @@ impl Slot {
 
     /// Like a recall at the root, it finds the child only if that is listed.
     fn recall(&self) {
-        for account in self.tree.accounts.retain_each_caching() {
-            self.disable();
-            self.tree.release(account);
-        }
+        self.tree.accounts.for_each_caching(|_| self.disable(), |_| ());
     }
 
     /// No block is cached or lost, and neither limit counts a loan.

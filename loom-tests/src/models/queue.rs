@@ -23,7 +23,7 @@ struct Waiter {
     tree: Rc<Tree>,
     parent: fn(&Tree) -> &Account,
     bytes: u64,
-    ticket: Cell<Option<Ticket>>,
+    ticket: RefCell<Option<Ticket>>,
     is_woken: Arc<Flag>,
     is_granted: Cell<bool>,
 }
@@ -38,7 +38,7 @@ impl Waiter {
             tree: Rc::clone(tree),
             parent,
             bytes,
-            ticket: Cell::new(None),
+            ticket: RefCell::new(None),
             is_woken: Arc::new(Flag(true.into())),
             is_granted: Cell::new(false),
         })
@@ -49,7 +49,7 @@ impl Waiter {
         if !self.is_granted.get() && self.is_woken.0.swap(false, Relaxed) {
             let Tree { accounts, queue, .. } = &*self.tree;
             let (parent, waker) = ((self.parent)(&self.tree), Arc::clone(&self.is_woken).into());
-            let mut ticket = self.ticket.get();
+            let mut ticket = self.ticket.take();
             self.is_granted.set(queue.poll(
                 accounts,
                 &mut ticket,
@@ -58,7 +58,7 @@ impl Waiter {
                 &waker,
                 recall,
             ));
-            self.ticket.set(ticket);
+            self.ticket.replace(ticket);
         }
         self.is_granted.get()
     }
@@ -66,7 +66,14 @@ impl Waiter {
     fn cancel(&self, recall: impl Fn(&Account) -> bool) {
         let Tree { accounts, queue, .. } = &*self.tree;
         let parent = (self.parent)(&self.tree);
-        queue.cancel(accounts, self.ticket.get().unwrap(), parent, self.bytes, recall);
+        queue.cancel(accounts, &self.ticket.take().unwrap(), parent, self.bytes, recall);
+    }
+
+    /// `None` once it has been granted.
+    fn waiters_ahead(&self) -> Option<u64> {
+        let Tree { accounts, queue, .. } = &*self.tree;
+        let (ticket, parent) = (self.ticket.borrow(), (self.parent)(&self.tree));
+        queue.obstacle(accounts, ticket.as_ref().unwrap(), parent).map(|(_, ahead)| ahead)
     }
 
     /// For the last waiter, once all threads are joined and there is room for it.
@@ -219,7 +226,7 @@ fn two_waiters_recall_one_loan_and_are_served_in_turn() {
         });
         atomics::allow_stale_loads(0);
         let mut waiters = shared.0.clone();
-        waiters.sort_by_key(|waiter| waiter.ticket.get());
+        waiters.sort_by_key(|waiter| waiter.waiters_ahead());
         let [first, second] = waiters;
         assert!(first.poll(no_loans) && !second.poll(no_loans));
         first.cancel(no_loans);

@@ -20,7 +20,7 @@ fn template() -> Template {
 
 fn with_one_state() -> Threads {
     let threads = Threads::new().unwrap();
-    threads.register(template);
+    threads.register(u64::MAX, template);
     threads
 }
 
@@ -32,7 +32,7 @@ fn a_state_is_adopted_after_all_that_its_last_owner_did() {
             if index == 0 {
                 counters.touch();
                 locals::destroy();
-            } else if threads.register(template) {
+            } else if threads.register(u64::MAX, template) {
                 counters.touch();
             }
         });
@@ -48,7 +48,8 @@ fn a_remote_free_that_finds_a_notice_comes_after_the_flush_that_left_it() {
         assert!(threads.own().unwrap().remote_frees().push(first, Notice::Inactive).is_ok());
         let shared = Rc::new((threads, Cell::new(Some(second)), Payload::new()));
         race(&shared, 2, |(threads, run, active), index| {
-            let list = threads.iter().next().unwrap().remote_frees();
+            let states = threads.read();
+            let list = states.iter().next().unwrap().remote_frees();
             if index == 0 {
                 active.touch();
                 assert!(list.take(Notice::Inactive).count() > 0);
