@@ -55,7 +55,8 @@ impl Tree {
     }
 
     pub(super) fn below(&self) -> &Account {
-        // SAFETY: a record lives as long as its tree, and loom checks each use of an account that has ended.
+        // SAFETY: no model calls this once the record may be freed, and loom checks each use of an account that
+        // has ended.
         unsafe { Account::at(self.below.get()) }
     }
 
@@ -68,6 +69,10 @@ impl Tree {
 
     pub(super) fn for_each(&self, each: impl FnMut(&Account)) {
         self.accounts.for_each(each, |_| self.ended_children.update(|ended| ended + 1));
+    }
+
+    fn shrink(&self) {
+        self.accounts.shrink(|_| self.ended_children.update(|ended| ended + 1));
     }
 
     fn count_open(&self) -> usize {
@@ -210,5 +215,41 @@ fn a_listing_sees_an_account_whole_while_its_record_is_used_again() {
         });
         atomics::allow_stale_loads(0);
         assert_eq!((tree.ended_children.get(), tree.count_open()), (1, 2));
+    });
+}
+
+/// The listing may be the one that ends the account, and so make its record vacant.
+#[test]
+fn a_record_is_freed_only_after_the_listing_that_met_it() {
+    check(4, || {
+        let tree = Tree::with_a_child(CAP);
+        race(&tree, 2, |tree, index| {
+            if index == 0 {
+                tree.release(tree.below());
+                tree.shrink();
+            } else {
+                tree.for_each(|it| assert!(it.is_root() || *it.kind() == named("child")));
+            }
+        });
+        atomics::allow_stale_loads(0);
+        tree.shrink();
+        assert_eq!((tree.ended_children.get(), tree.count_open()), (1, 1));
+        let unshrunk = Tree::with_a_child(CAP);
+        unshrunk.release(unshrunk.below());
+        assert!(tree.accounts.metadata_bytes() < unshrunk.accounts.metadata_bytes());
+    });
+}
+
+#[test]
+fn a_vacant_record_is_either_freed_or_used_again() {
+    check(4, || {
+        let tree = Tree::with_a_child(CAP);
+        tree.release(tree.below());
+        race(&tree, 2, |tree, index| match index {
+            0 => tree.shrink(),
+            _ => _ = tree.accounts.open(tree.root(), named("next"), 1).unwrap(),
+        });
+        atomics::allow_stale_loads(0);
+        assert_eq!(tree.count_open(), 2);
     });
 }

@@ -8,6 +8,7 @@ mod pages;
 mod pool;
 mod queue;
 mod quotas;
+mod records;
 mod ring;
 mod runs;
 mod shader_ring;

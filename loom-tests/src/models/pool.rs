@@ -274,3 +274,43 @@ fn a_slot_passes_to_a_new_pool() {
         second.assert_balanced();
     });
 }
+
+/// The run keeps its exited owner's state. Once it is back, a trim frees that state, while the free may
+/// still be on its way out. An owner that has been flushed must be made active again first.
+#[test]
+fn a_trim_frees_an_exited_threads_state_while_its_last_run_comes_back() {
+    for is_flushed in [false, true] {
+        check(2, move || {
+            let user = User::new(24);
+            user.cycle(BLOCK);
+            let owner = user.clone();
+            let held = spawn(move || owner.take(RUN)).join().unwrap();
+            if is_flushed {
+                user.pool.trim();
+            }
+            let other = user.clone();
+            let trimmer = spawn(move || other.pool.trim());
+            drop(held);
+            trimmer.join().unwrap();
+            user.assert_balanced();
+            assert_eq!(user.pool.stats().returns, 2);
+        });
+    }
+}
+
+/// The pool closes during the critical section, so the thread must look at its state afterwards. But the run
+/// has the last reference to the pool, and a thread that frees the pool frees its own state too.
+#[test]
+fn the_last_handle_drops_while_a_childs_run_is_freed() {
+    check(2, || {
+        let root = User::new(24);
+        let child = root.child(2 * RUN);
+        child.cycle(RUN);
+        let (held, memory) = (child.take(RUN), root.memory.clone());
+        drop(child);
+        let closer = spawn(move || drop(root));
+        drop(held);
+        closer.join().unwrap();
+        memory.assert_pool_freed();
+    });
+}

@@ -247,6 +247,23 @@ fn an_account_ends_while_a_snapshot_reads_it_and_its_record_is_used_again() {
     });
 }
 
+/// The snapshot may have the last reference to the inner quota, and so put off its refund.
+#[test]
+fn a_quotas_request_is_served_while_a_snapshot_holds_a_dropped_inner_quota() {
+    check(2, || {
+        let root = User::new(6);
+        let outer = root.quota(RUN);
+        let inner = outer.quota(RUN);
+        let other = spawn(move || {
+            drop(inner);
+            (outer.take(RUN).expect("it was promised"), outer)
+        });
+        drop(root.pool.snapshot());
+        drop(other.join().unwrap());
+        root.assert_settled();
+    });
+}
+
 #[test]
 fn a_trace_is_written_while_events_are_logged() {
     check(3, || {

@@ -11,6 +11,7 @@ use super::{
     race,
 };
 use crate::{
+    base::sync::atomics,
     front_end::{Block, SizeClasses, Slabs},
     pages::{Address, Pages, Place, Run},
 };
@@ -191,6 +192,29 @@ fn a_record_passes_to_another_class_under_a_paused_claim_or_free() {
             });
             kept.into_iter().flatten().for_each(|block| class.free(block));
             class.assert_all_retired();
+        });
+    }
+}
+
+/// One thread frees a block and shrinks. The other frees the slab's second block, or claims one.
+#[test]
+fn a_record_is_freed_under_a_paused_claim_or_free() {
+    for claims in [false, true] {
+        check(3, move || {
+            let class = Class::new();
+            class.free(class.open());
+            class.slabs.shrink();
+            let bytes_without_records = class.slabs.metadata_bytes();
+            class.deal(if claims { 1 } else { 2 });
+            race(&class, 2, move |class, index| match index {
+                0 => (class.free_gift(0), class.slabs.shrink()).1,
+                _ if claims => class.free(class.take()),
+                _ => class.free_gift(1),
+            });
+            atomics::allow_stale_loads(0);
+            class.slabs.shrink();
+            class.assert_all_retired();
+            assert_eq!(class.slabs.metadata_bytes(), bytes_without_records);
         });
     }
 }
