@@ -124,8 +124,8 @@ fn an_owner_moves_to_real_fences_while_it_is_flushed() {
 fn the_last_handle_drops_while_a_buffer_is_freed() {
     for system in WORKING {
         for (bytes, warm) in [(BLOCK, true), (BLOCK, false), (RUN, true), (RUN, false)] {
-            // A cold free takes a slow path, which has many more schedules.
-            check_on(system, if warm { 3 } else { 2 }, move || {
+            // A cold free takes a slow path, which has many more schedules. A run's free ends as a block's does.
+            check_on(system, if warm && bytes == BLOCK { 3 } else { 2 }, move || {
                 let user = User::new(24);
                 if warm {
                     user.cycle(bytes);

@@ -6,7 +6,7 @@ use std::{cell::Cell, rc::Rc};
 
 use super::{Payload, check, race};
 use crate::base::{
-    containers::{IdSet, Records},
+    containers::{IdSet, OnceBox, Records},
     sync::{UnsafeCell, atomics},
 };
 
@@ -135,5 +135,21 @@ fn an_unused_entry_is_freed_once_or_stays_unused() {
         atomics::allow_stale_loads(0);
         assert_eq!(counts[0] + counts[1] + remove_all(&shared), 1);
         assert_values(&shared.0, &[]);
+    });
+}
+
+/// The flag is invisible to loom, so only the box orders the two threads.
+#[test]
+fn a_value_that_is_taken_from_its_box_is_whole() {
+    check(2, || {
+        race(&Rc::new((OnceBox::new(), Cell::new(false))), 2, |(slot, is_full), index| {
+            if index == 0 {
+                slot.get_or_fill(|| Ok(Entry(UnsafeCell::new(OLD)))).unwrap();
+                is_full.set(true);
+            } else if is_full.get() {
+                // SAFETY: the other thread is done with its reference.
+                assert_eq!(unsafe { slot.take() }.get().map(Entry::value), Some(OLD));
+            }
+        });
     });
 }

@@ -6,6 +6,8 @@
 
 use std::{cell::Cell, sync::atomic::Ordering};
 
+use super::canary::Canary;
+
 std::thread_local!(static STALE_LOADS: Cell<usize> = const { Cell::new(0) });
 
 pub(crate) fn allow_stale_loads(count: usize) {
@@ -17,6 +19,8 @@ macro_rules! atomic {
         pub(crate) struct $name$(<$param>)? {
             inner: loom::sync::atomic::$name$(<$param>)?,
             newest: Cell<$type>,
+            /// Checked after each operation, since loom switches threads as one starts.
+            canary: Canary,
         }
 
         #[allow(unsafe_code)]
@@ -28,23 +32,27 @@ macro_rules! atomic {
 
         impl$(<$param>)? $name$(<$param>)? {
             pub(crate) fn new(value: $type) -> Self {
-                Self { inner: loom::sync::atomic::$name::new(value), newest: Cell::new(value) }
+                let inner = loom::sync::atomic::$name::new(value);
+                Self { inner, newest: Cell::new(value), canary: Canary::new() }
             }
 
             pub(crate) fn load(&self, order: Ordering) -> $type {
                 if STALE_LOADS.get() == 0 {
                     let unlike = $unlike(self.newest.get());
                     let _ = self.inner.compare_exchange(unlike, unlike, order, order);
+                    self.canary.check();
                     // loom may treat two stores by one thread as unordered, and still return the older value.
                     return self.newest.get();
                 }
                 let value = self.inner.load(order);
+                self.canary.check();
                 STALE_LOADS.set(STALE_LOADS.get().saturating_sub((value != self.newest.get()).into()));
                 value
             }
 
             pub(crate) fn store(&self, value: $type, order: Ordering) {
                 self.inner.store(value, order);
+                self.canary.check();
                 self.newest.set(value);
             }
 
@@ -55,9 +63,9 @@ macro_rules! atomic {
                 success: Ordering,
                 failure: Ordering,
             ) -> Result<$type, $type> {
-                let previous = self.inner.compare_exchange(old, new, success, failure)?;
-                self.newest.set(new);
-                Ok(previous)
+                let previous = self.inner.compare_exchange(old, new, success, failure);
+                self.canary.check();
+                previous.inspect(|_| self.newest.set(new))
             }
 
             pub(crate) fn fetch_update(
@@ -75,6 +83,7 @@ macro_rules! atomic {
 
             $(pub(crate) fn $update(&self, operand: $type, order: Ordering) -> $type {
                 let old = self.inner.$update(operand, order);
+                self.canary.check();
                 self.newest.set($apply(old, operand));
                 old
             })*

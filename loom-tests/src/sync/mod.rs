@@ -1,6 +1,7 @@
 //! The twin of the shipped `sync` module.
 
 pub(crate) mod atomics;
+mod canary;
 #[path = "../../../src/base/sync/gauge.rs"]
 mod gauge;
 pub(crate) mod globals;
@@ -16,15 +17,16 @@ pub(crate) use loom::{
 };
 
 pub(crate) use self::atomics::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+use self::canary::Canary;
 pub(crate) use self::gauge::{Gauge, SmallGauge};
 pub(crate) use self::locals::model_local as thread_local;
 
 /// loom's cell, except that dropping it counts as a write. So loom checks that the drop follows every use.
-pub(crate) struct UnsafeCell<T>(loom::cell::UnsafeCell<T>);
+pub(crate) struct UnsafeCell<T>(loom::cell::UnsafeCell<T>, Canary);
 
 impl<T> UnsafeCell<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self(loom::cell::UnsafeCell::new(value))
+        Self(loom::cell::UnsafeCell::new(value), Canary::new())
     }
 }
 
@@ -32,6 +34,7 @@ impl<T> std::ops::Deref for UnsafeCell<T> {
     type Target = loom::cell::UnsafeCell<T>;
 
     fn deref(&self) -> &Self::Target {
+        self.1.check();
         &self.0
     }
 }
