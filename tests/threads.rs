@@ -172,3 +172,22 @@ fn a_dead_threads_blocks_are_reused_before_the_pool_grows() {
     let _all = pool.scratch_of::<u8>(reserved as usize).unwrap();
     assert_eq!(pool.stats().peak_reserved_bytes, reserved);
 }
+
+#[test]
+fn two_threads_that_start_at_once_are_both_served_by_a_tiny_budget() {
+    for _ in 0..500 {
+        let pool = Pool::builder().max_bytes(16 << 10).build().unwrap();
+        let arrived = std::sync::atomic::AtomicU32::new(0);
+        let request = || {
+            arrived.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+            while arrived.load(std::sync::atomic::Ordering::Relaxed) < 2 {
+                thread::yield_now();
+            }
+            pool.scratch(64).map(drop)
+        };
+        let results = thread::scope(|scope| {
+            [(); 2].map(|()| scope.spawn(request)).map(|thread| thread.join().unwrap())
+        });
+        assert!(results.iter().all(Result::is_ok), "{results:?}");
+    }
+}

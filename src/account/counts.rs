@@ -5,6 +5,7 @@ use crate::base::sync::Gauge;
 /// The root keeps only the last four. Its other figures are sums over threads, so that tenants share
 /// no counter.
 #[derive(Default)]
+#[repr(C)]
 pub(crate) struct Counts {
     pub(crate) hits: Gauge,
     pub(crate) misses: Gauge,

@@ -23,9 +23,9 @@ const WATCHED: u64 = 1 << 63;
 /// In `loans`: one hold, above any number of loans.
 const HOLD: u64 = 1 << 32;
 
+#[repr(C)]
 pub(crate) struct ByteLimit {
     max_bytes: Gauge,
-    available: AtomicU64,
     loans: AtomicU64,
     /// What is charged for the pool's bookkeeping. A recall frees some of that, once its buffers are gone.
     reclaimable_bytes: Gauge,
@@ -34,6 +34,8 @@ pub(crate) struct ByteLimit {
     /// One pointer, so that a swap takes no lock and a copy runs none of the waiter's code. The usual
     /// `AtomicWaker` does that while it registers, which here is under the queue's lock.
     waker: AtomicCell<Option<Arc<Waker>>>,
+    /// Last, so that it lies beside the other words of its account that a hit writes.
+    available: AtomicU64,
 }
 
 /// The count.

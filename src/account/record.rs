@@ -23,7 +23,7 @@ use crate::{
         containers::{HEADER_BYTES, OnceBox},
         error::AllocError,
         settings::QUOTA_METADATA_BYTES,
-        sync::{AtomicU64, Gauge, UnsafeCell},
+        sync::{AtomicU64, Gauge, SmallGauge, UnsafeCell},
     },
     front_end::SizeClasses,
     pages::{Address, Tenant},
@@ -71,20 +71,28 @@ impl Terms {
     }
 }
 
+/// All that a hit writes is in the second cache line, and all that it only reads is in others. Spread over three
+/// lines, it makes threads that share an account several times as slow.
+#[repr(C, align(64))]
 pub(crate) struct Account {
+    moves: Moves,
+    handles: AtomicU64,
+    limit: ByteLimit,
+    references: AtomicU64,
+    counts: Counts,
+    /// How many accounts are directly below this one.
+    children: Gauge,
+    /// One if there has ever been any.
+    has_had_children: SmallGauge,
     /// Zero for the root.
     id: u32,
     pool: Address,
     /// Written only while the account has no reference.
     terms: UnsafeCell<Terms>,
-    references: AtomicU64,
-    handles: AtomicU64,
-    /// How many accounts are directly below this one.
-    children: Gauge,
-    limit: ByteLimit,
-    moves: Moves,
-    counts: Counts,
 }
+
+#[cfg(all(target_pointer_width = "64", not(loom)))]
+const _: () = assert!(std::mem::offset_of!(Account, references) == 72);
 
 // SAFETY: the terms are written only while no other thread can read them, and they point only to accounts.
 unsafe impl Sync for Account {}
@@ -105,6 +113,7 @@ impl Account {
             references: AtomicU64::new(0),
             handles: AtomicU64::new(0),
             children: Gauge::default(),
+            has_had_children: SmallGauge::default(),
             limit: ByteLimit::new(),
             moves: Moves::new(),
             counts: Counts::default(),
@@ -121,6 +130,7 @@ impl Account {
         if let Some(parent) = parent {
             parent.retain();
             parent.children.add(1);
+            parent.has_had_children.set(1);
             terms.parent = Some(parent.into());
             terms.counted_parent = terms.parent.filter(|_| !parent.is_root());
             terms.tenant = parent.tenant();
@@ -151,6 +161,7 @@ impl Account {
             parent.children.subtract(1);
         }
         self.counts.reset();
+        self.has_had_children.set(0);
         // SAFETY: nobody has a reference.
         self.terms.with_mut(|terms| unsafe { *terms = Terms::none() });
     }
@@ -270,6 +281,10 @@ impl Account {
 
     pub(crate) fn has_children(&self) -> bool {
         self.children.get() > 0
+    }
+
+    pub(crate) fn has_had_children(&self) -> bool {
+        self.has_had_children.get() == 1
     }
 
     pub(crate) fn parent(&self) -> Option<&Self> {

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     account::{Account, Charge},
-    base::{error::AllocError, sync::wait_for},
+    base::{error::AllocError, settings::RETRIES, sync::wait_for},
     pages::{Refusal, Source},
     storage::Storage,
 };
@@ -258,8 +258,11 @@ fn find_block_or_charge_slab<'a, S: Storage>(
         if let Some(taken) = Attempt::new(&caches, classes, request).take_cached() {
             return Ok((Charge::take_over(account, 0), Some(taken)));
         }
+        // A large slab must not be what takes the last of the budget from another thread's request.
+        let roomy_bytes = classes.roomy_slab_bytes(class);
         if account.is_root()
-            && let Ok(charge) = account.try_charge(classes.roomy_slab_bytes(class))
+            && account.check_room(2 * roomy_bytes).is_ok()
+            && let Ok(charge) = account.try_charge(roomy_bytes)
         {
             return Ok((charge, None));
         }
@@ -309,18 +312,28 @@ pub(super) fn with_recall<'a, S: Storage, T>(
     // Only to keep a quota's promise may a request wait for other threads.
     let waits = account.is_in_a_quota();
     loop {
-        let _hold = full.limit().hold();
+        let (_hold, mut retries) = (full.limit().hold(), 0);
         let result = wait_for(|| {
             let mark = full.moves().mark();
+            // Such a thread may have been charged for a slab that will have blocks to spare.
+            let was_contended = caches.in_flight.has_others();
             caches.recall(full, waits);
             let listings = caches.accounts.listings();
-            let (listings_mark, has_children) = (listings.mark(), full.has_children());
+            let listings_mark = listings.mark();
             let result = try_charge();
-            let may_fit_soon = waits
-                && result.is_err()
-                && (full.moves().any_since(mark)
-                    || (has_children && listings.any_since(listings_mark)));
-            if may_fit_soon { None } else { Some(result) }
+            let may_fit_soon = || {
+                if waits {
+                    full.moves().any_since(mark)
+                        || (full.has_had_children() && listings.any_since(listings_mark))
+                } else {
+                    retries < RETRIES && (was_contended || caches.in_flight.has_others())
+                }
+            };
+            if result.is_ok() || !may_fit_soon() {
+                return Some(result);
+            }
+            retries = retries.saturating_add(1);
+            None
         });
         match result {
             Ok(charged) => return Ok(charged),

@@ -50,9 +50,9 @@ impl InFlight {
         }
     }
 
-    /// For a thread in flight: whether it is not the only one.
+    /// Whether any thread but the calling one is in flight.
     pub(super) fn has_others(&self) -> bool {
-        self.count.load(Relaxed) > 1
+        self.count.load(Relaxed) > self.own_count().into()
     }
 
     fn own_count(&self) -> u32 {

@@ -148,7 +148,8 @@ impl<T> Records<T> {
     /// nothing could ever refund it.
     pub(crate) fn metadata_bytes(&self) -> u64 {
         // The chunks of slots double, so there can be two for each entry.
-        let entry_bytes = (size_of::<T>() + 2 * size_of::<OnceBox<T>>()) as u64 + HEADER_BYTES;
+        let entry_bytes = (size_of::<T>() + 2 * size_of::<OnceBox<T>>()) as u64
+            + HEADER_BYTES.max(align_of::<T>() as u64);
         self.count() * entry_bytes + Table::<T>::FIRST_CHUNK_BYTES + 2 * self.id_set_bytes()
     }
 
