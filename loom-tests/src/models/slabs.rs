@@ -207,7 +207,10 @@ fn a_record_is_freed_under_a_paused_claim_or_free() {
             let bytes_without_records = class.slabs.metadata_bytes();
             class.deal(if claims { 1 } else { 2 });
             race(&class, 2, move |class, index| match index {
-                0 => (class.free_gift(0), class.slabs.shrink()).1,
+                0 => {
+                    class.free_gift(0);
+                    class.slabs.shrink();
+                }
                 _ if claims => class.free(class.take()),
                 _ => class.free_gift(1),
             });
