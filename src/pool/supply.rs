@@ -51,6 +51,12 @@ impl<'a, S: Storage> Supply<'a, S> {
         let _flight = self.caches.in_flight.enter();
         self.note_past_need();
 
+        // Workers that take turns pass their memory on when a job starts. That must not wait until the pool would
+        // grow: a few idle pages could start the job, and in its middle the others' grace periods would hold.
+        if matches!(request.form, Form::Run) && self.caches.threads.is_between_jobs() {
+            self.caches.flush_others(Reach::Idle);
+        }
+
         // 1. Idle pages in the page map.
         if let Ok(taken) = attempt(Source::Idle) {
             return Ok(taken);

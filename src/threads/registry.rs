@@ -131,6 +131,11 @@ impl Threads {
         }
     }
 
+    /// Whether the calling thread has freed as many runs as it has allocated.
+    pub(crate) fn is_between_jobs(&self) -> bool {
+        self.own().is_none_or(|own| own.counters().is_between_jobs())
+    }
+
     /// The counters that the calling thread writes.
     #[inline]
     pub(crate) fn tally(&self) -> Tally<'_> {
@@ -297,8 +302,7 @@ impl Threads {
         work: impl FnMut(&ThreadState, &mut ThreadData),
     ) -> bool {
         // Workers that take turns pass their memory along whole, and so interleave nothing.
-        let starts_a_job =
-            reach == Reach::Idle && self.own().is_none_or(|own| own.counters().is_between_jobs());
+        let starts_a_job = reach == Reach::Idle && self.is_between_jobs();
         let mut now = None;
         let is_within_reach = |thread: &&ThreadState| {
             let counters = thread.counters();
