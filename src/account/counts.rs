@@ -2,8 +2,7 @@
 
 use crate::base::sync::Gauge;
 
-/// The root keeps only the last four. Its other figures are sums over threads, so that tenants share
-/// no counter.
+/// The root does not keep the first six. For it they are sums over threads, so that tenants share no counter.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Counts {
@@ -18,7 +17,14 @@ pub(crate) struct Counts {
     pub(crate) failures: Gauge,
     /// For the quotas that count against this account.
     pub(crate) set_aside_bytes: Gauge,
+    /// For the minimums that count against it.
+    pub(crate) minimum_bytes: Gauge,
     pub(crate) waiting_quotas: Gauge,
+    /// When the oldest of those began to wait, by the queue's clock.
+    pub(super) oldest_wait_start: Gauge,
+    /// The waits that have ended, and their time.
+    pub(crate) waits: Gauge,
+    pub(crate) waited_nanoseconds: Gauge,
     /// The account's own bookkeeping, as the tree last counted it.
     pub(super) metadata_bytes: Gauge,
 }
@@ -40,7 +46,8 @@ impl Counts {
 
     /// For the record of an account that has ended, whose other counts have returned to zero.
     pub(super) fn reset(&self) {
-        for count in [&self.hits, &self.misses, &self.frees, &self.failures] {
+        let requests = [&self.hits, &self.misses, &self.frees, &self.failures];
+        for count in requests.into_iter().chain([&self.waits, &self.waited_nanoseconds]) {
             count.set(0);
         }
         self.reset_peak();

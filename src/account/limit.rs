@@ -1,60 +1,92 @@
 //! One limit in the tree: a count of the bytes that are still available under it.
 //!
+//! **Below zero.** The count of a prepaid account falls below zero when the account uses more than it has paid
+//! for in advance. That part is its *overflow*, for which its parent is charged.
+//!
 //! **Loans.** A loan keeps bytes charged that nobody is using. A *hold* stops new loans. Both are counted in one
 //! word, so a loan either sees a hold or is seen by it. Once a holder has seen no loan, the count is exact.
 //!
-//! **Waking.** A waiter sets a flag in the same word as the count. So a refund either comes first, and the
-//! waiter sees it, or it sees the flag and wakes the waiter. Neither needs a lock or a fence.
+//! **Watching.** The queue sets a flag in the same word as the count. So a refund either comes first, and the
+//! queue sees it, or it sees the flag and tells the queue. Neither needs a lock or a fence.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::Ordering::{Acquire, Relaxed, Release},
-    },
-    task::Waker,
-};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use crate::base::sync::{AtomicCell, AtomicU64, Gauge, catch_panic};
+use crate::base::sync::{AtomicU64, Gauge};
 
 /// A maximum from here up is no limit. Nothing is counted against it, so sums of vast quotas cannot overflow.
-pub(super) const UNLIMITED: u64 = 1 << 62;
-/// In `available`: a waiter wants to hear of refunds.
-const WATCHED: u64 = 1 << 63;
+pub(crate) const UNLIMITED: u64 = 1 << 60;
+/// In a [`Balance`]: the queue wants to hear of refunds.
+const WATCHED: u64 = 1;
 /// In `loans`: one hold, above any number of loans.
 const HOLD: u64 = 1 << 32;
+
+/// The count at one moment: a signed number of bytes, shifted left to make room for [`WATCHED`].
+#[derive(Clone, Copy)]
+pub(super) struct Balance(u64);
+
+impl Balance {
+    #[inline(always)]
+    pub(super) fn available_bytes(self) -> i64 {
+        self.0.cast_signed() >> 1
+    }
+
+    #[inline(always)]
+    pub(super) fn is_watched(self) -> bool {
+        self.0 & WATCHED != 0
+    }
+
+    /// Whether a refund that found this balance has nothing more to do at this limit.
+    #[inline(always)]
+    pub(super) fn is_plain(self) -> bool {
+        self.0 & (1 << 63 | WATCHED) == 0
+    }
+
+    /// How much of a charge of `bytes` would take the count below zero.
+    pub(super) fn overflow_of_charge(self, bytes: u64) -> u64 {
+        bytes.saturating_sub(self.available_bytes().max(0).cast_unsigned())
+    }
+
+    /// How much of a refund of `bytes` would only bring the count back up to zero.
+    pub(super) fn overflow_of_refund(self, bytes: u64) -> u64 {
+        bytes.min(self.available_bytes().min(0).unsigned_abs())
+    }
+}
 
 #[repr(C)]
 pub(crate) struct ByteLimit {
     max_bytes: Gauge,
+    /// How far the count may fall below zero. The rest of the maximum is prepaid.
+    max_overflow_bytes: Gauge,
     loans: AtomicU64,
     /// What is charged for the pool's bookkeeping. A recall frees some of that, once its buffers are gone.
     reclaimable_bytes: Gauge,
-    /// What the waiter needs.
+    /// The count from which the queue wants to hear of refunds. It is signed.
     wanted_bytes: AtomicU64,
-    /// One pointer, so that a swap takes no lock and a copy runs none of the waiter's code. The usual
-    /// `AtomicWaker` does that while it registers, which here is under the queue's lock.
-    waker: AtomicCell<Option<Arc<Waker>>>,
-    /// Last, so that it lies beside the other words of its account that a hit writes.
-    available: AtomicU64,
+    /// A [`Balance`]. Last, so that it lies beside the other words of its account that a hit writes.
+    balance: AtomicU64,
 }
 
-/// The count.
+/// The count. A change acquires and releases, so that whoever refunds an overflow to the parent does so
+/// after the parent was charged for it, and so that a refund sees what a watch wants.
 impl ByteLimit {
     pub(super) fn new() -> Self {
         Self {
             max_bytes: Gauge::default(),
-            available: AtomicU64::new(0),
+            max_overflow_bytes: Gauge::default(),
+            balance: AtomicU64::new(0),
             loans: AtomicU64::new(0),
             reclaimable_bytes: Gauge::default(),
             wanted_bytes: AtomicU64::new(0),
-            waker: AtomicCell::new(None),
         }
     }
 
-    /// For a limit that has nothing charged to it.
-    pub(super) fn set_max_bytes(&self, bytes: u64) {
-        self.max_bytes.set(bytes);
-        self.available.store(bytes.min(UNLIMITED), Relaxed);
+    /// For a limit that has nothing charged to it. The count starts at `own_bytes`, and the rest of
+    /// `max_bytes` is overflow.
+    pub(super) fn start(&self, own_bytes: u64, max_bytes: u64) {
+        let own_bytes = own_bytes.min(UNLIMITED);
+        self.max_bytes.set(max_bytes);
+        self.max_overflow_bytes.set(max_bytes.min(UNLIMITED) - own_bytes);
+        self.balance.store(own_bytes << 1, Relaxed);
     }
 
     #[inline(always)]
@@ -62,22 +94,75 @@ impl ByteLimit {
         self.max_bytes.get()
     }
 
-    #[inline(always)]
-    pub(super) fn has_room(&self, bytes: u64) -> bool {
-        bytes <= self.available.load(Relaxed) & !WATCHED
+    /// For a caller that has the queue's lock, and changes the count by as much.
+    pub(super) fn set_max_bytes(&self, bytes: u64) {
+        self.max_bytes.set(bytes);
     }
 
+    pub(super) fn max_overflow_bytes(&self) -> u64 {
+        self.max_overflow_bytes.get()
+    }
+
+    /// What a prepaid account has paid in advance.
+    pub(crate) fn prepaid_bytes(&self) -> u64 {
+        self.max_bytes().min(UNLIMITED).saturating_sub(self.max_overflow_bytes())
+    }
+
+    pub(super) fn balance(&self) -> Balance {
+        Balance(self.balance.load(Relaxed))
+    }
+
+    /// What could still be charged at `balance`. It is negative if the limit is overdrawn.
+    pub(super) fn room_at(&self, balance: Balance) -> i64 {
+        balance.available_bytes() + self.max_overflow_bytes().cast_signed()
+    }
+
+    pub(super) fn has_room_at(&self, balance: Balance, bytes: u64) -> bool {
+        i128::from(bytes) <= self.room_at(balance).into()
+    }
+
+    /// What could still be charged, if the parent has room for any overflow.
+    pub(crate) fn room_bytes(&self) -> u64 {
+        self.room_at(self.balance()).max(0).cast_unsigned()
+    }
+
+    /// Charges `bytes`, unless that would take the count below zero.
     #[inline(always)]
     pub(super) fn try_charge(&self, bytes: u64) -> bool {
-        let take = |word| if bytes <= word & !WATCHED { Some(word - bytes) } else { None };
-        self.available.fetch_update(Relaxed, Relaxed, take).is_ok()
+        if bytes >= UNLIMITED {
+            return false;
+        }
+        let take = |word: u64| {
+            let new = word.wrapping_sub(bytes << 1);
+            if new.cast_signed() >= 0 { Some(new) } else { None }
+        };
+        self.balance.fetch_update(AcqRel, Relaxed, take).is_ok()
     }
 
-    /// Says whether there is a waiter, for which the caller owes a [`wake_if_due`](Self::wake_if_due).
+    /// Charges `bytes`, if the balance is still `seen`.
+    pub(super) fn try_charge_at(&self, seen: Balance, bytes: u64) -> bool {
+        let new = seen.0.wrapping_sub(bytes << 1);
+        self.balance.compare_exchange(seen.0, new, AcqRel, Relaxed).is_ok()
+    }
+
+    /// Charges `bytes` whatever the count is, and returns the balance before.
+    pub(super) fn force_charge(&self, bytes: u64) -> Balance {
+        Balance(self.balance.fetch_sub(bytes << 1, AcqRel))
+    }
+
+    /// Returns the balance before.
     #[inline(always)]
-    pub(super) fn refund(&self, bytes: u64) -> bool {
-        // Acquire: pairs with `watch`, for its waker and its bytes.
-        self.available.fetch_add(bytes, Acquire) & WATCHED != 0
+    pub(super) fn refund(&self, bytes: u64) -> Balance {
+        Balance(self.balance.fetch_add(bytes << 1, AcqRel))
+    }
+
+    /// Turns all that is charged into overflow, and returns the prepaid bytes that were not in use.
+    pub(super) fn stop_prepaying(&self) -> u64 {
+        let prepaid_bytes = self.prepaid_bytes();
+        // The count falls first, so that no charge in between can pass the maximum.
+        let before = self.force_charge(prepaid_bytes);
+        self.max_overflow_bytes.add(prepaid_bytes);
+        prepaid_bytes - before.overflow_of_charge(prepaid_bytes)
     }
 }
 
@@ -94,11 +179,6 @@ impl ByteLimit {
     /// Returns the bytes for the caller to refund.
     pub(crate) fn lower_reclaimable_to(&self, bytes: u64) -> u64 {
         self.reclaimable_bytes.lower_to(bytes)
-    }
-
-    /// Whether a recall could make room.
-    pub(super) fn is_worth_a_recall(&self) -> bool {
-        self.has_loans() || self.reclaimable_bytes() > 0
     }
 }
 
@@ -127,10 +207,10 @@ impl ByteLimit {
         Hold(self)
     }
 
-    /// Forgets every loan, hold and waiter. The waker is leaked, since its code may need a thread that is gone.
+    /// Forgets every loan, hold and watch.
     pub(super) fn forget_other_threads(&self) {
         self.loans.store(0, Relaxed);
-        std::mem::forget(self.stop_watching());
+        self.stop_watching();
     }
 
     pub(super) fn start_hold(&self) {
@@ -150,58 +230,29 @@ impl Drop for Hold<'_> {
     }
 }
 
-/// The first waiter. Only a thread that has the queue's lock starts or stops a watch.
+/// Only a thread that has the queue's lock starts or stops a watch.
 impl ByteLimit {
-    /// Has `waker` woken when there is room for `bytes`, and returns the waker that it replaces.
-    pub(super) fn watch(&self, bytes: u64, waker: &Arc<Waker>) -> Option<Arc<Waker>> {
-        let old = self.waker.swap(Some(Arc::clone(waker)));
-        self.wanted_bytes.store(bytes, Relaxed);
-        // Release: pairs with `refund`.
-        self.available.fetch_or(WATCHED, Release);
-        old
+    /// Has each refund that leaves `wanted_bytes` available tell the queue.
+    pub(super) fn watch(&self, wanted_bytes: i64) {
+        self.wanted_bytes.store(wanted_bytes.cast_unsigned(), Relaxed);
+        // Pairs with `refund`. Release, for the bytes. Acquire, for what an earlier one paid into the reserve.
+        self.balance.fetch_or(WATCHED, AcqRel);
     }
 
-    pub(super) fn stop_watching(&self) -> Option<Arc<Waker>> {
-        self.available.fetch_and(!WATCHED, Relaxed);
-        self.waker.swap(None)
+    pub(super) fn stop_watching(&self) {
+        self.balance.fetch_and(!WATCHED, Relaxed);
     }
 
     pub(crate) fn is_watched(&self) -> bool {
-        self.available.load(Relaxed) & WATCHED != 0
+        self.balance().is_watched()
     }
 
-    /// Whether there is a waiter, and room for it or a chance of that.
+    /// Whether there is a watch, and room for what it wants or a chance of that.
     pub(super) fn is_due(&self) -> bool {
-        let available = self.available.load(Relaxed);
-        let most_bytes = (available & !WATCHED) + self.reclaimable_bytes();
-        available & WATCHED != 0 && most_bytes >= self.wanted_bytes.load(Relaxed)
+        let balance = self.balance();
+        let most_bytes = balance.available_bytes() + self.reclaimable_bytes().cast_signed();
+        balance.is_watched() && most_bytes >= self.wanted_bytes.load(Relaxed).cast_signed()
     }
-
-    /// This runs the waiter's code, which may use the pool.
-    #[cold]
-    pub(super) fn wake_if_due(&self) {
-        if self.is_due() {
-            self.wake();
-        }
-    }
-
-    /// This runs the waiter's code, which may use the pool.
-    pub(crate) fn wake(&self) {
-        if let Some(waker) = self.waker.swap(None) {
-            wake(waker);
-        }
-    }
-}
-
-/// A waker's panic is no fault of the caller's, which has accounts to settle and others to wake.
-pub(super) fn wake(waker: Arc<Waker>) {
-    _ = catch_panic(|| waker.wake_by_ref());
-    discard(waker);
-}
-
-/// A waker's destructor can panic too.
-pub(super) fn discard(waker: Arc<Waker>) {
-    _ = catch_panic(|| drop(waker));
 }
 
 #[cfg(all(test, not(loom)))]
@@ -210,7 +261,7 @@ mod tests {
 
     fn limit(max_bytes: u64) -> ByteLimit {
         let limit = ByteLimit::new();
-        limit.set_max_bytes(max_bytes);
+        limit.start(max_bytes, max_bytes);
         limit
     }
 
@@ -218,17 +269,28 @@ mod tests {
     fn the_count_reaches_the_maximum_and_never_passes_it() {
         let limit = limit(10);
         assert!(limit.try_charge(6) && !limit.try_charge(5) && !limit.try_charge(u64::MAX));
-        assert!(limit.try_charge(4) && !limit.has_room(1));
+        assert!(limit.try_charge(4) && limit.room_bytes() == 0);
     }
 
     #[test]
-    fn a_waiter_is_due_once_it_fits() {
+    fn a_watch_is_due_once_its_bytes_fit() {
         let limit = limit(10);
-        assert!(limit.try_charge(9) && !limit.refund(1));
-        limit.watch(5, &Arc::new(Waker::noop().clone()));
-        assert!(limit.refund(2) && !limit.is_due());
-        assert!(limit.refund(1) && limit.is_due() && limit.has_room(5) && !limit.has_room(6));
-        assert!(limit.stop_watching().is_some() && !limit.is_due());
+        assert!(limit.try_charge(9) && limit.refund(1).is_plain());
+        limit.watch(5);
+        assert!(limit.refund(2).is_watched() && !limit.is_due());
+        assert!(limit.refund(1).is_watched() && limit.is_due() && limit.room_bytes() == 5);
+        limit.stop_watching();
+        assert!(!limit.is_due());
+    }
+
+    #[test]
+    fn what_is_in_use_becomes_overflow_when_prepaying_stops() {
+        let limit = limit(10);
+        assert!(limit.try_charge(3));
+        assert_eq!((limit.stop_prepaying(), limit.room_bytes()), (7, 7));
+        assert!(!limit.try_charge(0));
+        assert_eq!(limit.balance().overflow_of_charge(2), 2);
+        assert_eq!(limit.refund(3).overflow_of_refund(3), 3);
     }
 
     #[test]

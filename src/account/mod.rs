@@ -1,13 +1,16 @@
 //! One tree of limits: the pool's budget at the root, and its children and quotas below.
 //!
 //! Whatever is charged, is charged in one way: [`Account::try_charge`] adds it to each limit from the
-//! account upwards, as far as the nearest quota or else the root. A quota has paid its parent in advance.
+//! account upwards, as far as the nearest *prepaid* account. That is the root, a quota, or a child with a minimum.
+//! Each has paid its parent in advance, and passes on only what goes beyond that.
 //!
 //! | what | is charged | for |
 //! | --- | --- | --- |
 //! | a run | its account | its pages, while it is live |
 //! | a slab | its account | its pages, while it is open |
-//! | a quota | its parent | its whole size |
+//! | a quota | its parent | its whole size, and once its handles are gone only for its buffers |
+//! | a child with a minimum | its parent | the minimum, or what it uses if that is more |
+//! | a [reserve](reserve) for growing quotas | its own limit | the most that any may still grow |
 //! | a free run in a thread's cache | nobody | |
 //!
 //! So the pages that cannot be released never add up to more than the budget, and a request that fits its
@@ -24,12 +27,14 @@ mod moves;
 mod queue;
 mod record;
 mod reservation;
+mod reserve;
 mod tree;
 
 pub(crate) use self::{
     charge::{Charge, Moving},
-    queue::{Queue, Ticket},
-    record::{Account, Kind},
+    limit::UNLIMITED,
+    queue::{Ask, AtMaximum, Denial, Grant, Host, NoBookkeeping, Queue, Recalled, Ticket},
+    record::{Account, Kind, Owner},
     reservation::Reservation,
     tree::Accounts,
 };

@@ -1,6 +1,8 @@
 //! One account: the pool itself, a child or a quota.
 //!
-//! An account lives while it has *references*: one for all its handles together, and one for each live run,
+//! An account is *open* while it or any account below it has a handle.
+//!
+//! It lives while it has *references*: one for all its handles together, and one for each live run,
 //! open slab, empty buffer and account directly below it. Whoever uses an account has one of those, or has one
 //! to an account below it. Its record outlives it, and serves a later account or is freed by a trim.
 
@@ -17,6 +19,7 @@ use super::{
     counts::Counts,
     limit::{ByteLimit, UNLIMITED},
     moves::Moves,
+    reserve::Reserve,
 };
 use crate::{
     base::{
@@ -36,9 +39,22 @@ pub(crate) enum Kind {
     Child {
         name: String,
         tenant: Tenant,
+        /// Its parent has been charged for these already.
+        min_bytes: u64,
     },
     /// Bytes that its parent has been charged for already. It belongs to its parent's tenant.
-    Quota,
+    Quota {
+        /// The size to which it is sure to be able to grow. Zero for a fixed quota.
+        max_bytes: u64,
+    },
+}
+
+/// The pool that an account is of.
+#[derive(Clone, Copy)]
+pub(crate) struct Owner {
+    pub(crate) pool: Address,
+    /// Tells the pool's queue that the limit of one of its accounts may have room for a waiter.
+    pub(crate) on_due: unsafe fn(&Account),
 }
 
 /// What stays the same from an account's start to its end.
@@ -50,8 +66,11 @@ struct Terms {
     counted_parent: Option<NonNull<Account>>,
     /// The lowest account whose limit a charge to this one counts against. It may be this one.
     first_limit: Option<NonNull<Account>>,
-    /// The lowest such account above this one.
+    /// The lowest such account above this one, unless this one is prepaid.
     next_limit: Option<NonNull<Account>>,
+    is_prepaid: bool,
+    /// How many quotas and minimums there are from this account upwards.
+    prepaid_depth: u32,
     is_in_a_quota: bool,
     blocks: OnceBox<Blocks>,
 }
@@ -65,6 +84,8 @@ impl Terms {
             counted_parent: None,
             first_limit: None,
             next_limit: None,
+            is_prepaid: true,
+            prepaid_depth: 0,
             is_in_a_quota: false,
             blocks: OnceBox::new(),
         }
@@ -76,17 +97,19 @@ impl Terms {
 #[repr(C, align(64))]
 pub(crate) struct Account {
     moves: Moves,
+    /// With one for each open account directly below it. The root's are counted by its pool instead.
     handles: AtomicU64,
     limit: ByteLimit,
     references: AtomicU64,
     counts: Counts,
+    reserve: Reserve,
     /// How many accounts are directly below this one.
     children: Gauge,
     /// One if there has ever been any.
     has_had_children: SmallGauge,
     /// Zero for the root.
     id: u32,
-    pool: Address,
+    owner: Owner,
     /// Written only while the account has no reference.
     terms: UnsafeCell<Terms>,
 }
@@ -105,10 +128,10 @@ impl std::panic::RefUnwindSafe for Account {}
 /// The account's life.
 impl Account {
     /// A vacant record.
-    pub(super) fn new(id: u32, pool: Address) -> Self {
+    pub(super) fn new(id: u32, owner: Owner) -> Self {
         Self {
             id,
-            pool,
+            owner,
             terms: UnsafeCell::new(Terms::none()),
             references: AtomicU64::new(0),
             handles: AtomicU64::new(0),
@@ -117,6 +140,7 @@ impl Account {
             limit: ByteLimit::new(),
             moves: Moves::new(),
             counts: Counts::default(),
+            reserve: Reserve::new(),
         }
     }
 
@@ -126,26 +150,35 @@ impl Account {
     ///
     /// The record is vacant and the caller's, and never moves again.
     pub(super) unsafe fn open(&self, parent: Option<&Self>, kind: Kind, max_bytes: u64) {
-        let mut terms = Terms::none();
+        let (mut terms, mut own_bytes) = (Terms::none(), max_bytes);
         if let Some(parent) = parent {
             parent.retain();
+            parent.add_handle();
             parent.children.add(1);
             parent.has_had_children.set(1);
             terms.parent = Some(parent.into());
             terms.counted_parent = terms.parent.filter(|_| !parent.is_root());
             terms.tenant = parent.tenant();
-            terms.is_in_a_quota = kind == Kind::Quota || parent.is_in_a_quota();
-            if let Kind::Child { tenant, .. } = kind {
+            terms.is_in_a_quota = matches!(kind, Kind::Quota { .. }) || parent.is_in_a_quota();
+            if let Kind::Child { tenant, min_bytes, .. } = kind {
                 terms.tenant = tenant;
-                terms.next_limit = parent.terms().first_limit;
+                // With no limit above, nobody can take what a minimum would protect.
+                terms.is_prepaid = min_bytes > 0 && parent.is_limited();
+                if terms.is_prepaid {
+                    own_bytes = min_bytes;
+                    parent.count_minimum(min_bytes);
+                } else {
+                    terms.next_limit = parent.terms().first_limit;
+                }
             }
+            terms.prepaid_depth = parent.prepaid_depth() + u32::from(terms.is_prepaid);
         }
         terms.first_limit =
-            if max_bytes < UNLIMITED { Some(self.into()) } else { terms.next_limit };
+            if own_bytes < UNLIMITED { Some(self.into()) } else { terms.next_limit };
         terms.kind = kind;
         // SAFETY: nobody has a reference.
         self.terms.with_mut(|old| unsafe { *old = terms });
-        self.limit.set_max_bytes(max_bytes);
+        self.limit.start(own_bytes, max_bytes);
         self.handles.store(1, Relaxed);
         // Release: pairs with `try_retain`, for the terms.
         self.references.store(1, Release);
@@ -194,8 +227,12 @@ impl Account {
     }
 
     /// For the only thread of a process.
-    pub(super) fn is_open(&self) -> bool {
+    pub(super) fn is_alive(&self) -> bool {
         self.references.load(Relaxed) > 0
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.handles.load(Relaxed) > 0
     }
 
     /// For a caller that has one reference.
@@ -204,7 +241,9 @@ impl Account {
     }
 
     pub(crate) fn add_handle(&self) {
-        self.handles.fetch_add(1, Relaxed);
+        if !self.is_root() {
+            self.handles.fetch_add(1, Relaxed);
+        }
     }
 
     /// Says whether it was the last.
@@ -250,7 +289,17 @@ impl Account {
 
     #[inline(always)]
     pub(crate) fn pool(&self) -> Address {
-        self.pool
+        self.owner.pool
+    }
+
+    pub(super) fn owner(&self) -> Owner {
+        self.owner
+    }
+
+    /// Tells the queue that this limit may have room for a waiter. That may run wakers, which may use the pool.
+    pub(crate) fn notify(&self) {
+        // SAFETY: the function is that of this account's pool, which the account keeps alive.
+        unsafe { (self.owner.on_due)(self) }
     }
 
     #[inline(always)]
@@ -265,6 +314,41 @@ impl Account {
     #[inline(always)]
     pub(crate) fn tenant(&self) -> Tenant {
         self.terms().tenant
+    }
+
+    pub(crate) fn is_quota(&self) -> bool {
+        matches!(self.kind(), Kind::Quota { .. })
+    }
+
+    /// Whether a charge that fits its own count goes no further: the root, a quota, or a child with a minimum.
+    pub(crate) fn is_prepaid(&self) -> bool {
+        self.terms().is_prepaid
+    }
+
+    pub(crate) fn prepaid_depth(&self) -> u32 {
+        self.terms().prepaid_depth
+    }
+
+    pub(super) fn has_minimum(&self) -> bool {
+        self.is_prepaid() && matches!(self.kind(), Kind::Child { .. })
+    }
+
+    /// The maximum of a growing quota, or else zero.
+    pub(crate) fn declared_max_bytes(&self) -> u64 {
+        match self.kind() {
+            Kind::Quota { max_bytes } => *max_bytes,
+            _ => 0,
+        }
+    }
+
+    /// How far a quota may still grow before it reaches its maximum.
+    pub(crate) fn need_bytes(&self) -> u64 {
+        self.declared_max_bytes().saturating_sub(self.limit.max_bytes())
+    }
+
+    /// Whether it has a limit of its own.
+    pub(crate) fn has_limit(&self) -> bool {
+        self.terms().first_limit == Some(self.into())
     }
 
     /// Whether it is a quota or is below one, so that what fits must never be refused.
@@ -302,21 +386,41 @@ impl Account {
     }
 
     /// This account and those above it, up to the nearest quota or else the root.
-    fn payers(&self) -> impl Iterator<Item = &Self> {
-        iter::successors(Some(self), |account| {
-            account.parent().filter(|_| *account.kind() != Kind::Quota)
-        })
+    pub(super) fn payers(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |account| account.parent().filter(|_| !account.is_quota()))
     }
 
     /// The [`payers`](Self::payers) that have a limit.
+    pub(crate) fn all_limits(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(self.first_limit(), |account| {
+            account.parent().filter(|_| !account.is_quota())?.first_limit()
+        })
+    }
+
+    /// The limits that every charge counts against: those up to the nearest prepaid account.
+    pub(crate) fn limits(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(self.first_limit(), |account| account.next_limit())
+    }
+
+    /// The first of the [`limits`](Self::limits).
     #[inline(always)]
-    pub(crate) fn limits(&self) -> Limits<'_> {
-        Limits(self.follow(self.terms().first_limit))
+    pub(super) fn first_limit(&self) -> Option<&Self> {
+        self.follow(self.terms().first_limit)
+    }
+
+    /// The one of those that comes after this account.
+    #[inline(always)]
+    pub(super) fn next_limit(&self) -> Option<&Self> {
+        self.follow(self.terms().next_limit)
     }
 
     #[inline(always)]
     pub(crate) fn limit(&self) -> &ByteLimit {
         &self.limit
+    }
+
+    pub(crate) fn reserve(&self) -> &Reserve {
+        &self.reserve
     }
 
     pub(crate) fn moves(&self) -> &Moves {
@@ -345,20 +449,6 @@ impl Account {
     }
 }
 
-/// An iterator over the accounts whose limits a charge counts against, the lowest first.
-pub(crate) struct Limits<'a>(Option<&'a Account>);
-
-impl<'a> Iterator for Limits<'a> {
-    type Item = &'a Account;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<&'a Account> {
-        let account = self.0?;
-        self.0 = account.follow(account.terms().next_limit);
-        Some(account)
-    }
-}
-
 /// Statistics.
 impl Account {
     pub(crate) fn metadata_bytes(&self) -> u64 {
@@ -366,7 +456,7 @@ impl Account {
         match self.kind() {
             Kind::Root => block_bytes,
             Kind::Child { name, .. } => block_bytes + name.capacity() as u64 + HEADER_BYTES,
-            Kind::Quota => block_bytes.max(QUOTA_METADATA_BYTES),
+            Kind::Quota { .. } => block_bytes.max(QUOTA_METADATA_BYTES),
         }
     }
 
@@ -374,16 +464,10 @@ impl Account {
         &self.counts
     }
 
-    /// The change wraps.
-    pub(super) fn count_set_aside(&self, more_bytes: u64) {
-        for account in self.payers() {
-            account.counts.set_aside_bytes.add(more_bytes);
-        }
-    }
-
-    pub(super) fn count_waiters(&self, more: i64) {
-        for account in self.payers() {
-            account.counts.waiting_quotas.add(more as u64);
+    /// Counts the start or the end of a minimum directly below this account. The change wraps.
+    pub(super) fn count_minimum(&self, more_bytes: u64) {
+        for account in self.limits() {
+            account.counts.minimum_bytes.add(more_bytes);
         }
     }
 

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use super::{
     blocks::Blocks,
     moves::Moves,
-    record::{Account, Kind},
+    record::{Account, Kind, Owner},
 };
 use crate::{
     base::{
@@ -16,7 +16,7 @@ use crate::{
         sync::Gauge,
     },
     front_end::Block,
-    pages::{Address, Tenant},
+    pages::Tenant,
 };
 
 pub(crate) struct Accounts {
@@ -25,11 +25,14 @@ pub(crate) struct Accounts {
     vacant: IdSet,
     /// The accounts that may have cached blocks.
     caching: IdSet,
-    /// A thread that lists the accounts has a reference to each in turn. That can put off a quota's refund, and so
+    /// The accounts whose limits may have room for a waiter, and that the queue has yet to look at.
+    due: IdSet,
+    /// A thread that lists the accounts may be freeing the cached block of a quota that has just closed, and so
     /// be in a request's way as a move is.
     listings: Moves,
     /// The sum of all accounts' own bookkeeping.
     metadata_bytes: Gauge,
+    alive_count: Gauge,
 }
 
 impl Accounts {
@@ -39,41 +42,45 @@ impl Accounts {
             records: Records::new(),
             vacant: IdSet::new(),
             caching: IdSet::new(),
+            due: IdSet::new(),
             listings: Moves::new(),
             metadata_bytes: Gauge::default(),
+            alive_count: Gauge::default(),
         }
     }
 
     /// Opens the root, with one handle. This comes before any other call.
-    pub(crate) fn open_root(&self, pool: Address, max_bytes: u64) -> Result<&Account, AllocError> {
-        let root = self.vacant_record(pool)?;
+    pub(crate) fn open_root(&self, owner: Owner, max_bytes: u64) -> Result<&Account, AllocError> {
+        let root = self.vacant_record(owner)?;
         // SAFETY: the record is vacant, and a table's entries never move.
         unsafe { root.open(None, Kind::Root, max_bytes) };
         Ok(root)
     }
 
-    /// Opens an account with one handle. For a quota, the caller has charged `parent` already.
+    /// Opens an account with one handle. For a quota or a minimum, the caller has charged `parent` already.
     pub(crate) fn open(
         &self,
         parent: &Account,
         kind: Kind,
         max_bytes: u64,
     ) -> Result<&Account, AllocError> {
-        let account = self.vacant_record(parent.pool())?;
+        let account = self.vacant_record(parent.owner())?;
         // SAFETY: as in `open_root`.
         unsafe { account.open(Some(parent), kind, max_bytes) };
         self.count_metadata(account);
+        self.alive_count.add(1);
         Ok(account)
     }
 
-    fn vacant_record(&self, pool: Address) -> Result<&Account, AllocError> {
+    fn vacant_record(&self, owner: Owner) -> Result<&Account, AllocError> {
         if let Some(id) = self.vacant.take(|_| true) {
             return Ok(self.get(id));
         }
         self.records.add(|id| {
             self.vacant.reserve(id)?;
             self.caching.reserve(id)?;
-            Ok(Account::new(id, pool))
+            self.due.reserve(id)?;
+            Ok(Account::new(id, owner))
         })
     }
 
@@ -90,8 +97,24 @@ impl Accounts {
         unsafe { self.records.held(id) }
     }
 
-    /// Ends an account, and those above it that nothing else keeps. A quota's end returns its bytes, and wakes
-    /// who waits for them. A child's end is told to `tenant_ended`. Says whether the root has lost its last
+    /// How many children and quotas have a handle or a buffer.
+    pub(crate) fn alive_count(&self) -> u64 {
+        self.alive_count.get()
+    }
+
+    pub(crate) fn mark_due(&self, id: u32) {
+        self.due.insert(id);
+    }
+
+    pub(super) fn has_due(&self) -> bool {
+        self.due.iter().next().is_some()
+    }
+
+    pub(super) fn take_due(&self) -> Option<u32> {
+        self.due.take(|_| true)
+    }
+
+    /// Ends an account, and those above it that nothing else keeps. A child's end is told to `tenant_ended`. Says whether the root has lost its last
     /// reference too.
     ///
     /// # Safety
@@ -105,20 +128,17 @@ impl Accounts {
         // SAFETY: the record is the caller's until it is vacant.
         let mut account = unsafe { account.as_ref() };
         while let Some(parent) = account.parent() {
-            match account.kind() {
-                Kind::Child { tenant, .. } => tenant_ended(*tenant),
-                _ => {
-                    parent.count_set_aside(account.limit().max_bytes().wrapping_neg());
-                    parent.refund(account.limit().max_bytes());
-                }
+            if let Kind::Child { tenant, .. } = account.kind() {
+                tenant_ended(*tenant);
             }
+            self.alive_count.subtract(1);
             self.metadata_bytes.subtract(account.counts().metadata_bytes.replace(0));
             // SAFETY: the last reference is gone, and the parent is borrowed from its own record.
             unsafe { account.end() };
             self.vacant.insert(account.id());
             // A waiter may need the bytes that the root has been charged for this account's bookkeeping.
             if self.root().limit().reclaimable_bytes() > 0 {
-                self.root().limit().wake_if_due();
+                self.root().notify_if_due();
             }
             // SAFETY: the account had this reference.
             if !unsafe { Account::release(parent.into()) } {
@@ -143,7 +163,7 @@ impl Accounts {
         }
     }
 
-    /// Calls `each` for the open accounts. As for [`release`](Self::release), the caller has a handle.
+    /// Calls `each` for the accounts that are alive. As for [`release`](Self::release), the caller has a handle.
     pub(crate) fn for_each(&self, each: impl FnMut(&Account), tenant_ended: impl Fn(Tenant)) {
         self.while_retained(self.records.read().iter(), each, tenant_ended);
     }
@@ -209,6 +229,10 @@ impl Accounts {
             account.end_loan();
             loans += 1;
         });
+        if loans > 0 && !account.is_open() {
+            // Beyond a quota that has just closed, no limit knows of these loans, and so none waits for their end.
+            account.notify_if_due();
+        }
         loans
     }
 
@@ -219,7 +243,7 @@ impl Accounts {
     /// The process has one thread.
     pub(crate) unsafe fn forget_other_threads(&self) {
         let ids = self.records.present_ids().filter(|&id| self.records.read().get(id).is_some());
-        for account in ids.map(|id| self.get(id)).filter(|account| account.is_open()) {
+        for account in ids.map(|id| self.get(id)).filter(|account| account.is_alive()) {
             if let Some(blocks) = account.blocks() {
                 // SAFETY: the caller's promise.
                 unsafe { blocks.slabs().forget_readers() };
@@ -234,12 +258,20 @@ impl Accounts {
             account.moves().forget_other_threads();
             account.counts().waiting_quotas.set(0);
         }
-        for account in records.iter().filter(|account| account.is_open()) {
+        for account in records.iter().filter(|account| account.is_alive()) {
             for _ in 0..account.blocks().map_or(0, Blocks::enabled_count) {
                 account.start_loan();
                 self.caching.insert(account.id());
             }
         }
+    }
+
+    /// # Safety
+    ///
+    /// The process has one thread.
+    pub(super) unsafe fn for_each_open_quota(&self, each: impl FnMut(&Account)) {
+        let is_open_quota = |it: &&Account| it.is_alive() && it.is_quota() && it.is_open();
+        self.records.read().iter().filter(is_open_quota).for_each(each);
     }
 
     /// Brings the sum up to date, after an account's bookkeeping has changed.
@@ -268,16 +300,19 @@ impl Accounts {
     pub(crate) fn metadata_bytes(&self) -> u64 {
         // Racing changes can run the sum below zero for a moment.
         let own_bytes = self.metadata_bytes.get().cast_signed().max(0).cast_unsigned();
-        own_bytes + self.records.metadata_bytes() + 2 * self.records.id_set_bytes()
+        own_bytes + self.records.metadata_bytes() + 3 * self.records.id_set_bytes()
     }
 }
 
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+    use crate::pages::Address;
+
+    const NO_POOL: Owner = Owner { pool: Address::NONE, on_due: |_| () };
 
     fn child<'a>(accounts: &'a Accounts, parent: &Account, max_bytes: u64) -> &'a Account {
-        let kind = Kind::Child { name: String::new(), tenant: Tenant::ROOT };
+        let kind = Kind::Child { name: String::new(), tenant: Tenant::ROOT, min_bytes: 0 };
         accounts.open(parent, kind, max_bytes).unwrap()
     }
 
@@ -288,7 +323,7 @@ mod tests {
     #[test]
     fn a_charge_counts_against_every_limit_above_or_against_none() {
         let accounts = Accounts::new();
-        let root = accounts.open_root(Address::NONE, 100).unwrap();
+        let root = accounts.open_root(NO_POOL, 100).unwrap();
         let tenant = child(&accounts, root, 60);
         let request = child(&accounts, tenant, u64::MAX);
         let held = [request.try_charge(50).ok(), root.try_charge(45).ok()];
@@ -299,21 +334,31 @@ mod tests {
     }
 
     #[test]
-    fn a_quota_pays_once_and_returns_its_bytes_with_its_last_reference() {
+    fn a_prepaid_account_charges_its_parent_only_for_its_overflow() {
         let accounts = Accounts::new();
-        let root = accounts.open_root(Address::NONE, 100).unwrap();
-        root.try_charge(100).ok().unwrap().keep(100);
-        let quota = accounts.open(root, Kind::Quota, 100).unwrap();
-        let stage = child(&accounts, quota, 200);
-        assert!(stage.is_in_a_quota() && refused_by(stage, 100).is_none());
-        assert_eq!(refused_by(stage, 101), Some(quota.id()));
-        for account in [quota, stage] {
-            assert_eq!(refused_by(root, 1), Some(root.id()));
+        let root = accounts.open_root(NO_POOL, 100).unwrap();
+        root.try_charge(30).ok().unwrap().keep(30);
+        let kind = Kind::Child { name: String::new(), tenant: Tenant::ROOT, min_bytes: 30 };
+        let tenant = accounts.open(root, kind, 50).unwrap();
+        let request = child(&accounts, tenant, 200);
+        assert_eq!(refused_by(request, 51), Some(tenant.id()));
+        let held = [20, 25].map(|bytes| request.try_charge(bytes).ok());
+        assert_eq!(root.limit().room_bytes(), 55);
+        drop(held);
+        let _greedy = root.try_charge(70).ok().unwrap();
+        assert_eq!((refused_by(request, 30), refused_by(request, 31)), (None, Some(root.id())));
+    }
+
+    #[test]
+    fn the_records_of_accounts_that_have_ended_are_freed() {
+        let accounts = Accounts::new();
+        let outer = child(&accounts, accounts.open_root(NO_POOL, 100).unwrap(), 100);
+        for account in [outer, child(&accounts, outer, 100)] {
+            assert_eq!(accounts.alive_count(), 2);
             // SAFETY: the reference of the account's handle.
             unsafe { accounts.release(account.into(), |_| ()) };
         }
-        assert_eq!(refused_by(root, 100), None);
         accounts.shrink(|_| ());
-        assert_eq!(accounts.records.count(), 1);
+        assert_eq!((accounts.alive_count(), accounts.records.count()), (0, 1));
     }
 }

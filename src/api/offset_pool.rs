@@ -3,10 +3,7 @@
 use std::{fmt, io, time::Duration};
 
 use super::{
-    builder::PoolBuilder,
-    quota::{Quota, block_on},
-    snapshot::Snapshot,
-    stats::Stats,
+    builder::PoolBuilder, quota::Quota, snapshot::Snapshot, stats::Stats, waiting::block_on,
 };
 use crate::{
     base::error::AllocError,
@@ -20,7 +17,7 @@ use crate::{
 /// It is the allocator behind [`Pool`](crate::Pool), without the pointers: the same size classes,
 /// thread caches, budget and statistics. Clones share the pool. [`Storage`] has an example, and
 /// [`PoolBuilder::build_offsets`] sets a budget.
-pub struct OffsetPool<S: Storage>(pub(super) Handle<S>);
+pub struct OffsetPool<S: Storage>(pub(crate) Handle<S>);
 
 impl<S: Storage> OffsetPool<S> {
     /// A pool with no budget.
@@ -166,7 +163,17 @@ impl<S: Storage> OffsetPool<S> {
 impl<S: Storage> OffsetPool<S> {
     /// See [`Pool::child`](crate::Pool::child).
     pub fn child(&self, name: impl Into<String>, max_bytes: u64) -> Result<Self, AllocError> {
-        self.0.child(name.into(), max_bytes).map(Self)
+        self.child_with_minimum(name, 0, max_bytes)
+    }
+
+    /// See [`Pool::child_with_minimum`](crate::Pool::child_with_minimum).
+    pub fn child_with_minimum(
+        &self,
+        name: impl Into<String>,
+        min_bytes: u64,
+        max_bytes: u64,
+    ) -> Result<Self, AllocError> {
+        self.0.child(name.into(), min_bytes, max_bytes).map(Self)
     }
 
     /// See [`Pool::cost_of`](crate::Pool::cost_of).
@@ -179,8 +186,8 @@ impl<S: Storage> OffsetPool<S> {
         &self,
         bytes: u64,
     ) -> impl Future<Output = Result<Quota<Self>, AllocError>> + Send + use<S> {
-        let waiting = Waiting::new(&self.0, bytes);
-        async move { waiting.await.map(|handle| Quota(Self(handle))) }
+        let waiting = Waiting::fixed(&self.0, bytes);
+        async move { Ok(Quota(Self(waiting.await?))) }
     }
 
     /// See [`Pool::try_quota`](crate::Pool::try_quota).
@@ -190,16 +197,27 @@ impl<S: Storage> OffsetPool<S> {
 
     /// See [`Pool::quota_blocking`](crate::Pool::quota_blocking).
     pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota<Self>, AllocError> {
-        self.wait_for_quota(bytes, timeout, || timeout).map(Quota)
+        Ok(Quota(Self(block_on(Waiting::fixed(&self.0, bytes), timeout)?)))
     }
 
-    pub(crate) fn wait_for_quota(
+    /// See [`Pool::growing_quota`](crate::Pool::growing_quota).
+    pub fn growing_quota(
         &self,
         bytes: u64,
+        max_bytes: u64,
+    ) -> impl Future<Output = Result<Quota<Self>, AllocError>> + Send + use<S> {
+        let waiting = Waiting::growing(&self.0, bytes, max_bytes);
+        async move { Ok(Quota(Self(waiting.await?))) }
+    }
+
+    /// See [`Pool::growing_quota_blocking`](crate::Pool::growing_quota_blocking).
+    pub fn growing_quota_blocking(
+        &self,
+        bytes: u64,
+        max_bytes: u64,
         timeout: Duration,
-        prepare: impl Fn() -> Duration,
-    ) -> Result<Self, AllocError> {
-        block_on(Waiting::new(&self.0, bytes), timeout, prepare).map(Self)
+    ) -> Result<Quota<Self>, AllocError> {
+        Ok(Quota(Self(block_on(Waiting::growing(&self.0, bytes, max_bytes), timeout)?)))
     }
 }
 

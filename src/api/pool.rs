@@ -1,27 +1,26 @@
 //! The size-class front end on host memory.
 
-use std::{fmt, io, time::Duration};
+use std::{fmt, io};
 
 use bytemuck::Pod;
 
 use super::{
     buffer::{Buffer, size_of_slice, touch},
     builder::PoolBuilder,
-    quota::{Quota, block_on},
     snapshot::Snapshot,
     stats::Stats,
 };
 use crate::{
     base::{containers::OnceBox, error::AllocError},
     pages::Pages,
-    pool::{Handle, Waiting},
+    pool::Handle,
     storage::{AnyHost, HostStorage, SystemStorage},
 };
 
 /// A pool of tensor buffers in host memory, for any number of threads to share.
 ///
 /// Clones are handles to the same pool. Its memory is released when the last handle and the last
-/// buffer are gone. A [child](Self::child) or a [`Quota`] is a `Pool` too, with a limit and statistics of
+/// buffer are gone. A [child](Self::child) or a [`Quota`](crate::Quota) is a `Pool` too, with a limit and statistics of
 /// its own. Its trims and traces are the whole pool's.
 ///
 /// Every request can fail with [`AllocError::Overflow`], [`AllocError::BudgetExhausted`],
@@ -268,86 +267,6 @@ impl Pool {
     /// Those of `output`, and [`InvalidInput`](io::ErrorKind::InvalidInput) if the pool does not record.
     pub fn write_trace(&self, output: impl io::Write) -> io::Result<()> {
         self.0.write_trace(output)
-    }
-}
-
-/// Sharing a budget.
-impl Pool {
-    /// A tenant: a pool on this one's memory, whose buffers and quotas together hold at most `max_bytes`.
-    ///
-    /// A cap sets nothing aside, so caps may add up to more than the budget. A child pays for whole pages, and
-    /// its buffers of up to half a page share them. Children nest, and are cheap enough to make one for each
-    /// request.
-    ///
-    /// No buffer ever shows bytes that another tenant wrote. The pool itself is a tenant too, and a quota
-    /// belongs to the tenant that it came from.
-    ///
-    /// ```
-    /// let pool = tensorpool::Pool::new();
-    /// let tenant = pool.child("tenant-a", 1 << 20)?;
-    /// let held = tenant.zeroed_of::<u8>(1 << 20)?;
-    /// assert!(tenant.zeroed(1).is_err() && pool.zeroed(1).is_ok());
-    /// assert_eq!(tenant.stats().live_bytes, 1 << 20);
-    /// # Ok::<(), tensorpool::AllocError>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// [`AllocError::Storage`] if there is no memory for its record.
-    pub fn child(&self, name: impl Into<String>, max_bytes: u64) -> Result<Self, AllocError> {
-        self.0.child(name.into(), max_bytes).map(Self)
-    }
-
-    /// The most that a request for `bytes` can count for, against a quota or a cap: whole pages.
-    ///
-    /// ```
-    /// let pool = tensorpool::Pool::new();
-    /// let quota = pool.try_quota(2 * pool.cost_of(100_000) + pool.cost_of(10))?;
-    /// let held = [quota.scratch(25_000)?, quota.scratch(25_000)?, quota.scratch(2)?];
-    /// assert!(quota.scratch(1).is_ok()); // It shares the page of the third.
-    /// assert!(quota.scratch(1000).is_err());
-    /// # Ok::<(), tensorpool::AllocError>(())
-    /// ```
-    pub fn cost_of(&self, bytes: u64) -> u64 {
-        self.0.cost_of(bytes)
-    }
-
-    /// Waits until `bytes` can be set aside from this pool's cap and those above it.
-    ///
-    /// Quotas are granted in the order in which they are first polled, except that one which waits for a
-    /// child's cap delays none outside that child. Requests outside quotas do not wait their turn. The
-    /// future needs no particular runtime, and dropping it gives up its place.
-    ///
-    /// A job that holds one quota while it waits for another can deadlock, so ask once for all.
-    ///
-    /// # Errors
-    ///
-    /// [`AllocError::BudgetExhausted`], at once, if `bytes` is above one of the limits.
-    pub fn quota(
-        &self,
-        bytes: u64,
-    ) -> impl Future<Output = Result<Quota, AllocError>> + Send + use<> {
-        let waiting = Waiting::new(&self.0, bytes);
-        async move { waiting.await.map(|handle| Quota(Self(handle))) }
-    }
-
-    /// Like [`quota`](Self::quota), if it need not wait.
-    ///
-    /// # Errors
-    ///
-    /// [`AllocError::BudgetExhausted`] if there is no room, or earlier quotas are waiting for it.
-    pub fn try_quota(&self, bytes: u64) -> Result<Quota, AllocError> {
-        self.quota_blocking(bytes, Duration::ZERO)
-    }
-
-    /// Like [`quota`](Self::quota), but it blocks the thread. `Duration::MAX` waits for ever.
-    ///
-    /// # Errors
-    ///
-    /// As there, and [`AllocError::BudgetExhausted`] after `timeout`.
-    pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota, AllocError> {
-        block_on(Waiting::new(&self.0, bytes), timeout, || timeout)
-            .map(|handle| Quota(Self(handle)))
     }
 }
 

@@ -5,12 +5,12 @@ use std::{cmp::Reverse, collections::BTreeMap, fmt, ops::Range};
 use super::stats::{Size, Stats};
 use crate::{
     pages::{PageState, SegmentView},
-    pool::{ChildView, Views},
+    pool::{AccountView, Views},
 };
 
 /// The width of a segment's occupancy map.
 const MAP_CELLS: u64 = 32;
-/// The most rows that print of the large buffers, and of the children.
+/// The most rows that print of the large buffers, of the children, and of the quotas.
 const MAX_ROWS: usize = 12;
 
 /// Where a pool's memory is. It prints as tables, with an occupancy map of each segment.
@@ -38,6 +38,8 @@ pub struct Snapshot {
     pub large: Vec<LargeSnapshot>,
     /// The children that have a handle or a buffer. The one with the most live bytes is first.
     pub children: Vec<ChildSnapshot>,
+    /// The quotas that have a handle, the largest first.
+    pub quotas: Vec<QuotaSnapshot>,
     /// The segments held from the storage. Tenants share those, so a child or a quota lists none.
     pub segments: Vec<SegmentSnapshot>,
 }
@@ -58,9 +60,25 @@ pub struct LargeSnapshot {
 pub struct ChildSnapshot {
     /// Its name after those of its ancestors, such as `tenant-a/request-7`.
     pub name: String,
+    /// Its minimum.
+    pub min_bytes: u64,
     /// Its cap.
     pub max_bytes: u64,
     /// Its counters, with its quotas and children.
+    pub stats: Stats,
+}
+
+/// One quota in a [`Snapshot`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QuotaSnapshot {
+    /// The name of the child that it belongs to. It is empty for a quota of the pool itself.
+    pub tenant: String,
+    /// What it has been granted.
+    pub size_bytes: u64,
+    /// What it can grow to.
+    pub max_bytes: u64,
+    /// Its counters. `reserved_bytes` is what its buffers use, and `waiting_quotas` shows whether it waits to grow.
     pub stats: Stats,
 }
 
@@ -95,20 +113,30 @@ pub struct SegmentSnapshot {
 
 impl Snapshot {
     pub(crate) fn new(views: Views) -> Self {
-        let Views { segments, slabs, mut runs, children } = views;
+        let Views { segments, slabs, mut runs, children, quotas } = views;
         runs.sort_unstable();
         let mut large: Vec<_> = (runs.chunk_by(u64::eq))
             .map(|same| LargeSnapshot { buffer_bytes: same[0], live_buffers: same.len() as u64 })
             .collect();
         large.sort_by_key(|size| Reverse(size.buffer_bytes * size.live_buffers));
         let mut children: Vec<_> = (children.into_iter())
-            .map(|ChildView { path, max_bytes, readings }| ChildSnapshot {
+            .map(|AccountView { path, prepaid_bytes, max_bytes, readings }| ChildSnapshot {
                 name: path,
+                min_bytes: prepaid_bytes,
                 max_bytes,
                 stats: Stats::new(readings),
             })
             .collect();
         children.sort_by_key(|child| Reverse(child.stats.live_bytes));
+        let mut quotas: Vec<_> = (quotas.into_iter())
+            .map(|AccountView { path, prepaid_bytes, max_bytes, readings }| QuotaSnapshot {
+                tenant: path,
+                size_bytes: prepaid_bytes,
+                max_bytes,
+                stats: Stats::new(readings),
+            })
+            .collect();
+        quotas.sort_by_key(|quota| Reverse(quota.size_bytes));
 
         let mut classes = BTreeMap::<u64, ClassSnapshot>::new();
         let mut idle_in_slabs = BTreeMap::<u32, u64>::new();
@@ -133,6 +161,7 @@ impl Snapshot {
             classes: classes.into_values().collect(),
             large,
             children,
+            quotas,
         }
     }
 
@@ -149,16 +178,48 @@ impl Snapshot {
     }
 
     fn print_children(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "\n{:>10} {:>10} {:>10} {:>10}  child", "cap", "buffers", "live", "quotas")?;
-        for ChildSnapshot { name, max_bytes, stats } in self.children.iter().take(MAX_ROWS) {
-            let [cap, live, quotas] =
-                [*max_bytes, stats.live_bytes, stats.set_aside_bytes].map(Size);
-            writeln!(f, "{cap:>10} {:>10} {live:>10} {quotas:>10}  {name}", stats.live_buffers)?;
+        print_heading(f, &["minimum", "cap", "buffers", "live", "quotas", "waiting", "for"])?;
+        writeln!(f, " child")?;
+        for ChildSnapshot { name, min_bytes, max_bytes, stats } in
+            self.children.iter().take(MAX_ROWS)
+        {
+            let [minimum, cap, live, quotas] =
+                [*min_bytes, *max_bytes, stats.live_bytes, stats.set_aside_bytes].map(Size);
+            write!(
+                f,
+                "{minimum:>10} {cap:>10} {:>10} {live:>10} {quotas:>10} ",
+                stats.live_buffers
+            )?;
+            writeln!(f, "{:>10} {:>10.1?}  {name}", stats.waiting_quotas, stats.longest_wait)?;
         }
-        match self.children.len().saturating_sub(MAX_ROWS) {
-            0 => Ok(()),
-            others => writeln!(f, "{:>43}  and {others} more", ""),
+        print_remainder(f, self.children.len())
+    }
+
+    fn print_quotas(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        print_heading(f, &["granted", "maximum", "used", "waiting", "for"])?;
+        writeln!(f, " quota of")?;
+        for QuotaSnapshot { tenant, size_bytes, max_bytes, stats } in
+            self.quotas.iter().take(MAX_ROWS)
+        {
+            let [size, maximum, used] = [*size_bytes, *max_bytes, stats.reserved_bytes].map(Size);
+            let tenant = if tenant.is_empty() { "the pool" } else { tenant };
+            write!(f, "{size:>10} {maximum:>10} {used:>10} ")?;
+            writeln!(f, "{:>10} {:>10.1?}  {tenant}", stats.waiting_quotas, stats.longest_wait)?;
         }
+        print_remainder(f, self.quotas.len())
+    }
+}
+
+fn print_heading(f: &mut fmt::Formatter<'_>, columns: &[&str]) -> fmt::Result {
+    writeln!(f)?;
+    columns.iter().try_for_each(|column| write!(f, "{column:>10} "))
+}
+
+/// Ends a table that has printed no more than its first rows.
+fn print_remainder(f: &mut fmt::Formatter<'_>, rows: usize) -> fmt::Result {
+    match rows.saturating_sub(MAX_ROWS) {
+        0 => Ok(()),
+        others => writeln!(f, "{:>10} {others} more", "and"),
     }
 }
 
@@ -226,6 +287,9 @@ impl fmt::Display for Snapshot {
         }
         if !self.children.is_empty() {
             self.print_children(f)?;
+        }
+        if !self.quotas.is_empty() {
+            self.print_quotas(f)?;
         }
         if self.segments.is_empty() {
             return Ok(());

@@ -1,13 +1,13 @@
 //! A pool's counters.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use crate::pool::Readings;
 
 /// A pool's counters over all threads, exact when no thread is using the pool.
 ///
 /// `reserved_bytes` is `live_bytes + padding_bytes + idle_bytes`, and `allocations` is
-/// `hits + misses`. Requests for zero bytes are not counted. The last five fields never fall, even
+/// `hits + misses`. Requests for zero bytes are not counted. The fields from `allocations` on never fall, even
 /// while threads are at work.
 ///
 /// For a child or a quota, the reserved bytes are the pages that its buffers lie in. It has no idle ones: the
@@ -40,10 +40,14 @@ pub struct Stats {
     pub reserved_bytes: u64,
     /// The most that `reserved_bytes` has been.
     pub peak_reserved_bytes: u64,
-    /// The size of all quotas that have been granted and are not yet gone.
+    /// The size of all quotas that have been granted and not yet dropped.
     pub set_aside_bytes: u64,
-    /// The quotas that have been asked for and not yet granted.
+    /// What this limit holds back so that the growing quotas under it can reach their maximums.
+    pub held_back_bytes: u64,
+    /// The requests that wait now, for a quota or to grow one.
     pub waiting_quotas: u64,
+    /// For how long the oldest of those has waited.
+    pub longest_wait: Duration,
     /// The pool's own bookkeeping, on the heap. With `reserved_bytes`, it bounds what a host pool keeps resident.
     pub metadata_bytes: u64,
     /// Requests that succeeded.
@@ -56,6 +60,10 @@ pub struct Stats {
     pub returns: u64,
     /// Requests that a limit or the storage could not serve, quotas included.
     pub failures: u64,
+    /// Waits for a quota or to grow one that have ended, granted or not.
+    pub waits: u64,
+    /// The time that those took together. It is zero on a target that has no clock.
+    pub total_wait: Duration,
 }
 
 impl Stats {
@@ -79,13 +87,17 @@ impl Stats {
             reserved_bytes,
             peak_reserved_bytes,
             set_aside_bytes: readings.set_aside_bytes,
+            held_back_bytes: readings.held_back_bytes,
             waiting_quotas: readings.waiting_quotas,
+            longest_wait: Duration::from_nanos(readings.longest_wait_nanoseconds),
             metadata_bytes: readings.metadata_bytes,
             allocations: hits + misses,
             hits,
             misses,
             returns,
             failures,
+            waits: readings.waits,
+            total_wait: Duration::from_nanos(readings.waited_nanoseconds),
         }
     }
 }
@@ -100,8 +112,14 @@ impl fmt::Display for Stats {
         writeln!(f, "live      {live} in {live_buffers} buffers, plus {padding} of padding")?;
         let [peak_live, set_aside] = [self.peak_live_bytes, self.set_aside_bytes].map(Size);
         writeln!(f, "          at most {peak_live} at the peak")?;
-        if self.set_aside_bytes > 0 || self.waiting_quotas > 0 {
-            writeln!(f, "quotas    {set_aside} set aside, {} waiting", self.waiting_quotas)?;
+        if self.set_aside_bytes > 0 || self.held_back_bytes > 0 {
+            let held_back = Size(self.held_back_bytes);
+            writeln!(f, "quotas    {set_aside} set aside, {held_back} held back for their growth")?;
+        }
+        let Self { waiting_quotas, longest_wait, waits, total_wait, .. } = self;
+        if *waiting_quotas > 0 || *waits > 0 {
+            write!(f, "waits     {waiting_quotas} now, for up to {longest_wait:.1?}; ")?;
+            writeln!(f, "{waits} before, for {total_wait:.1?} in all")?;
         }
         writeln!(
             f,

@@ -67,7 +67,13 @@ pub struct Shortage {
     pub metadata_bytes: u64,
     /// What quotas had set aside, with their live buffers.
     pub set_aside_bytes: u64,
-    /// For a quota, how many earlier ones were waiting.
+    /// What was held back so that growing quotas can reach their maximums.
+    pub held_back_bytes: u64,
+    /// What the minimums of children had set aside, with their live buffers and quotas.
+    pub minimum_bytes: u64,
+    /// If the limit is a growing quota, how far it could still have grown.
+    pub growth_bytes: u64,
+    /// For a quota, how many others were waiting.
     pub waiting_quotas: u64,
 }
 
@@ -126,6 +132,9 @@ impl fmt::Display for AllocError {
                     unreachable_bytes,
                     metadata_bytes,
                     set_aside_bytes,
+                    held_back_bytes,
+                    minimum_bytes,
+                    growth_bytes,
                     waiting_quotas,
                 } = **shortage;
                 write!(
@@ -137,6 +146,9 @@ impl fmt::Display for AllocError {
                     Limit::Budget => {}
                     Limit::Child(name) => write!(f, " on the child {name:?}")?,
                     Limit::Quota => f.write_str(" on a quota")?,
+                }
+                if growth_bytes > 0 {
+                    return write!(f, ", which must first grow, as it can by {growth_bytes}");
                 }
                 if cost_bytes > max_bytes {
                     return write!(f, "; it counts for {cost_bytes}, and can never fit");
@@ -154,7 +166,9 @@ impl fmt::Display for AllocError {
                     ),
                     (metadata_bytes, "are the pool's bookkeeping"),
                     (set_aside_bytes, "are set aside for quotas"),
-                    (waiting_quotas, "earlier quota(s) wait"),
+                    (held_back_bytes, "are held back for growing quotas"),
+                    (minimum_bytes, "are set aside for minimums"),
+                    (waiting_quotas, "other quota(s) wait"),
                 ];
                 for (count, what) in rest.into_iter().filter(|&(count, _)| count > 0) {
                     write!(f, "; {count} {what}")?;

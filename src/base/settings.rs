@@ -126,6 +126,15 @@ pub(crate) fn decommit_step_bytes(max_bytes: u64) -> u64 {
 /// The shortest period of a pool's timer, which would otherwise spin for a period of zero.
 pub(crate) const LEAST_PERIOD: Duration = Duration::from_millis(1);
 
+// ---- Accounts ----
+
+/// How deep quotas and minimums nest. A charge that overflows them all takes a stack frame for each.
+pub(crate) const MAX_PREPAID_DEPTH: u32 = 256;
+
+/// Freeing bookkeeping visits every account. So for waiters it is done only once in as many events as there are
+/// accounts, divided by this. Otherwise each of thousands of tiny quotas would visit all the others as it ends.
+pub(crate) const ACCOUNTS_PER_QUEUE_EVENT: u64 = 64;
+
 // ---- Bookkeeping under a budget ----
 
 /// The bookkeeping that a pool may have beside its budget. With none, a budget could never be filled exactly.

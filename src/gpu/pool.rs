@@ -13,7 +13,11 @@ use super::{
     tensor::bytes_of,
     wgpu,
 };
-use crate::{OffsetPool, PoolBuilder, Quota, Snapshot, Stats, Storage as _};
+use crate::{
+    OffsetPool, PoolBuilder, Quota, Snapshot, Stats,
+    api::{quota::AnyPool, waiting::block_and_flush},
+    pool::{Handle, Waiting},
+};
 
 /// How often a thread that waits for a quota runs the device's callbacks.
 const POLL_PERIOD: Duration = Duration::from_millis(5);
@@ -211,6 +215,16 @@ impl GpuPool {
         Ok(Self(self.0.child(name, max_bytes)?))
     }
 
+    /// See [`Pool::child_with_minimum`](crate::Pool::child_with_minimum).
+    pub fn child_with_minimum(
+        &self,
+        name: impl Into<String>,
+        min_bytes: u64,
+        max_bytes: u64,
+    ) -> Result<Self, GpuError> {
+        Ok(Self(self.0.child_with_minimum(name, min_bytes, max_bytes)?))
+    }
+
     /// See [`Pool::cost_of`](crate::Pool::cost_of).
     pub fn cost_of(&self, bytes: u64) -> u64 {
         self.0.cost_of(bytes)
@@ -221,11 +235,7 @@ impl GpuPool {
         &self,
         bytes: u64,
     ) -> impl Future<Output = Result<Quota<Self>, GpuError>> + Send + use<> {
-        let waiting = self.0.quota(bytes);
-        async move {
-            let Quota(pool) = waiting.await?;
-            Ok(Quota(Self(pool)))
-        }
+        Self::wait(Waiting::fixed(self.handle(), bytes))
     }
 
     /// See [`Pool::try_quota`](crate::Pool::try_quota).
@@ -235,11 +245,43 @@ impl GpuPool {
 
     /// See [`Pool::quota_blocking`](crate::Pool::quota_blocking).
     pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota<Self>, GpuError> {
-        let poll_device = || {
-            self.0.storage().flush();
-            POLL_PERIOD
-        };
-        Ok(Quota(Self(self.0.wait_for_quota(bytes, timeout, poll_device)?)))
+        Self::block(Waiting::fixed(self.handle(), bytes), timeout)
+    }
+
+    /// See [`Pool::growing_quota`](crate::Pool::growing_quota).
+    pub fn growing_quota(
+        &self,
+        bytes: u64,
+        max_bytes: u64,
+    ) -> impl Future<Output = Result<Quota<Self>, GpuError>> + Send + use<> {
+        Self::wait(Waiting::growing(self.handle(), bytes, max_bytes))
+    }
+
+    /// See [`Pool::growing_quota_blocking`](crate::Pool::growing_quota_blocking).
+    pub fn growing_quota_blocking(
+        &self,
+        bytes: u64,
+        max_bytes: u64,
+        timeout: Duration,
+    ) -> Result<Quota<Self>, GpuError> {
+        Self::block(Waiting::growing(self.handle(), bytes, max_bytes), timeout)
+    }
+
+    async fn wait(waiting: Waiting<Buffers>) -> Result<Quota<Self>, GpuError> {
+        Ok(Quota(Self(OffsetPool(waiting.await?))))
+    }
+
+    fn block(waiting: Waiting<Buffers>, timeout: Duration) -> Result<Quota<Self>, GpuError> {
+        Ok(Quota(Self(OffsetPool(block_and_flush(waiting, timeout, Self::FLUSH_PERIOD)?))))
+    }
+}
+
+impl AnyPool for GpuPool {
+    type Storage = Buffers;
+    const FLUSH_PERIOD: Option<Duration> = Some(POLL_PERIOD);
+
+    fn handle(&self) -> &Handle<Buffers> {
+        self.0.handle()
     }
 }
 

@@ -44,7 +44,7 @@ impl Settings {
 
 /// A `Storage` whose segments are fully committed wgpu buffers. It also holds the caches that a pool's
 /// encoders share.
-pub(super) struct Buffers {
+pub(crate) struct Buffers {
     pub(super) context: Arc<Context>,
     pub(super) label: String,
     usages: BufferUsages,
@@ -57,7 +57,7 @@ pub(super) struct Buffers {
     pub(super) uniforms: OnceLock<OffsetPool<Self>>,
 }
 
-pub(super) struct Buffer {
+pub(crate) struct Buffer {
     pub(super) raw: wgpu::Buffer,
     /// Unique within the process, and never zero.
     pub(super) id: u64,

@@ -60,7 +60,7 @@ impl<S: Storage> Handle<S> {
         {
             room::start_caching(&core.caches(), account, class);
         }
-        core.caches().wake_for_own_loan();
+        core.caches().offer_own_loan();
         Ok((allocated.raw.packed(), allocated.dirty_bytes))
     }
 
@@ -254,7 +254,7 @@ fn find_block_or_charge_slab<'a, S: Storage>(
 ) -> Result<(Charge<'a>, Option<Taken>), Refusal> {
     let (caches, classes, account) = (core.caches(), core.classes(), request.account);
     // Both are tried again after a recall, which returns blocks to their slabs too.
-    with_recall(&caches, account, || {
+    with_recall(&caches, || {
         if let Some(taken) = Attempt::new(&caches, classes, request).take_cached() {
             return Ok((Charge::take_over(account, 0), Some(taken)));
         }
@@ -293,14 +293,13 @@ pub(super) fn charge<'a, S: Storage>(
         caches.with_own(|_, data| reserved_bytes = data.reservation.withdraw(account, bytes));
     }
     let mut charge = Charge::take_over(account, reserved_bytes);
-    charge.join(with_recall(caches, account, || account.try_charge(bytes - reserved_bytes))?);
+    charge.join(with_recall(caches, || account.try_charge(bytes - reserved_bytes))?);
     Ok(charge)
 }
 
 /// Calls `try_charge`, and again after recalling the loans under each limit that it finds full.
 pub(super) fn with_recall<'a, S: Storage, T>(
     caches: &Caches<'_, S>,
-    account: &'a Account,
     try_charge: impl Fn() -> Result<T, &'a Account>,
 ) -> Result<T, Refusal> {
     let mut full = match try_charge() {
@@ -309,9 +308,9 @@ pub(super) fn with_recall<'a, S: Storage, T>(
     };
     // A device's callbacks may be holding buffers that they have finished with.
     caches.pages.storage().flush();
-    // Only to keep a quota's promise may a request wait for other threads.
-    let waits = account.is_in_a_quota();
     loop {
+        // Only to keep a quota's promise may a request wait for other threads.
+        let waits = full.is_in_a_quota();
         let (_hold, mut retries) = (full.limit().hold(), 0);
         let result = wait_for(|| {
             let mark = full.moves().mark();

@@ -221,24 +221,24 @@ impl<S: Storage> Caches<'_, S> {
 
 /// Recalling loans. Free runs stay where they are, since they are charged to nobody.
 impl<S: Storage> Caches<'_, S> {
-    /// Recalls the loans under a limit that has a hold, and frees the bookkeeping that it is charged for in
-    /// vain. Says whether nothing is left of either.
-    pub(super) fn recall(&self, full: &Account, waits: bool) -> bool {
-        let has_ended = self.recall_loans(full, waits);
-        if full.limit().reclaimable_bytes() > 0 {
-            // Free runs have records too.
-            self.flush_all();
-            if !metadata::shrink(self) && waits {
-                // No free may come to wake the waiter, so it has to try again by itself.
-                yield_now();
-                full.limit().wake();
-            }
+    /// Recalls the loans under a limit that has a hold, and frees the bookkeeping that it is charged for in vain.
+    pub(super) fn recall(&self, full: &Account, waits: bool) {
+        self.recall_loans(full, waits);
+        self.recall_bookkeeping(full);
+    }
+
+    /// Says whether it freed all that it could, or met a thread that was reading some.
+    pub(super) fn recall_bookkeeping(&self, full: &Account) -> bool {
+        if full.limit().reclaimable_bytes() == 0 {
+            return true;
         }
-        has_ended && full.limit().reclaimable_bytes() == 0
+        // Free runs have records too.
+        self.flush_all();
+        metadata::shrink(self)
     }
 
     /// Says whether all have ended. It meets some in use, and then either `waits` for them or tries a few times.
-    fn recall_loans(&self, full: &Account, waits: bool) -> bool {
+    pub(super) fn recall_loans(&self, full: &Account, waits: bool) -> bool {
         let has_ended = || !self.is_open || !full.limit().has_loans();
         let mut tries = 0;
         let mut attempt = || {
@@ -246,11 +246,7 @@ impl<S: Storage> Caches<'_, S> {
                 self.recall_once(full);
             }
             tries += 1;
-            let gives_up = if waits {
-                full.is_root() && self.threads.has_unreachable()
-            } else {
-                tries > RETRIES
-            };
+            let gives_up = self.is_out_of_reach(full) || (!waits && tries > RETRIES);
             if has_ended() { Some(true) } else { gives_up.then_some(false) }
         };
         if waits {
@@ -264,12 +260,17 @@ impl<S: Storage> Caches<'_, S> {
         }
     }
 
+    /// Whether a loan under `full` may be in a cache that only its own thread can flush.
+    pub(super) fn is_out_of_reach(&self, full: &Account) -> bool {
+        full.is_root() && self.threads.has_unreachable()
+    }
+
     fn recall_once(&self, full: &Account) {
         if full.is_root() {
             self.for_each(|_, data| self.end_loan(data));
         }
         let counts_against_it =
-            |account: &Account| account.limits().any(|above| above.id() == full.id());
+            |account: &Account| account.all_limits().any(|above| above.id() == full.id());
         self.stop_caching_within(full, counts_against_it);
     }
 
@@ -293,11 +294,11 @@ impl<S: Storage> Caches<'_, S> {
         self.idle_cap.take_back(slots * self.pages.geometry().page_bytes);
     }
 
-    /// Wakes a waiter that could not reach some thread's loan, in case that was the calling thread's.
-    pub(super) fn wake_for_own_loan(&self) {
-        let limit = self.accounts.root().limit();
-        if limit.is_watched() && limit.has_loans() {
-            limit.wake();
+    /// Has the queue recall the calling thread's loan, if it is waiting for one that no other thread can reach.
+    pub(super) fn offer_own_loan(&self) {
+        let root = self.accounts.root();
+        if root.limit().is_watched() && root.limit().has_loans() && self.is_out_of_reach(root) {
+            root.notify();
         }
     }
 }

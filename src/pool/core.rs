@@ -24,13 +24,14 @@ use super::{
     idle_cap::IdleCap,
     in_flight::InFlight,
     metadata::{self, MetadataPeak},
+    queue_host,
     recording::Recording,
     retention::Retention,
     supply::Supply,
     timer::DecayTimer,
 };
 use crate::{
-    account::{Account, Accounts, Queue},
+    account::{Account, Accounts, Owner, Queue},
     base::{
         containers::{boxed, unbox},
         error::AllocError,
@@ -208,10 +209,8 @@ impl<S: Storage> Core<S> {
         let core = unsafe { this.as_mut() };
         core.this = this;
         core.class_table.fill(&core.classes);
-        core.root = core
-            .accounts
-            .open_root(Address(this.as_ptr().cast()), core.pages.budget().max_bytes())?
-            .into();
+        let owner = Owner { pool: Address(this.as_ptr().cast()), on_due: queue_host::on_due::<S> };
+        core.root = core.accounts.open_root(owner, core.pages.budget().max_bytes())?.into();
         // SAFETY: the pool is whole, and drops this first.
         core.after_fork = Some(unsafe { AfterFork::new(this.cast(), fork::repair::<S>) }?);
         mem::forget(pin);

@@ -23,9 +23,9 @@ pub(super) unsafe fn repair<S: Storage>(pool: NonNull<()>) {
     core.timer().forget_thread();
     // SAFETY: there is no other thread.
     let has_lost_a_cache = unsafe {
-        core.queue().forget_waiters();
         caches.unowned.forget_readers();
         caches.accounts.forget_other_threads();
+        core.queue().forget_waiters(caches.accounts);
         caches
             .threads
             .forget_owners(|data: &mut ThreadData| data.reservation.count_again(core.root()))

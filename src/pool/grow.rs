@@ -138,7 +138,7 @@ impl Resizer<'_> {
 
     /// This charges nothing, which could get another request refused.
     fn check_room(&self, cost_bytes: u64) -> Result<(), Refusal> {
-        with_recall(&self.core.caches(), self.account, || self.account.check_room(cost_bytes))
+        with_recall(&self.core.caches(), || self.account.check_room(cost_bytes))
     }
 
     fn grow_run(&mut self, bytes: u64) -> Result<(), Refusal> {

@@ -5,14 +5,15 @@
 use std::ptr::NonNull;
 
 use super::{
+    allocate::with_recall,
     core::{Core, Pin, Reference},
     metadata,
     refusal::refuse,
     room,
 };
 use crate::{
-    account::{Account, Kind},
-    base::error::AllocError,
+    account::{Account, Charge, Kind},
+    base::{error::AllocError, settings::MAX_PREPAID_DEPTH},
     pages::Pages,
     storage::Storage,
     threads::QuickSlot,
@@ -57,22 +58,47 @@ impl<S: Storage> Handle<S> {
         }
     }
 
-    pub(crate) fn child(&self, name: String, max_bytes: u64) -> Result<Self, AllocError> {
+    pub(crate) fn child(
+        &self,
+        name: String,
+        min_bytes: u64,
+        max_bytes: u64,
+    ) -> Result<Self, AllocError> {
         let (core, parent) = (self.core(), self.account());
-        metadata::settle(core, parent).map_err(|refusal| refuse(core, parent, 0, 0, refusal))?;
-        self.open(Kind::Child { name, tenant: self.pages().new_tenant()? }, max_bytes)
+        if min_bytes > max_bytes {
+            return Err(AllocError::InvalidConfig("a child's minimum is above its cap"));
+        }
+        let refuse = |refusal| refuse(core, parent, min_bytes, min_bytes, refusal);
+        metadata::settle(core, parent).map_err(refuse)?;
+        let mut charge = Charge::take_over(parent, 0);
+        if min_bytes > 0 {
+            self.check_nesting()?;
+            charge =
+                with_recall(&core.caches(), || parent.try_charge(min_bytes)).map_err(refuse)?;
+        }
+        let kind = Kind::Child { name, tenant: self.pages().new_tenant()?, min_bytes };
+        let child = self.adopt(core.accounts().open(parent, kind, max_bytes)?);
+        charge.keep(min_bytes);
+        Ok(child)
     }
 
-    /// Opens an account below this one.
-    pub(super) fn open(&self, kind: Kind, max_bytes: u64) -> Result<Self, AllocError> {
-        let account = self.core().accounts().open(self.account(), kind, max_bytes)?;
+    /// Whether one more quota or minimum may be made below this account.
+    pub(super) fn check_nesting(&self) -> Result<(), AllocError> {
+        if self.account().prepaid_depth() >= MAX_PREPAID_DEPTH {
+            return Err(AllocError::InvalidConfig("quotas and minimums nest at most 256 deep"));
+        }
+        Ok(())
+    }
+
+    /// The handle that an account of this pool was opened with.
+    pub(super) fn adopt(&self, account: &Account) -> Self {
         self.core().add_handle();
-        Ok(Self {
+        Self {
             core: self.core,
             account: account.into(),
             slot: QuickSlot::NONE,
             account_slot: self.core().quick_slot(),
-        })
+        }
     }
 
     #[inline(always)]
@@ -108,40 +134,31 @@ impl<S: Storage> Handle<S> {
         self.pages().segment_bytes(self.core().caches().own_arena(), self.account().tenant())
     }
 
-    /// Grants the waiting quotas that fit now.
-    fn grant_quotas(&self) {
-        self.core().queue().grant(self.core().accounts(), |full| self.recall_for_waiter(full));
-    }
-
-    /// Recalls the loans under a limit that a waiter has found full, and ends the queue's reference to it.
-    pub(super) fn recall_for_waiter(&self, full: &Account) -> bool {
-        // SAFETY: the queue made this reference for this call.
-        let _reference = unsafe { Reference::<S>::take_over(full) };
-        let _hold = full.limit().hold();
-        self.core().caches().recall(full, true)
-    }
-
-    /// Ends the reference that an account's handles had. `self` is another handle to the pool.
-    fn close_account(&self, account: &Account) {
-        // SAFETY: the last handle has gone.
-        let reference = unsafe { Reference::<S>::take_over(account) };
-        let is_in_a_quota = account.is_in_a_quota();
-        // A cached block would keep the account alive for ever.
-        self.core().caches().stop_caching(account);
-        drop(reference);
-        if is_in_a_quota {
-            self.grant_quotas();
+    /// Closes an account whose last handle has gone, and those above it that it alone kept open. `self` is
+    /// another handle to the pool.
+    fn close_accounts(&self, mut account: &Account) {
+        loop {
+            // SAFETY: the account's handles had this reference.
+            let reference = unsafe { Reference::<S>::take_over(account) };
+            // A cached block would keep the account alive for ever.
+            self.core().caches().stop_caching(account);
+            if account.is_prepaid() {
+                self.core().queue().close(self, account);
+            }
+            account = account.parent().expect("it is not the root");
+            // The parent still counts a handle for it, and so outlives this.
+            drop(reference);
+            if account.is_root() || !account.drop_handle() {
+                return self.release_above_cap();
+            }
         }
-        self.release_above_cap();
     }
 }
 
 impl<S: Storage> Clone for Handle<S> {
     fn clone(&self) -> Self {
         self.core().add_handle();
-        if !self.account().is_root() {
-            self.account().add_handle();
-        }
+        self.account().add_handle();
         Self { ..*self }
     }
 }
@@ -155,7 +172,7 @@ impl<S: Storage> Drop for Handle<S> {
         // What is left drops as a handle to the root, even if the storage panics.
         let rest = Self::to_root(self.core());
         if self.account().drop_handle() {
-            rest.close_account(self.account());
+            rest.close_accounts(self.account());
         }
     }
 }
@@ -225,7 +242,7 @@ impl<S: Storage> KeepAlive<S> {
     pub(super) fn finish(self) {
         match self {
             Self::Open(handle) => {
-                handle.core().caches().wake_for_own_loan();
+                handle.core().caches().offer_own_loan();
                 handle.release_above_cap();
             }
             Self::Closed(pin) => _ = pin.core().pages().trim(),

@@ -9,10 +9,13 @@
 
 use super::{allocate::with_recall, caches::Caches, core::Core};
 use crate::{
-    account::{Account, Charge, Kind},
+    account::{Account, Charge},
     base::{
         containers::release_free_heap,
-        settings::{METADATA_STEP_BYTES, metadata_allowance_bytes, promised_allowance_bytes},
+        settings::{
+            ACCOUNTS_PER_QUEUE_EVENT, METADATA_STEP_BYTES, metadata_allowance_bytes,
+            promised_allowance_bytes,
+        },
         sync::Gauge,
     },
     pages::Refusal,
@@ -24,6 +27,8 @@ use crate::{
 pub(super) struct MetadataPeak {
     /// The most bookkeeping since the heap was last told to release what is free. The heap may keep that much.
     bytes: Gauge,
+    /// How often the queue has asked for bookkeeping to be freed, since that was last done for it.
+    requests: Gauge,
 }
 
 /// The bookkeeping that follows the buffers and the accounts, and so can be charged and refunded.
@@ -52,43 +57,46 @@ pub(super) fn has_room<S: Storage>(caches: &Caches<'_, S>) -> bool {
 }
 
 /// Charges the root for the bookkeeping beyond the allowance, before a request of `account` adds any more. A request
-/// that a quota has promised to serve goes on even if the root has no room.
+/// that a quota or a minimum has promised to serve goes on even if the root has no room.
 pub(super) fn settle<S: Storage>(core: &Core<S>, account: &Account) -> Result<(), Refusal> {
     let caches = core.caches();
-    let budget_bytes = budget_bytes(&caches);
-    let unpaid_now = unpaid_bytes(&caches);
-    let Some(budget_bytes) = budget_bytes else { return Ok(()) };
-    if unpaid_now <= metadata_allowance_bytes(budget_bytes) {
+    if owed_bytes(&caches, false) == 0 {
         return Ok(());
     }
-    let is_promised = is_promised(account, caches.pages.geometry().page_bytes);
-    let allowance_bytes = if is_promised {
-        promised_allowance_bytes(budget_bytes)
+    if is_promised(account, caches.pages.geometry().page_bytes) {
+        _ = pay(&caches, true);
     } else {
-        metadata_allowance_bytes(budget_bytes)
-    };
-    if unpaid_now <= allowance_bytes {
-        return Ok(());
+        // A recall may free bookkeeping, so each attempt works out anew what is owed. A quota is not among the
+        // root's payers, so the refusal must not name the root as one of its limits.
+        with_recall(&caches, || pay(&caches, false).map_err(|_| core.root()))
+            .map_err(|_| Refusal::Budget)?;
     }
-    let root = core.root();
-    // A recall may free bookkeeping, so each attempt works out anew what is owed.
-    let try_charge = || {
-        let owed_bytes = unpaid_bytes(&caches).saturating_sub(allowance_bytes);
-        root.try_charge(owed_bytes.next_multiple_of(METADATA_STEP_BYTES))
-    };
-    let charge = if is_promised {
-        let Ok(charge) = try_charge() else { return Ok(()) };
-        charge
-    } else {
-        // A quota is not among the root's payers, so the refusal must not name the root as one of its limits.
-        with_recall(&caches, root, try_charge).map_err(|_| Refusal::Budget)?
-    };
-    let paid_bytes = charge.bytes();
-    charge.keep(paid_bytes);
-    caches.pages.budget().add_overhead(paid_bytes);
-    root.limit().add_reclaimable(paid_bytes);
     core.supply().release_above_budget();
     Ok(())
+}
+
+/// Charges the root for what is owed. The error has the bytes for which it had no room. The budget may then have
+/// too many idle pages.
+pub(super) fn pay<S: Storage>(caches: &Caches<'_, S>, is_promised: bool) -> Result<(), u64> {
+    let (root, bytes) = (caches.accounts.root(), owed_bytes(caches, is_promised));
+    if bytes > 0 {
+        root.try_charge(bytes).map_err(|_| bytes)?.keep(bytes);
+        caches.pages.budget().add_overhead(bytes);
+        root.limit().add_reclaimable(bytes);
+    }
+    Ok(())
+}
+
+/// The unpaid bookkeeping beyond the allowance, in whole steps.
+fn owed_bytes<S: Storage>(caches: &Caches<'_, S>, is_promised: bool) -> u64 {
+    // This also notes the peak, by which a trim knows whether the heap has anything to release.
+    let unpaid_bytes = unpaid_bytes(caches);
+    let allowance_bytes = match budget_bytes(caches) {
+        Some(budget_bytes) if is_promised => promised_allowance_bytes(budget_bytes),
+        Some(budget_bytes) => metadata_allowance_bytes(budget_bytes),
+        None => u64::MAX,
+    };
+    unpaid_bytes.saturating_sub(allowance_bytes).next_multiple_of(METADATA_STEP_BYTES)
 }
 
 /// Frees the bookkeeping that is not in use, and refunds what was charged for it. Says whether it freed all, or met
@@ -104,6 +112,16 @@ pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
     let has_freed_runs = caches.unowned.shrink();
     refund_freed(caches, state_bytes.saturating_sub(caches.threads.state_bytes()));
     has_freed_accounts && has_freed_runs
+}
+
+/// Counts a request by the queue to free bookkeeping, and says whether it is time to.
+pub(super) fn is_due_for_waiters<S: Storage>(caches: &Caches<'_, S>) -> bool {
+    let requests = &caches.metadata_peak.requests;
+    let is_due = requests.add(1) * ACCOUNTS_PER_QUEUE_EVENT >= caches.accounts.alive_count();
+    if is_due {
+        requests.set(0);
+    }
+    is_due
 }
 
 /// Has the heap release what has been freed, if that is worth a call, and refunds it.
@@ -132,10 +150,11 @@ fn unpaid_bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
     peak.get().saturating_sub(caches.accounts.root().limit().reclaimable_bytes())
 }
 
-/// Whether one more buffer could be among those that a quota has promised. Each of those costs at least a page.
+/// Whether one more buffer could be among those that a quota or a minimum has promised. Each of those costs at
+/// least a page.
 fn is_promised(account: &Account, page_bytes: u64) -> bool {
-    let quota = account.ancestry().find(|above| *above.kind() == Kind::Quota);
-    quota.is_some_and(|quota| {
-        quota.counts().live_buffers() <= quota.limit().max_bytes() / page_bytes
+    let prepaid = account.ancestry().find(|above| above.is_prepaid());
+    prepaid.filter(|it| !it.is_root() && it.is_open()).is_some_and(|prepaid| {
+        prepaid.counts().live_buffers() <= prepaid.limit().prepaid_bytes() / page_bytes
     })
 }

@@ -27,6 +27,7 @@ mod idle_cap;
 mod in_flight;
 mod metadata;
 mod preallocate;
+mod queue_host;
 mod quota;
 mod raw;
 pub(crate) mod recording;
@@ -43,7 +44,7 @@ pub(crate) use self::{
     handle::Handle,
     quota::Waiting,
     raw::{Packed, RawAllocation},
-    report::{ChildView, Readings, Views},
+    report::{AccountView, Readings, Views},
     request::Placement,
     resize::{move_to_own_segment, resize_in_place},
 };

@@ -24,7 +24,7 @@ pub(super) fn refuse<S: Storage>(
         }
         Refusal::Budget | Refusal::NotFound => core.root(),
         Refusal::Cap(id) => {
-            account.limits().find(|above| above.id() == id).expect("it is one of the limits")
+            account.ancestry().find(|above| above.id() == id).expect("it is one of the limits")
         }
     };
     exhausted(core, too_small(account, cost_bytes).unwrap_or(full), requested_bytes, cost_bytes, 0)
@@ -54,7 +54,7 @@ fn beyond_the_system<S: Storage>(
 
 /// A limit of `account` that could never hold `cost_bytes`.
 pub(super) fn too_small(account: &Account, cost_bytes: u64) -> Option<&Account> {
-    account.limits().find(|above| above.limit().max_bytes() < cost_bytes)
+    account.all_limits().find(|above| above.limit().max_bytes() < cost_bytes)
 }
 
 /// The error for a request that `full` has no room for.
@@ -77,7 +77,7 @@ pub(super) fn exhausted<S: Storage>(
         limit: match full.kind() {
             Kind::Root => Limit::Budget,
             Kind::Child { name, .. } => Limit::Child(name.clone()),
-            Kind::Quota => Limit::Quota,
+            Kind::Quota { .. } => Limit::Quota,
         },
         cost_bytes,
         padding_bytes: readings.padded_bytes.saturating_sub(readings.live_bytes),
@@ -85,6 +85,9 @@ pub(super) fn exhausted<S: Storage>(
         unreachable_bytes,
         metadata_bytes: full.limit().reclaimable_bytes(),
         set_aside_bytes: readings.set_aside_bytes,
+        held_back_bytes: readings.held_back_bytes,
+        minimum_bytes: full.counts().minimum_bytes.get(),
+        growth_bytes: if full.is_open() { full.need_bytes() } else { 0 },
         waiting_quotas,
     });
     let (live_bytes, max_bytes) = (readings.live_bytes, full.limit().max_bytes());

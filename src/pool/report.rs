@@ -28,7 +28,11 @@ pub(crate) struct Readings {
     pub(crate) padded_bytes: u64,
     pub(crate) reserved_bytes: u64,
     pub(crate) set_aside_bytes: u64,
+    pub(crate) held_back_bytes: u64,
     pub(crate) waiting_quotas: u64,
+    pub(crate) longest_wait_nanoseconds: u64,
+    pub(crate) waits: u64,
+    pub(crate) waited_nanoseconds: u64,
     pub(crate) peak_live_bytes: u64,
     pub(crate) peak_reserved_bytes: u64,
     pub(crate) metadata_bytes: u64,
@@ -41,12 +45,16 @@ pub(crate) struct Views {
     pub(crate) slabs: Vec<SlabView>,
     /// What each live run was asked for.
     pub(crate) runs: Vec<u64>,
-    pub(crate) children: Vec<ChildView>,
+    pub(crate) children: Vec<AccountView>,
+    /// Those that are open.
+    pub(crate) quotas: Vec<AccountView>,
 }
 
-pub(crate) struct ChildView {
-    /// Its name after those of its ancestors.
+pub(crate) struct AccountView {
+    /// The names of the children from the root down to it.
     pub(crate) path: String,
+    /// A child's minimum, or a quota's size.
+    pub(crate) prepaid_bytes: u64,
     pub(crate) max_bytes: u64,
     pub(crate) readings: Readings,
 }
@@ -105,9 +113,19 @@ impl<S: Storage> Handle<S> {
             if let Some(blocks) = account.blocks() {
                 views.slabs.extend(blocks.slabs().views());
             }
-            if let Kind::Child { .. } = account.kind() {
-                let (max_bytes, readings) = (account.limit().max_bytes(), read(core, account));
-                views.children.push(ChildView { path: path_of(account), max_bytes, readings });
+            let view = |prepaid_bytes, max_bytes| AccountView {
+                path: path_of(account),
+                prepaid_bytes,
+                max_bytes,
+                readings: read(core, account),
+            };
+            let limit_bytes = account.limit().max_bytes();
+            match *account.kind() {
+                Kind::Child { min_bytes, .. } => views.children.push(view(min_bytes, limit_bytes)),
+                Kind::Quota { max_bytes } if account.is_open() => {
+                    views.quotas.push(view(limit_bytes, max_bytes.max(limit_bytes)));
+                }
+                Kind::Quota { .. } | Kind::Root => {}
             }
         };
         core.accounts().for_each(add, |tenant| core.pages().end_tenant(tenant));
@@ -193,7 +211,11 @@ pub(super) fn read<S: Storage>(core: &Core<S>, account: &Account) -> Readings {
     readings.live_buffers = (readings.hits + readings.misses).saturating_sub(readings.returns);
     readings.failures = counts.failures.get();
     readings.set_aside_bytes = counts.set_aside_bytes.get();
+    readings.held_back_bytes = account.reserve().left_bytes();
     readings.waiting_quotas = counts.waiting_quotas.get();
+    readings.longest_wait_nanoseconds = core.queue().longest_wait_nanoseconds(account);
+    readings.waits = counts.waits.get();
+    readings.waited_nanoseconds = counts.waited_nanoseconds.get();
     readings
 }
 

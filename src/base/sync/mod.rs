@@ -17,7 +17,6 @@ pub(crate) use portable_atomic::{AtomicU32, AtomicU64};
 #[cfg(feature = "std")]
 pub(crate) use {
     clock::Clock,
-    crossbeam_utils::atomic::AtomicCell,
     gauge::{Gauge, SmallGauge},
     portable_atomic::{AtomicBool, AtomicPtr, fence},
     std::{cell::Cell, sync::Mutex, thread::yield_now, thread_local},

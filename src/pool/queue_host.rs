@@ -1,0 +1,63 @@
+//! What the queue of waiters needs of its pool.
+
+#![allow(unsafe_code)]
+
+use super::{
+    core::{Core, Reference},
+    handle::Handle,
+    metadata,
+};
+use crate::{
+    account::{Account, Accounts, Host, Recalled},
+    base::sync::yield_now,
+    storage::Storage,
+};
+
+/// Grants the waiters for which a refund has made room, without waiting for any other thread.
+///
+/// # Safety
+///
+/// `account` is of a pool of this type.
+pub(super) unsafe fn on_due<S: Storage>(account: &Account) {
+    // SAFETY: the caller's promise, and an account keeps its pool alive.
+    let core = unsafe { Core::<S>::at(account.pool()) };
+    // Every waiter has a handle, so a closed pool has none.
+    if let Some(handle) = Handle::upgrade(core) {
+        core.accounts().mark_due(account.id());
+        core.queue().serve_due(&handle);
+    }
+}
+
+impl<S: Storage> Host for Handle<S> {
+    fn accounts(&self) -> &Accounts {
+        self.core().accounts()
+    }
+
+    fn pay_for_bookkeeping(&self, is_prepaid: bool) -> Result<(), u64> {
+        metadata::pay(&self.core().caches(), is_prepaid)
+    }
+
+    fn recall(&self, full: &Account, may_wait: bool) -> Recalled {
+        let caches = self.core().caches();
+        // The watch may have ended since the lock was given up, and its hold with it.
+        let _hold = full.limit().hold();
+        if !caches.recall_loans(full, may_wait) {
+            // A thread that is out of reach offers its loan when it next takes a slow path.
+            let is_out_of_reach = caches.is_out_of_reach(full);
+            return if is_out_of_reach { Recalled::AllThatCanBe } else { Recalled::NotYet };
+        }
+        if full.limit().reclaimable_bytes() == 0 {
+            return Recalled::All;
+        }
+        if metadata::is_due_for_waiters(&caches) && !caches.recall_bookkeeping(full) {
+            yield_now();
+            return Recalled::NotYet;
+        }
+        Recalled::AllThatCanBe
+    }
+
+    fn release(&self, account: &Account) {
+        // SAFETY: the queue has made this reference.
+        drop(unsafe { Reference::<S>::take_over(account) });
+    }
+}
