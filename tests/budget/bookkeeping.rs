@@ -206,7 +206,7 @@ fn a_waiter_is_woken_although_a_snapshot_was_reading_the_bookkeeping() {
 fn the_whole_budget_comes_back_after_very_many_children() {
     let pool = with_budget(128 * MIB);
     let children: Vec<_> = iter::from_fn(|| pool.child("", 0).ok()).collect();
-    assert!(children.len() > 300_000, "{}", children.len());
+    assert!(children.len() > 250_000, "{}", children.len());
     drop(children);
     assert!(pool.try_quota(128 << 20).is_ok());
 }

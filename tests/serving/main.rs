@@ -2,14 +2,17 @@
 
 mod answers;
 mod children;
+mod growing_quotas;
 mod growth;
 mod isolation;
+mod jobs;
+mod minimums;
 mod promise;
 mod recording;
 mod waiting;
 
-use tensorpool::{AllocError, Buffer, Limit, Pool};
-use testkit::balance::assert_empty;
+use tensorpool::{AllocError, Buffer, Limit, Pool, Quota};
+use testkit::{balance::assert_empty, task::Task};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -20,6 +23,13 @@ fn with_budget(bytes: usize) -> Pool {
 
 fn take(pool: &Pool, bytes: usize) -> Buffer<u8> {
     pool.scratch_of(bytes).unwrap_or_else(|error| panic!("{error}\n{}", pool.snapshot()))
+}
+
+/// A request for a quota that has had to wait.
+#[track_caller]
+fn wait_for(pool: &Pool, bytes: usize) -> Task<'static, Quota> {
+    let waiting = pool.quota(bytes as u64);
+    Task::pending(async { waiting.await.unwrap() })
 }
 
 fn limit_of<T: std::fmt::Debug>(result: Result<T, AllocError>) -> Limit {

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use tensorpool::{Buffer, Limit, Pool};
+use tensorpool::{AllocError, Buffer, Limit, Pool};
 use testkit::{
     random::Random,
     storage::{Mock, Shape},
@@ -49,14 +49,55 @@ fn scattered_small_survivors_leave_room_for_the_rest() {
 }
 
 #[test]
-fn the_bytes_return_with_the_last_of_the_quota_and_its_buffers() {
+fn a_dropped_quota_keeps_only_what_its_buffers_cost() {
+    for bytes in [0, 10, 100_000] {
+        let pool = with_budget(4 * MIB);
+        let quota = pool.try_quota(3 << 20).unwrap();
+        let (handle, buffer) = (Pool::clone(&quota), take(&quota, bytes));
+        beside_sleepers(2, || warm(&handle, 10), || ());
+        drop(quota);
+        assert_eq!(limit_of(pool.try_quota(2 << 20)), Limit::Budget);
+        drop(handle);
+        let rest_bytes = (4 << 20) - pool.cost_of(bytes as u64);
+        assert!(pool.try_quota(rest_bytes + 1).is_err() && pool.try_quota(rest_bytes).is_ok());
+        thread::spawn(|| drop(buffer)).join().unwrap();
+        assert_all_back(&pool, 4 * MIB);
+    }
+}
+
+#[test]
+fn a_buffer_that_outlives_its_quota_grows_at_the_parents_cost() {
+    let pool = with_budget(8 * MIB);
+    let tenant = pool.child("tenant", 4 << 20).unwrap();
+    let mut survivor = take(&tenant.try_quota(4 << 20).unwrap(), MIB);
+    let other = tenant.try_quota(2 << 20).unwrap();
+    survivor.resize(2 * MIB, 1).unwrap();
+    assert_eq!(limit_of(survivor.try_reserve(1)), Limit::Child("tenant".into()));
+    drop((tenant, other, survivor));
+    assert_all_back(&pool, 8 * MIB);
+}
+
+#[test]
+fn a_quota_lasts_while_anything_made_from_it_has_a_handle() {
     let pool = with_budget(4 * MIB);
-    let quota = pool.try_quota(3 << 20).unwrap();
-    let (handle, buffer) = (Pool::clone(&quota), take(&quota, 10));
-    beside_sleepers(2, || warm(&handle, 10), || ());
-    drop((quota, handle));
-    assert_eq!(limit_of(pool.try_quota(2 << 20)), Limit::Budget);
-    thread::spawn(|| drop(buffer)).join().unwrap();
+    let stage = pool.try_quota(4 << 20).unwrap().child("stage", u64::MAX).unwrap();
+    assert!(pool.scratch(1).is_err() && stage.scratch(1 << 20).is_ok());
+    drop(stage);
+    assert_all_back(&pool, 4 * MIB);
+}
+
+#[test]
+fn quotas_nest_only_so_deep() {
+    let pool = with_budget(4 * MIB);
+    let mut quota = pool.try_quota(1 << 20).unwrap();
+    for _ in 1..256 {
+        quota = quota.try_quota(1 << 20).unwrap();
+    }
+    assert!(matches!(quota.try_quota(1), Err(AllocError::InvalidConfig(_))));
+    let mut survivor = take(&quota, 100_000);
+    drop(quota);
+    survivor.resize(MIB, 1).unwrap();
+    drop(survivor);
     assert_all_back(&pool, 4 * MIB);
 }
 

@@ -13,5 +13,6 @@ pub mod model;
 pub mod process;
 pub mod random;
 pub mod storage;
+pub mod task;
 pub mod threads;
 pub mod trace;

@@ -112,10 +112,10 @@ impl Model {
         std::iter::successors(Some(account), |&id| (id > 0).then(|| self.accounts[id].parent))
     }
 
-    /// The accounts that a request to `account` counts against.
+    /// The accounts that a request to `account` counts against. A quota that has closed passes it on.
     fn limits(&self, account: usize) -> impl Iterator<Item = usize> {
-        let above =
-            |&id: &usize| (id > 0 && !self.accounts[id].is_quota).then(|| self.accounts[id].parent);
+        let is_prepaid = |id: usize| id == 0 || (self.accounts[id].is_quota && self.is_open(id));
+        let above = move |&id: &usize| (!is_prepaid(id)).then(|| self.accounts[id].parent);
         std::iter::successors(Some(account), above)
     }
 
@@ -123,15 +123,15 @@ impl Model {
         self.limits(account).all(|id| id > 0)
     }
 
-    fn is_alive(&self, account: usize) -> bool {
-        let open = (0..self.accounts.len()).filter(|&id| self.accounts[id].handle.is_some());
-        open.chain(self.held.iter().map(|held| held.account))
-            .any(|id| self.ancestry(id).any(|id| id == account))
+    /// Whether it or an account below it has a handle.
+    fn is_open(&self, account: usize) -> bool {
+        let mut open = (0..self.accounts.len()).filter(|&id| self.accounts[id].handle.is_some());
+        open.any(|id| self.ancestry(id).any(|id| id == account))
     }
 
     fn set_aside(&self, limit: usize) -> u64 {
         let counts = |&(id, quota): &(usize, &Account)| {
-            quota.is_quota && self.limits(quota.parent).any(|id| id == limit) && self.is_alive(id)
+            quota.is_quota && self.limits(quota.parent).any(|id| id == limit) && self.is_open(id)
         };
         self.accounts.iter().enumerate().filter(counts).map(|(_, quota)| quota.max_bytes).sum()
     }
@@ -253,10 +253,8 @@ impl Model {
         }
         let is_promised = self.is_promised(held.account);
         if is_promised && held.alignment as u64 <= self.root.cost_of(1) && more > 0 {
-            // The buffer is out of the books, so its whole new size must fit. An empty one keeps its account.
-            self.held.push(Held { buffer: Buffer::default(), cost: 0, ..held });
+            // The buffer is out of the books, so its whole new size must fit.
             self.check_outcome(held.account, self.pages(bytes, held.alignment), &outcome);
-            self.held.pop();
         }
         if outcome.is_ok() && more > 0 {
             let capacity = held.buffer.capacity() as u64;
@@ -297,9 +295,7 @@ impl Model {
                 let mut waiting: Pin<Box<_>> = Box::pin(pool.quota(bytes));
                 match waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
                     Poll::Ready(outcome) => self.open_quota(parent, bytes, outcome),
-                    Poll::Pending => {
-                        assert!(!self.has_room(parent, bytes) && pool.try_quota(0).is_err())
-                    }
+                    Poll::Pending => assert!(!self.has_room(parent, bytes)),
                 }
             }
             Op::Close(choice) => {
