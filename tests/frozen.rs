@@ -100,6 +100,20 @@ mod linux {
         });
     }
 
+    /// Each free makes room for the waiter, as far as the queue can tell, so the frozen thread often has its lock.
+    #[test]
+    fn frees_go_on_while_a_frozen_thread_is_granting_quotas() {
+        isolated(|| {
+            let pool = Pool::builder().max_bytes(64 << 20).build().unwrap();
+            let child = pool.child_with_minimum("child", 8 << 20, 64 << 20).unwrap();
+            let _held = pool.scratch(1).unwrap();
+            let mut waiting = pin!(child.quota(64 << 20));
+            assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            let outcome = trials(|_| drop(child.scratch(50_000).unwrap()));
+            assert_eq!((outcome.trials, outcome.stuck), (TRIALS, 0));
+        });
+    }
+
     #[test]
     fn buffers_grow_and_shrink_through_a_child() {
         isolated(|| {

@@ -1,7 +1,7 @@
 //! An inference server's memory: tenants send requests whose KV caches grow, all under one budget.
 //!
-//! Each request waits for a quota as large as its caches can get, so none is refused halfway. Some clients
-//! hang up, and then the server goes quiet. The program checks the figures that it prints.
+//! Each request starts with a quota for its prompt, which grows with its caches, so none is refused halfway.
+//! Some clients hang up, and then the server goes quiet. The program checks the figures that it prints.
 //!
 //! `cargo run --release --example server`
 
@@ -9,16 +9,20 @@ mod request;
 
 use std::{error::Error, time::Duration};
 
-use request::{Outcome, Request};
+use request::Request;
 use tensorpool::Pool;
 use testkit::{process::ResidentPeak, random::Random};
 use tokio::time::{sleep, timeout};
 
 const MIB: u64 = 1 << 20;
 const BUDGET: u64 = 256 * MIB;
-/// Names and caps. Together they are more than the budget, as tenants are seldom all busy.
-const TENANTS: [(&str, u64); 4] =
-    [("search", 192 * MIB), ("chat", 128 * MIB), ("batch", 96 * MIB), ("trial", 32 * MIB)];
+/// Names, minimums and caps. The caps add up to more than the budget, as tenants are seldom all busy.
+const TENANTS: [(&str, u64, u64); 4] = [
+    ("search", 0, 192 * MIB),
+    ("chat", 64 * MIB, 128 * MIB),
+    ("batch", 0, 96 * MIB),
+    ("trial", 0, 32 * MIB),
+];
 const REQUESTS: usize = 400;
 const RELEASE_AFTER: Duration = Duration::from_millis(200);
 
@@ -29,8 +33,8 @@ async fn main() -> Result<(), Failure> {
     let resident = ResidentPeak::start();
     let pool = Pool::builder().max_bytes(BUDGET).release_after(RELEASE_AFTER).build()?;
     let mut tenants = Vec::new();
-    for (name, cap) in TENANTS {
-        tenants.push(pool.child(name, cap)?);
+    for (name, minimum, cap) in TENANTS {
+        tenants.push(pool.child_with_minimum(name, minimum, cap)?);
     }
 
     let mut random = Random(1);
@@ -47,32 +51,24 @@ async fn main() -> Result<(), Failure> {
         };
         tasks.push((tenant, tokio::spawn(async move { timeout(patience, served).await })));
     }
-    // `None` stands for a request whose client hung up.
-    let mut outcomes: [Vec<Option<Outcome>>; TENANTS.len()] = Default::default();
+    let (mut finished, mut cancelled) = ([0; TENANTS.len()], [0; TENANTS.len()]);
     for (tenant, task) in tasks {
-        let outcome = match task.await? {
-            Ok(served) => Some(served?),
-            Err(_timed_out) => None,
-        };
-        outcomes[tenant].push(outcome);
+        match task.await? {
+            Ok(served) => {
+                served?;
+                finished[tenant] += 1;
+            }
+            Err(_timed_out) => cancelled[tenant] += 1,
+        }
     }
 
-    println!("tenant   finished  cancelled   cap MiB  peak MiB   waited ms: median, longest");
-    for (((name, cap), tenant), outcomes) in TENANTS.iter().zip(&tenants).zip(&outcomes) {
-        let mut waits: Vec<u128> =
-            outcomes.iter().flatten().map(|done| done.waited.as_millis()).collect();
-        waits.sort_unstable();
-        let median = waits[waits.len() / 2];
-        let longest = waits[waits.len() - 1];
-        let cancelled = outcomes.len() - waits.len();
-        let stats = tenant.stats();
-        let peak = stats.peak_live_bytes;
-        println!(
-            "{name:<8} {:>8} {cancelled:>10} {:>9} {:>9} {median:>19} {longest:>8}",
-            waits.len(),
-            cap / MIB,
-            peak / MIB
-        );
+    println!("tenant   finished  cancelled  minimum MiB   cap MiB  peak MiB     waits  mean wait");
+    for (index, (name, minimum, cap)) in TENANTS.iter().enumerate() {
+        let stats = tenants[index].stats();
+        let (peak, mean_wait) =
+            (stats.peak_live_bytes, stats.total_wait / stats.waits.max(1) as u32);
+        print!("{name:<8} {:>8} {:>10} {:>12} ", finished[index], cancelled[index], minimum / MIB);
+        println!("{:>9} {:>9} {:>9} {mean_wait:>10.0?}", cap / MIB, peak / MIB, stats.waits);
         check(peak <= *cap && stats.live_buffers == 0, "a tenant passed its cap or kept a buffer")?;
     }
     let stats = pool.stats();
@@ -85,7 +81,7 @@ async fn main() -> Result<(), Failure> {
         );
         check(peak_bytes <= BUDGET + BUDGET / 100 * 3 + 4 * MIB, "the process passed the budget")?;
     }
-    let cancelled = outcomes.iter().flatten().filter(|outcome| outcome.is_none()).count();
+    let cancelled: usize = cancelled.iter().sum();
     check((1..=REQUESTS / 8).contains(&cancelled), "only impatient clients should have hung up")?;
     check(stats.peak_reserved_bytes <= BUDGET, "the budget did not hold")?;
     check(

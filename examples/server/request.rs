@@ -1,8 +1,6 @@
 //! One request: a prompt, and then a token at a time, each adding a row to every cache.
 
-use std::time::{Duration, Instant};
-
-use tensorpool::{Buffer, Pool};
+use tensorpool::{GrowingBuffer, Pool};
 use testkit::random::Random;
 
 use crate::{Failure, check};
@@ -12,46 +10,43 @@ const CACHES: usize = 4;
 /// The floats that a token adds to each.
 const WIDTH: usize = 768;
 const VOCABULARY: usize = 8000;
+const MAX_GENERATED: usize = 1024;
 
 pub struct Request {
     id: usize,
     prompt_tokens: usize,
-    /// The client's limit, which the request may not reach.
+    /// The client's limit, which few requests come near.
     max_tokens: usize,
     tokens: usize,
 }
 
-pub struct Outcome {
-    pub waited: Duration,
-}
-
 impl Request {
     pub fn random(id: usize, random: &mut Random) -> Self {
-        let max_tokens = random.log_uniform(64, 2048);
-        let tokens = max_tokens - random.below(max_tokens / 2);
-        Self { id, prompt_tokens: 1 + random.below(tokens / 2), max_tokens, tokens }
+        let prompt_tokens = random.log_uniform(16, 1024);
+        let tokens = prompt_tokens + random.log_uniform(16, MAX_GENERATED);
+        Self { id, prompt_tokens, max_tokens: prompt_tokens + MAX_GENERATED, tokens }
     }
 
-    pub async fn serve(self, tenant: Pool) -> Result<Outcome, Failure> {
-        // Ask for the most that the request can need, so that no allocation fails halfway.
+    pub async fn serve(self, tenant: Pool) -> Result<(), Failure> {
+        // Set aside only what the prompt needs, and declare the most that the request can come to.
         let cost_of = |floats: usize| tenant.cost_of((floats * size_of::<f32>()) as u64);
-        let cost = CACHES as u64 * cost_of(self.max_tokens * WIDTH) + cost_of(VOCABULARY);
-        let start = Instant::now();
-        let quota = tenant.quota(cost).await?;
-        let waited = start.elapsed();
+        let cost_at = |tokens: usize| CACHES as u64 * cost_of(tokens * WIDTH) + cost_of(VOCABULARY);
+        let quota =
+            tenant.growing_quota(cost_at(self.prompt_tokens), cost_at(self.max_tokens)).await?;
 
-        let mut caches: Vec<Buffer> = Vec::new();
+        let mut logits = quota.zeroed(VOCABULARY)?;
+        let mut caches: Vec<GrowingBuffer> = Vec::new();
         for _ in 0..CACHES {
-            caches.push(quota.with_capacity(self.prompt_tokens * WIDTH)?);
+            caches.push(quota.growing_buffer()?);
         }
         for token in 0..self.tokens {
             for (index, cache) in caches.iter_mut().enumerate() {
-                cache.try_reserve(WIDTH)?;
-                cache.extend_from_slice(&[self.value(index, token); WIDTH])?;
+                // This waits if the quota must grow and other requests have the memory.
+                cache.extend_from_slice(&[self.value(index, token); WIDTH]).await?;
             }
             if token >= self.prompt_tokens {
-                let _logits = quota.zeroed(VOCABULARY)?;
                 // The model would run here.
+                logits.fill(token as f32);
                 tokio::task::yield_now().await;
             }
         }
@@ -60,7 +55,7 @@ impl Request {
                 check(row == [self.value(index, token); WIDTH], "a cache lost its contents")?;
             }
         }
-        Ok(Outcome { waited })
+        Ok(())
     }
 
     /// Different for every row of every cache.

@@ -4,6 +4,8 @@
 
 #![allow(unsafe_code)]
 
+use std::time::Duration;
+
 use tensorpool::{BlockPool, Pool, PoolAlloc};
 
 #[global_allocator]
@@ -28,6 +30,9 @@ pub extern "C" fn exercise_pools(rounds: u32) -> u32 {
         }
     }
     assert!(pool.scratch(9 << 20).is_err());
+    // This target has no clock and no other thread, so a quota is granted at once or not at all.
+    assert!(pool.quota_blocking(1 << 20, Duration::from_secs(1)).is_ok());
+    assert!(pool.quota_blocking(32 << 20, Duration::MAX).is_err());
     drop(held);
     pool.trim();
     assert_eq!(pool.stats().reserved_bytes, 0);

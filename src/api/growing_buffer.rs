@@ -14,13 +14,16 @@ use super::{
     waiting::block_on,
 };
 use crate::{
-    base::error::{AllocError, Limit},
+    base::{
+        error::{AllocError, Limit},
+        settings::quota_step_bytes,
+    },
     pool::Waiting,
     storage::AnyHost,
 };
 
 /// A [`Buffer`] in a [growing quota](crate::Pool::growing_quota), written as a `Vec` is. It uses what the quota has
-/// to spare, and then waits for the quota to [grow](Quota::grow).
+/// to spare, and then waits for the quota to [grow](Quota::grow), by at least a sixteenth.
 ///
 /// A call fails only if the quota would pass its maximum, or the system has no memory. After an error, or if a future
 /// is dropped, the elements are unchanged.
@@ -34,7 +37,7 @@ use crate::{
 /// for token in 0..100 {
 ///     keys.extend_from_slice(&[token as f32; 1024]).await?;
 /// }
-/// assert_eq!((keys.len(), quota.size_bytes()), (100 * 1024, pool.cost_of(400 << 10)));
+/// assert!(keys.len() == 100 * 1024 && quota.size_bytes() < 512 << 10);
 /// # Ok(())
 /// # }
 /// ```
@@ -187,8 +190,9 @@ impl<T: Pod> GrowingBuffer<T> {
         let own_bytes = if has_own_pages { quota.cost_of(capacity_bytes) } else { 0 };
         let can_grow = quota.size_bytes() < quota.max_bytes();
         let missing_bytes = cost_bytes.saturating_sub(own_bytes + handle.quota_unused_bytes());
+        let step_bytes = quota.cost_of(quota_step_bytes(quota.size_bytes()).max(1));
         if missing_bytes > 0 && can_grow {
-            return Ok(Some(Waiting::growth_up_to(handle, missing_bytes)));
+            return Ok(Some(Waiting::growth_up_to(handle, missing_bytes.max(step_bytes))));
         }
         match self.buffer.try_reserve(additional) {
             Ok(()) => Ok(None),
@@ -196,7 +200,7 @@ impl<T: Pod> GrowingBuffer<T> {
             Err(AllocError::BudgetExhausted { shortage, .. })
                 if shortage.limit == Limit::Quota && can_grow =>
             {
-                Ok(Some(Waiting::growth_up_to(handle, page_bytes)))
+                Ok(Some(Waiting::growth_up_to(handle, step_bytes)))
             }
             Err(error) => Err(error),
         }

@@ -87,6 +87,9 @@ impl<P: AnyPool> Quota<P> {
     /// It waits only while other jobs hold the memory, and goes before any request for a new quota. If the
     /// future is dropped, the quota stays as it was.
     ///
+    /// Grow in steps of about a sixteenth, as a [`GrowingBuffer`](crate::GrowingBuffer) does. Jobs that have nothing to
+    /// spare all stop at once when the budget is full.
+    ///
     /// ```
     /// # #[tokio::main]
     /// # async fn main() -> Result<(), tensorpool::AllocError> {

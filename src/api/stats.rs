@@ -117,9 +117,11 @@ impl fmt::Display for Stats {
             writeln!(f, "quotas    {set_aside} set aside, {held_back} held back for their growth")?;
         }
         let Self { waiting_quotas, longest_wait, waits, total_wait, .. } = self;
-        if *waiting_quotas > 0 || *waits > 0 {
-            write!(f, "waits     {waiting_quotas} now, for up to {longest_wait:.1?}; ")?;
-            writeln!(f, "{waits} before, for {total_wait:.1?} in all")?;
+        if *waiting_quotas > 0 {
+            writeln!(f, "waiting   {waiting_quotas} now, for up to {longest_wait:.1?}")?;
+        }
+        if *waits > 0 {
+            writeln!(f, "waits     {waits} ended, after {total_wait:.1?} in all")?;
         }
         writeln!(
             f,

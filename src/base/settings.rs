@@ -131,6 +131,12 @@ pub(crate) const LEAST_PERIOD: Duration = Duration::from_millis(1);
 /// How deep quotas and minimums nest. A charge that overflows them all takes a stack frame for each.
 pub(crate) const MAX_PREPAID_DEPTH: u32 = 256;
 
+/// The least by which a buffer grows its quota. With nothing to spare, all requests stop at the moment that the budget
+/// is full, and an overloaded server's delays are eight times as long. With an eighth, they are half as long again.
+pub(crate) fn quota_step_bytes(size_bytes: u64) -> u64 {
+    size_bytes / 16
+}
+
 /// Freeing bookkeeping visits every account. So for waiters it is done only once in as many events as there are
 /// accounts, divided by this. Otherwise each of thousands of tiny quotas would visit all the others as it ends.
 pub(crate) const ACCOUNTS_PER_QUEUE_EVENT: u64 = 64;

@@ -10,8 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tensorpool::{AllocError, Pool};
-use testkit::process::isolated;
+use tensorpool::{AllocError, Pool, Quota};
+use testkit::{process::isolated, task::Task};
 
 use crate::{KIB, MIB, Watch, resident_vector, with_budget, written};
 
@@ -155,6 +155,25 @@ fn thousands_of_small_quotas_keep_their_promise_and_the_bound() {
             quotas.iter().map(|quota| [64, 12 * KIB].map(|bytes| written(quota, bytes).unwrap())),
         );
         watch.assert_peak_within(64 * MIB);
+    });
+}
+
+#[test]
+fn thousands_of_tiny_quotas_that_are_granted_at_once_stay_within_the_budget() {
+    isolated(|| {
+        let pool = with_budget(64 * MIB);
+        let holder = pool.try_quota(64 << 20).unwrap();
+        let mut waiters: Vec<_> = (0..16_384).map(|_| Task::pending(pool.quota(4096))).collect();
+        let (mut held, watch) = (resident_vector(waiters.len()), Watch::start());
+        drop(holder);
+        let use_quota = |quota: Quota| (written(&quota, 64).unwrap(), quota);
+        held.extend(waiters.iter_mut().map_while(|it| it.run()).flatten().map(use_quota));
+        assert!(held.len() > 10_000, "{}", held.len());
+        watch.assert_peak_within(64 * MIB);
+        // The others have only had to wait.
+        let granted = held.len();
+        held.clear();
+        assert!(waiters[granted..].iter_mut().all(|waiter| waiter.run().unwrap().is_ok()));
     });
 }
 

@@ -97,6 +97,25 @@ fn no_call_hangs_beside_threads_that_were_busy() {
 }
 
 #[test]
+fn growing_quotas_from_before_the_fork_can_still_reach_their_maximums() {
+    isolated(|| {
+        let pool = with_budget(8 * MIB);
+        let mut jobs = Vec::new();
+        for _ in 0..2 {
+            jobs.push(pool.growing_quota_blocking(1 << 20, 7 << 20, Duration::ZERO).unwrap());
+        }
+        let status = in_a_child(|| {
+            for job in jobs {
+                assert!(pool.try_quota(2 << 20).is_err());
+                job.try_grow(6 << 20).unwrap();
+            }
+            assert!(pool.try_quota(8 << 20).is_ok());
+        });
+        assert_eq!(status, 0);
+    });
+}
+
+#[test]
 fn futures_from_before_the_fork_keep_their_bytes_or_wait_again() {
     isolated(|| {
         let pool = with_budget(8 * MIB);

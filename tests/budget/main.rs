@@ -4,6 +4,7 @@
 
 mod bookkeeping;
 mod fork;
+mod growing;
 mod mixed;
 mod refusals;
 mod steady;

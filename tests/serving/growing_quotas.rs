@@ -153,8 +153,8 @@ fn buffers_fill_their_quota_to_its_maximum_and_none_is_refused() {
         for cache in &mut caches {
             cache.extend_from_slice_blocking(&[step; 16]).unwrap();
         }
-        // It takes no more than the buffers cost.
-        assert!(quota.size_bytes() <= 3 * pool.cost_of(u64::from(step + 1) * 64) + 4096);
+        let cost_bytes = 3 * pool.cost_of(u64::from(step + 1) * 64);
+        assert!(quota.size_bytes() <= cost_bytes + cost_bytes / 16 + 8192);
     }
     assert_eq!((quota.size_bytes(), pool.stats().failures), (6 << 20, 0));
     assert!(caches[0].push_blocking(1).is_err());

@@ -174,7 +174,7 @@ fn an_operator_sees_what_is_granted_and_used_and_who_waits() {
     drop(waiter);
     let stats = tenant.stats();
     assert_eq!((stats.waiting_quotas, stats.longest_wait, stats.waits), (0, Duration::ZERO, 1));
-    assert!(stats.total_wait >= pause && stats.to_string().contains("1 before"), "{stats}");
+    assert!(stats.total_wait >= pause && stats.to_string().contains("1 ended"), "{stats}");
 }
 
 #[test]

@@ -1,93 +1,124 @@
 //! A first-come line, in which the first entry up to a given size is found in O(log n).
+//!
+//! It is a treap: a search tree by order of arrival, which random priorities keep balanced. Each entry also knows
+//! the least size in its subtree.
 
-use std::collections::BTreeMap;
+use std::{
+    cmp::Ordering,
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hasher},
+};
 
 /// The size of an entry that no search finds. It keeps its place.
 pub(super) const SUSPENDED: u64 = u64::MAX;
 
 #[derive(Default)]
 pub(super) struct Line {
-    /// The keys in the order in which they came. One that has left is still here until the next rebuild.
-    keys: Vec<u64>,
-    /// Where each key that is in the line stands in `keys`.
-    places: BTreeMap<u64, usize>,
-    /// A binary tree in an array, whose root is at 1. Its second half is the entries' sizes, by place, and each
-    /// other node has the lesser of its two children.
-    sizes: Vec<u64>,
+    root: Tree,
+    /// Each key's number in the order of arrival.
+    places: BTreeMap<u64, u64>,
+    arrivals: u64,
+}
+
+type Tree = Option<Box<Entry>>;
+
+struct Entry {
+    key: u64,
+    place: u64,
+    /// No entry below it has a higher one.
+    priority: u64,
+    bytes: u64,
+    least_bytes: u64,
+    earlier: Tree,
+    later: Tree,
 }
 
 impl Line {
-    pub(super) fn is_empty(&self) -> bool {
-        self.places.is_empty()
-    }
-
     /// The smallest entry's size, or `None` if there is no entry.
     pub(super) fn least_bytes(&self) -> Option<u64> {
-        self.sizes.get(1).copied()
+        self.root.as_ref().map(|root| root.least_bytes)
     }
 
-    /// The earliest entry of at most `bytes`.
+    /// The key of the earliest entry of at most `bytes`.
     pub(super) fn first_up_to(&self, bytes: u64) -> Option<u64> {
-        let fits = |node: usize| self.sizes[node] <= bytes && self.sizes[node] != SUSPENDED;
-        if self.is_empty() || !fits(1) {
-            return None;
+        let bytes = bytes.min(SUSPENDED - 1);
+        let mut entry = self.root.as_deref().filter(|root| root.least_bytes <= bytes)?;
+        loop {
+            match entry.earlier.as_deref() {
+                Some(earlier) if earlier.least_bytes <= bytes => entry = earlier,
+                _ if entry.bytes <= bytes => return Some(entry.key),
+                _ => entry = entry.later.as_deref()?,
+            }
         }
-        let mut node = 1;
-        while node < self.capacity() {
-            node = if fits(2 * node) { 2 * node } else { 2 * node + 1 };
-        }
-        Some(self.keys[node - self.capacity()])
     }
 
     /// Gives an entry a size, at the back if it is new. `None` takes it out.
     pub(super) fn set(&mut self, key: u64, bytes: Option<u64>) {
-        match (self.places.get(&key), bytes) {
-            (Some(&place), Some(bytes)) => self.set_size(place, bytes),
-            (Some(&place), None) => {
+        if let Some(&place) = self.places.get(&key) {
+            change(&mut self.root, place, bytes);
+            if bytes.is_none() {
                 self.places.remove(&key);
-                self.set_size(place, SUSPENDED);
-                if self.places.len() <= self.capacity() / 8 {
-                    self.rebuild(self.places.len());
-                }
             }
-            (None, Some(bytes)) => {
-                if self.keys.len() == self.capacity() {
-                    self.rebuild(self.places.len() + 1);
-                }
-                self.places.insert(key, self.keys.len());
-                self.set_size(self.keys.len(), bytes);
-                self.keys.push(key);
-            }
-            (None, None) => {}
+        } else if let Some(bytes) = bytes {
+            self.arrivals += 1;
+            self.places.insert(key, self.arrivals);
+            self.root = join(self.root.take(), Some(Entry::new(key, self.arrivals, bytes)));
         }
     }
+}
 
-    fn capacity(&self) -> usize {
-        self.sizes.len() / 2
+impl Entry {
+    fn new(key: u64, place: u64, bytes: u64) -> Box<Self> {
+        let mut hasher = DefaultHasher::new();
+        hasher.write_u64(place);
+        let priority = hasher.finish();
+        Box::new(Self {
+            key,
+            place,
+            priority,
+            bytes,
+            least_bytes: bytes,
+            earlier: None,
+            later: None,
+        })
     }
 
-    fn set_size(&mut self, place: usize, bytes: u64) {
-        let mut node = self.capacity() + place;
-        self.sizes[node] = bytes;
-        while node > 1 {
-            node /= 2;
-            self.sizes[node] = self.sizes[2 * node].min(self.sizes[2 * node + 1]);
-        }
+    fn update_least(&mut self) {
+        let least = |tree: &Tree| tree.as_ref().map_or(SUSPENDED, |root| root.least_bytes);
+        self.least_bytes = self.bytes.min(least(&self.earlier)).min(least(&self.later));
     }
+}
 
-    /// Closes the gaps, and leaves room for at least twice `count` entries, so that rebuilds are rare.
-    fn rebuild(&mut self, count: usize) {
-        let old = std::mem::take(self);
-        if count == 0 {
+/// Resizes the entry at `place`, or takes it out.
+fn change(tree: &mut Tree, place: u64, bytes: Option<u64>) {
+    let entry = tree.as_mut().expect("every place has an entry");
+    match (place.cmp(&entry.place), bytes) {
+        (Ordering::Less, _) => change(&mut entry.earlier, place, bytes),
+        (Ordering::Greater, _) => change(&mut entry.later, place, bytes),
+        (Ordering::Equal, Some(bytes)) => entry.bytes = bytes,
+        (Ordering::Equal, None) => {
+            *tree = join(entry.earlier.take(), entry.later.take());
             return;
         }
-        self.sizes = vec![SUSPENDED; 4 * count.next_power_of_two()];
-        for (place, &key) in old.keys.iter().enumerate() {
-            if old.places.get(&key) == Some(&place) {
-                self.set(key, Some(old.sizes[old.capacity() + place]));
-            }
-        }
     }
+    entry.update_least();
+}
+
+/// Makes one tree of two. All of `earlier` has come before all of `later`.
+fn join(earlier: Tree, later: Tree) -> Tree {
+    let mut root = match (earlier, later) {
+        (None, only) | (only, None) => return only,
+        (Some(mut earlier), Some(later)) if earlier.priority >= later.priority => {
+            earlier.later = join(earlier.later.take(), Some(later));
+            earlier
+        }
+        (earlier, Some(mut later)) => {
+            later.earlier = join(earlier, later.earlier.take());
+            later
+        }
+    };
+    root.update_least();
+    Some(root)
 }
 
 #[cfg(all(test, not(loom)))]
@@ -115,6 +146,6 @@ mod tests {
             assert_eq!(line.first_up_to(most), first);
             assert_eq!(line.least_bytes(), list.iter().map(|&(_, bytes)| bytes).min());
         }
-        assert_eq!(line.capacity(), 0);
+        assert!(line.root.is_none() && line.places.is_empty());
     }
 }

@@ -3,6 +3,7 @@
 //! `cargo run --release -p testkit --bin instructions`
 
 use std::{
+    collections::VecDeque,
     env,
     hint::black_box,
     process::{Command, ExitCode},
@@ -14,6 +15,7 @@ use tensorpool::{OffsetPool, Pool, Quota};
 use testkit::{
     process::{Rule, sandbox},
     storage::{Mock, Shape},
+    task::Task,
 };
 
 const MIB: usize = 1 << 20;
@@ -34,7 +36,7 @@ enum Limit {
 /// A name, what to run for some number of times, and that number.
 struct Case(&'static str, fn(u64), u64, Limit);
 
-const CASES: [Case; 17] = [
+const CASES: [Case; 22] = [
     Case("256 B", |count| pairs(&Pool::new(), 256, count), 10_000, Limit::Hit(72)),
     Case("256 B under a budget", |count| pairs(&budget(8192), 256, count), 10_000, Limit::Hit(72)),
     Case("256 B under a cap", |count| pairs(&cap(512), 256, count), 10_000, Limit::Hit(72)),
@@ -56,6 +58,16 @@ const CASES: [Case; 17] = [
     Case("growth after 400 threads", |count| growth(400, count), 1000, Limit::Times(1.25)),
     Case("a dedicated allocation", |count| dedicated(0, count), 500, Limit::None),
     Case("the same beside 10,000", |count| dedicated(10_000, count), 500, Limit::Times(1.25)),
+    Case("a quota", |count| beside_waiters(0, count), 1000, Limit::None),
+    Case("a waiter among 1,000", |count| waiters(1000, count), 1000, Limit::None),
+    Case("a waiter among 30,000", |count| waiters(30_000, count), 1000, Limit::Times(1.5)),
+    Case(
+        "a quota beside 1 waiter of another tenant",
+        |count| beside_waiters(1, count),
+        1000,
+        Limit::None,
+    ),
+    Case("the same beside 10,000", |count| beside_waiters(10_000, count), 1000, Limit::Times(1.1)),
     Case("256 B without membarrier", without_membarrier, 10_000, Limit::Fenced(290)),
 ];
 
@@ -106,6 +118,33 @@ fn growth(threads: usize, count: u64) {
 fn dedicated(live: u64, count: u64) {
     let pool = OffsetPool::new(Mock::<false>::new(Shape::EAGER)).unwrap();
     (0..live + count).for_each(|_| std::mem::forget(pool.allocate_dedicated(4096).unwrap()));
+}
+
+fn join(pool: &Pool) -> Task<'static, Quota> {
+    let waiting = pool.quota(1 << 20);
+    Task::pending(async { waiting.await.unwrap() })
+}
+
+/// Each time, one waiter is served and one is cancelled, and two more join.
+fn waiters(waiting: usize, count: u64) {
+    let pool = budget(1 << 20);
+    let mut holder = pool.try_quota(1 << 20).unwrap();
+    let mut line: VecDeque<_> = (0..waiting).map(|_| join(&pool)).collect();
+    for _ in 0..count {
+        drop((holder, line.remove(1)));
+        holder = line.pop_front().unwrap().run().unwrap();
+        line.extend([join(&pool), join(&pool)]);
+    }
+    std::mem::forget(line);
+}
+
+fn beside_waiters(waiting: usize, count: u64) {
+    let pool = budget(2 << 20);
+    let [full, other] = ["full", "other"].map(|name| pool.child(name, 1 << 20).unwrap());
+    std::mem::forget((full.try_quota(1 << 20), Vec::from_iter((0..waiting).map(|_| join(&full)))));
+    for _ in 0..count {
+        drop(other.try_quota(1 << 20).unwrap());
+    }
 }
 
 fn without_membarrier(count: u64) {
