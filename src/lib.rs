@@ -63,7 +63,7 @@ pub use {
         },
         stats::Stats,
     },
-    global::PoolAlloc,
+    global::{AllocAccount, PoolAlloc},
     pages::HugePages,
     storage::{HostStorage, Storage},
 };

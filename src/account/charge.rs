@@ -192,6 +192,26 @@ impl Account {
     }
 }
 
+/// Overdrawing.
+impl Account {
+    /// Charges every limit, whether or not it has room, and counts an overdraft if one has none.
+    pub(crate) fn force_charge(&self, bytes: u64) -> Charge<'_> {
+        let (mut next, mut overdraws) = (self.first_limit().map(|account| (account, bytes)), false);
+        while let Some((account, bytes)) = next {
+            let before = account.limit().force_charge(bytes);
+            // What has outlived its account is the parent's, and is not held to the old limit.
+            overdraws |= account.is_open() && !account.limit().has_room_at(before, bytes);
+            next = account.pass_on(bytes, before.overflow_of_charge(bytes));
+        }
+        if overdraws {
+            for account in self.ancestry() {
+                account.counts().overdrafts.add(1);
+            }
+        }
+        Charge { account: self, bytes }
+    }
+}
+
 /// What one limit would have of a charge.
 pub(super) struct Share<'a> {
     pub(super) account: &'a Account,

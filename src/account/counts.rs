@@ -15,6 +15,7 @@ pub(crate) struct Counts {
     pub(crate) page_bytes: Gauge,
     pub(crate) peak_page_bytes: Gauge,
     pub(crate) failures: Gauge,
+    pub(crate) overdrafts: Gauge,
     /// For the quotas that count against this account.
     pub(crate) set_aside_bytes: Gauge,
     /// For the minimums that count against it.
@@ -46,7 +47,7 @@ impl Counts {
 
     /// For the record of an account that has ended, whose other counts have returned to zero.
     pub(super) fn reset(&self) {
-        let requests = [&self.hits, &self.misses, &self.frees, &self.failures];
+        let requests = [&self.hits, &self.misses, &self.frees, &self.failures, &self.overdrafts];
         for count in requests.into_iter().chain([&self.waits, &self.waited_nanoseconds]) {
             count.set(0);
         }

@@ -15,6 +15,8 @@ use crate::base::sync::{AtomicU64, Gauge};
 
 /// A maximum from here up is no limit. Nothing is counted against it, so sums of vast quotas cannot overflow.
 pub(crate) const UNLIMITED: u64 = 1 << 60;
+/// The limit of a root whose budget may be set later. All is counted against it, so that the count is right by then.
+pub(crate) const NO_BUDGET_YET: u64 = UNLIMITED / 2;
 /// In a [`Balance`]: the queue wants to hear of refunds.
 const WATCHED: u64 = 1;
 /// In `loans`: one hold, above any number of loans.
@@ -124,6 +126,11 @@ impl ByteLimit {
     /// What could still be charged, if the parent has room for any overflow.
     pub(crate) fn room_bytes(&self) -> u64 {
         self.room_at(self.balance()).max(0).cast_unsigned()
+    }
+
+    /// By how much charges that were forced have passed the maximum.
+    pub(crate) fn overdraft_bytes(&self) -> u64 {
+        self.room_at(self.balance()).min(0).unsigned_abs()
     }
 
     /// Charges `bytes`, unless that would take the count below zero.

@@ -32,7 +32,7 @@ mod tree;
 
 pub(crate) use self::{
     charge::{Charge, Moving},
-    limit::UNLIMITED,
+    limit::{NO_BUDGET_YET, UNLIMITED},
     queue::{Ask, AtMaximum, Denial, Grant, Host, NoBookkeeping, Queue, Recalled, Ticket},
     record::{Account, Kind, Owner},
     reservation::Reservation,

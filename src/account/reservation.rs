@@ -6,7 +6,13 @@
 //! An open reservation is a loan from the root. It also covers the thread's bins, whose blocks keep slabs
 //! open. A thread whose reservation is closed keeps nothing that is charged.
 
-use super::{limit::UNLIMITED, record::Account};
+use super::{
+    limit::{NO_BUDGET_YET, UNLIMITED},
+    record::Account,
+};
+
+/// What a thread reserves at a time while there is no budget yet, so that it hardly ever has to ask again.
+const VAST_BYTES: u64 = 1 << 40;
 
 #[repr(C)]
 pub(crate) struct Reservation {
@@ -40,6 +46,16 @@ impl Reservation {
         self.bytes = self.bytes.wrapping_add(bytes);
     }
 
+    /// Ends the charge for a run that goes to another thread's cache. With any limit, the reservation is open.
+    pub(crate) fn refund(&mut self, root: &Account, bytes: u64) {
+        if root.limit().max_bytes() == NO_BUDGET_YET {
+            // Nobody is short of them, and this spares a write that all threads share.
+            self.add(bytes);
+        } else {
+            root.refund_quietly(bytes);
+        }
+    }
+
     /// Opens a closed reservation, unless the root has a hold. With no budget, it starts full.
     pub(crate) fn open(&mut self, root: &Account) {
         self.is_open = root.start_loan();
@@ -61,6 +77,11 @@ impl Reservation {
             // Runs that other threads free would otherwise use it up in the end.
             self.bytes = UNLIMITED;
             return bytes;
+        }
+        let is_unbounded = root.limit().max_bytes() == NO_BUDGET_YET;
+        if self.bytes < bytes && self.is_open && is_unbounded && root.limit().try_charge(VAST_BYTES)
+        {
+            self.bytes += VAST_BYTES;
         }
         let bytes = bytes.min(self.bytes);
         self.bytes -= bytes;

@@ -48,6 +48,8 @@ pub struct Stats {
     pub waiting_quotas: u64,
     /// For how long the oldest of those has waited.
     pub longest_wait: Duration,
+    /// By how much an account of a [`PoolAlloc`](crate::PoolAlloc), or its budget, is over its limit now.
+    pub overdraft_bytes: u64,
     /// The pool's own bookkeeping, on the heap. With `reserved_bytes`, it bounds what a host pool keeps resident.
     pub metadata_bytes: u64,
     /// Requests that succeeded.
@@ -60,6 +62,8 @@ pub struct Stats {
     pub returns: u64,
     /// Requests that a limit or the storage could not serve, quotas included.
     pub failures: u64,
+    /// Allocations of a [`PoolAlloc`](crate::PoolAlloc) that were served although a limit had no room for them.
+    pub overdrafts: u64,
     /// Waits for a quota or to grow one that have ended, granted or not.
     pub waits: u64,
     /// The time that those took together. It is zero on a target that has no clock.
@@ -96,6 +100,8 @@ impl Stats {
             misses,
             returns,
             failures,
+            overdraft_bytes: readings.overdraft_bytes,
+            overdrafts: readings.overdrafts,
             waits: readings.waits,
             total_wait: Duration::from_nanos(readings.waited_nanoseconds),
         }
@@ -115,6 +121,10 @@ impl fmt::Display for Stats {
         if self.set_aside_bytes > 0 || self.held_back_bytes > 0 {
             let held_back = Size(self.held_back_bytes);
             writeln!(f, "quotas    {set_aside} set aside, {held_back} held back for their growth")?;
+        }
+        if self.overdrafts > 0 || self.overdraft_bytes > 0 {
+            let (overdraft, count) = (Size(self.overdraft_bytes), self.overdrafts);
+            writeln!(f, "overdraft {overdraft} now; {count} allocations have passed a limit")?;
         }
         let Self { waiting_quotas, longest_wait, waits, total_wait, .. } = self;
         if *waiting_quotas > 0 {

@@ -263,6 +263,14 @@ pub(crate) const TIGHT_COPY_STEP_BYTES: usize = 16 << 10;
 
 // ---- The global allocator ----
 
+/// `PoolAlloc` serves allocations from this size up. Smaller ones would waste too much of their last page, and the
+/// inner allocator seldom returns their pages to the system anyway.
+pub(crate) const POOLED_BYTES: usize = 64 << 10;
+
+/// In an account it serves, and so charges, those from this size up. From [`POOLED_BYTES`], an Arrow job would be
+/// charged for as little as half of its peak.
+pub(crate) const CHARGED_BYTES: usize = 4 << 10;
+
 /// `PoolAlloc` releases what has gone unused for this long. Sooner, a program that pauses between batches would
 /// fault its memory in again for each.
 pub(crate) const DECAY_PERIOD: Duration = Duration::from_secs(1);

@@ -290,6 +290,12 @@ impl LiveRun {
         self.account.get()
     }
 
+    /// Whether it is of a child or a quota.
+    #[inline(always)]
+    pub(crate) fn has_account(&self) -> bool {
+        self.account_id.get() != 0
+    }
+
     #[inline(always)]
     pub(crate) fn set_account(&self, account: Address, id: u32) {
         self.account.set(account);

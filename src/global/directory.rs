@@ -1,7 +1,8 @@
 //! The pooled allocations by address, which with its size is all that `GlobalAlloc` is told of one.
 //!
-//! No two start in the same window of [`MIN_BYTES`], so an address has one entry to look at. Only an
-//! allocation's owner writes that entry, and whatever hands over the allocation publishes it.
+//! A directory is for allocations of at least its `WINDOW_BYTES`. No two of those start in the same window of that
+//! size, so an address has one entry to look at. Only an allocation's owner writes that entry, and whatever hands
+//! over the allocation publishes it.
 
 use std::{ptr::NonNull, sync::atomic::Ordering::Relaxed};
 
@@ -10,10 +11,10 @@ use crate::base::{
     sync::AtomicPtr,
 };
 
-/// The smallest pooled allocation.
-pub(super) const MIN_BYTES: usize = 64 << 10;
 /// Three levels of this many cover the 48 bits of address that systems give unasked.
-const FAN_OUT: usize = 1 << 11;
+const fn fan_out(window_bytes: usize) -> usize {
+    1 << (48 - window_bytes.ilog2()).div_ceil(3)
+}
 
 #[derive(Default)]
 pub(super) struct Entry {
@@ -47,20 +48,25 @@ impl Entry {
 type Level<T> = OnceBox<Array<T>>;
 
 #[derive(Default)]
-pub(super) struct Directory(Level<Level<Level<Entry>>>);
+pub(super) struct Directory<const WINDOW_BYTES: usize>(Level<Level<Level<Entry>>>);
 
-/// The index at each level.
-#[inline]
-fn path(start: *mut u8) -> [usize; 3] {
-    let window = start.addr() / MIN_BYTES;
-    [window / FAN_OUT / FAN_OUT, window / FAN_OUT % FAN_OUT, window % FAN_OUT]
-}
+impl<const WINDOW_BYTES: usize> Directory<WINDOW_BYTES> {
+    /// The index at each level.
+    #[inline]
+    fn path(start: *mut u8) -> [usize; 3] {
+        let (window, fan_out) = (start.addr() / WINDOW_BYTES, const { fan_out(WINDOW_BYTES) });
+        [window / fan_out / fan_out, window / fan_out % fan_out, window % fan_out]
+    }
 
-impl Directory {
     #[inline]
     pub(super) fn get(&self, start: *mut u8) -> Option<&Entry> {
-        let [high, middle, low] = path(start);
+        let [high, middle, low] = Self::path(start);
         self.0.get()?.get(high)?.get()?.get(middle)?.get()?.get(low)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_been_used(&self) -> bool {
+        self.0.get().is_some()
     }
 
     #[cold]
@@ -69,23 +75,28 @@ impl Directory {
     }
 
     /// Allocates nothing, and so fails only for an address of more bits than systems give unasked.
-    pub(super) fn make_with(&self, start: *mut u8, spare: Spare) -> Option<&Entry> {
-        let [high, middle, low] = path(start);
+    pub(super) fn make_with(&self, start: *mut u8, spare: Spare<WINDOW_BYTES>) -> Option<&Entry> {
+        let [high, middle, low] = Self::path(start);
         let level = self.0.get_or_take(spare.0)?.get(high)?;
         level.get_or_take(spare.1)?.get(middle)?.get_or_take(spare.2)?.get(low)
     }
 }
 
 /// All that one more entry can need.
-pub(super) struct Spare(Level<Level<Level<Entry>>>, Level<Level<Entry>>, Level<Entry>);
+pub(super) struct Spare<const WINDOW_BYTES: usize>(
+    Level<Level<Level<Entry>>>,
+    Level<Level<Entry>>,
+    Level<Entry>,
+);
 
-impl Spare {
+impl<const WINDOW_BYTES: usize> Spare<WINDOW_BYTES> {
     pub(super) fn new() -> Option<Self> {
-        fn level<T: Default>() -> Option<Level<T>> {
-            let level = Level::new();
-            level.get_or_fill(|| Array::new(FAN_OUT, |_| T::default())).ok()?;
-            Some(level)
-        }
-        Some(Self(level()?, level()?, level()?))
+        Some(Self(Self::level()?, Self::level()?, Self::level()?))
+    }
+
+    fn level<T: Default>() -> Option<Level<T>> {
+        let level = Level::new();
+        level.get_or_fill(|| Array::new(fan_out(WINDOW_BYTES), |_| T::default())).ok()?;
+        Some(level)
     }
 }

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+mod account;
+mod current;
 mod decay;
 mod directory;
 mod inner_bytes;
@@ -14,13 +16,16 @@ use std::{
     time::Duration,
 };
 
-use self::{
-    directory::MIN_BYTES,
-    pooled::{Found, Pooled},
-};
+pub use self::account::AllocAccount;
+use self::pooled::{Found, Pooled};
 use crate::{
     api::{snapshot::Snapshot, stats::Stats},
-    base::{containers::OnceBox, error::AllocError, sync::membarrier},
+    base::{
+        containers::OnceBox,
+        error::AllocError,
+        settings::{CHARGED_BYTES, POOLED_BYTES},
+        sync::membarrier,
+    },
     pages::HugePages,
     storage::os::keeping_last_error,
 };
@@ -42,7 +47,10 @@ use crate::{
 /// once the system refuses memory, and everything on a target without virtual memory.
 ///
 /// Memory that has not been needed for a second or two is released in the course of later allocations,
-/// however small. There is no thread unless [`release_after`](Self::release_after) asks for one.
+/// however small. There is no thread unless [`release_after`](Self::release_after) asks for one, or a request
+/// for a quota has to wait.
+///
+/// It can have a [budget](Self::set_max_bytes), tenants and quotas, as a [`Pool`](crate::Pool) can. See [`AllocAccount`].
 pub struct PoolAlloc<A = System> {
     inner: A,
     huge_pages: HugePages,
@@ -150,14 +158,13 @@ impl<A> PoolAlloc<A> {
         self.pooled.get_or_fill(|| Pooled::new(self.huge_pages, self.max_events))
     }
 
-    /// Serves a request of `bytes` with `pooled` if it is large, or else with `inner`, which has
-    /// `inner_bytes` of it already.
+    /// Serves a request of `bytes` with `pooled`, or else with `inner`, which has `inner_bytes` of it already.
     #[inline(always)]
     fn serve(
         &self,
         bytes: usize,
         inner_bytes: usize,
-        pooled: impl FnOnce(&Pooled) -> Option<*mut u8>,
+        pooled: impl FnOnce() -> Option<*mut u8>,
         inner: impl Fn() -> *mut u8,
     ) -> *mut u8 {
         if !cfg!(any(unix, windows)) {
@@ -167,9 +174,7 @@ impl<A> PoolAlloc<A> {
             if decay::should_poll() {
                 self.poll_the_clock();
             }
-            if bytes >= MIN_BYTES
-                && let Some(start) = never_unwind(|| pooled(self.pooled().ok()?))
-            {
+            if let Some(start) = pooled() {
                 return start;
             }
             let mut start = inner();
@@ -219,30 +224,47 @@ impl<A> PoolAlloc<A> {
         })
     }
 
-    /// Runs `work` on a pooled allocation. A large request may have fallen back to the inner allocator.
-    ///
-    /// # Safety
-    ///
-    /// `start` is a live allocation of `layout`.
-    #[inline]
-    unsafe fn if_pooled<R>(
-        &self,
-        start: *mut u8,
-        layout: Layout,
-        work: impl FnOnce(&Pooled, Found<'_>) -> R,
-    ) -> Option<R> {
-        if layout.size() < MIN_BYTES {
+    /// A pooled allocation. This and the next are calls, so that little is inlined for small requests.
+    #[inline(never)]
+    fn allocate(&self, layout: Layout) -> Option<*mut u8> {
+        never_unwind(|| Some(self.pooled().ok()?.allocate(layout)?.0))
+    }
+
+    #[inline(never)]
+    fn allocate_zeroed(&self, layout: Layout) -> Option<*mut u8> {
+        never_unwind(|| self.pooled().ok()?.allocate_zeroed(layout))
+    }
+
+    /// The pool, if it could have an allocation of `layout`.
+    #[inline(always)]
+    fn pool_for(&self, layout: Layout) -> Option<&Pooled> {
+        if layout.size() < CHARGED_BYTES {
             return None;
         }
-        let pooled = self.pooled.get()?;
-        // SAFETY: the caller's promise.
-        let find = || unsafe { pooled.find(start, layout) };
-        never_unwind(|| Some(work(pooled, find()?)))
+        self.pooled.get().filter(|pooled| layout.size() >= POOLED_BYTES || pooled.has_had_small())
     }
 }
 
-/// Unwinding out of a global allocator is undefined behaviour, so a broken invariant aborts.
+/// Frees an allocation if it is pooled, and says whether it was. A large request may have fallen back to the inner
+/// allocator.
+///
+/// # Safety
+///
+/// `start` is a live allocation of `layout`, which the caller gives up.
 #[inline(never)]
+unsafe fn free_if_pooled(pooled: &Pooled, start: *mut u8, layout: Layout) -> bool {
+    // SAFETY: the caller's promise.
+    never_unwind(|| unsafe { pooled.find(start, layout) }.map(Pooled::free).is_some())
+}
+
+/// Whether a new allocation of `bytes` on this thread is one for the pool.
+#[inline(always)]
+fn is_for_the_pool(bytes: usize) -> bool {
+    bytes >= CHARGED_BYTES && (bytes >= POOLED_BYTES || current::is_entered())
+}
+
+/// Unwinding out of a global allocator is undefined behaviour, so a broken invariant aborts.
+#[inline(always)]
 fn never_unwind<R>(work: impl FnOnce() -> R) -> R {
     struct Abort;
     impl Drop for Abort {
@@ -258,27 +280,30 @@ fn never_unwind<R>(work: impl FnOnce() -> R) -> R {
 
 // SAFETY: a pooled allocation lies, aligned, in pages that are its own until it is freed. Each call
 // goes to the side that made the allocation, since the directory has every pooled one by address and
-// size, and none has fewer than `MIN_BYTES`. Nothing unwinds.
+// size, and none has fewer than `CHARGED_BYTES`. Nothing unwinds.
 unsafe impl<A: GlobalAlloc> GlobalAlloc for PoolAlloc<A> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises hold for the inner allocator too.
         let inner = || unsafe { self.inner.alloc(layout) };
-        self.serve(layout.size(), 0, |pooled| Some(pooled.allocate(layout)?.0), inner)
+        let pooled = || if is_for_the_pool(layout.size()) { self.allocate(layout) } else { None };
+        self.serve(layout.size(), 0, pooled, inner)
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as in `alloc`.
         let inner = || unsafe { self.inner.alloc_zeroed(layout) };
-        self.serve(layout.size(), 0, |pooled| pooled.allocate_zeroed(layout), inner)
+        let pooled =
+            || if is_for_the_pool(layout.size()) { self.allocate_zeroed(layout) } else { None };
+        self.serve(layout.size(), 0, pooled, inner)
     }
 
     #[inline]
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
         // SAFETY: the caller's promise, and what is not pooled is the inner allocator's.
         keeping_last_error(|| unsafe {
-            if self.if_pooled(start, layout, |_, found| Pooled::free(found)).is_none() {
+            if !self.pool_for(layout).is_some_and(|pooled| free_if_pooled(pooled, start, layout)) {
                 self.count_inner(layout.size().wrapping_neg());
                 self.inner.dealloc(start, layout);
             }
@@ -299,21 +324,18 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for PoolAlloc<A> {
             }
             moved
         };
-        // SAFETY: the caller's promise.
-        if unsafe { self.if_pooled(start, layout, |_, _| ()) }.is_some() {
-            let pooled = |pooled: &Pooled| {
-                // SAFETY: as above.
-                pooled.reallocate(unsafe { pooled.find(start, layout) }?, new_layout)
-            };
+        if let Some(pool) = self.pool_for(layout)
+            // SAFETY: the caller's promise.
+            && let Some(found) = never_unwind(|| unsafe { pool.find(start, layout) })
+        {
+            let pooled = || never_unwind(|| pool.reallocate(found, new_layout));
             // SAFETY: the caller promises that the new size is not zero.
             let inner = || copy_to(unsafe { self.inner.alloc(new_layout) });
             return self.serve(new_size, 0, pooled, inner);
         }
         // A large one is the inner allocator's because the pages could not serve it, and stays there.
-        let is_small = layout.size() < MIN_BYTES;
-        let pooled = |pooled: &Pooled| {
-            if is_small { Some(copy_to(pooled.allocate(new_layout)?.0)) } else { None }
-        };
+        let may_move = layout.size() < POOLED_BYTES && is_for_the_pool(new_size);
+        let pooled = || if may_move { self.allocate(new_layout).map(copy_to) } else { None };
         // SAFETY: the inner allocator made it.
         self.serve(new_size, layout.size(), pooled, || unsafe {
             self.inner.realloc(start, layout, new_size)

@@ -14,6 +14,8 @@ pub(crate) struct Budget {
     /// The part of the budget that goes to bookkeeping. A charge that races a rise may miss it, and the next
     /// one then makes up for that.
     overhead_bytes: Gauge,
+    /// A limit that no charge fails for. The pool releases idle pages to keep to it.
+    soft_max_bytes: Gauge,
 }
 
 /// Bytes charged ahead of a storage call. What is not kept is refunded, even in a panic.
@@ -24,12 +26,15 @@ pub(super) struct Charge<'a> {
 
 impl Budget {
     pub(super) fn new(max_bytes: u64) -> Self {
-        Self {
+        let budget = Self {
             max_bytes,
             reserved: AtomicU64::new(0),
             peak: AtomicU64::new(0),
             overhead_bytes: Gauge::default(),
-        }
+            soft_max_bytes: Gauge::default(),
+        };
+        budget.set_soft_max_bytes(u64::MAX);
+        budget
     }
 
     pub(crate) fn max_bytes(&self) -> u64 {
@@ -49,7 +54,15 @@ impl Budget {
     }
 
     pub(crate) fn headroom(&self) -> u64 {
-        self.max_page_bytes().saturating_sub(self.reserved())
+        self.max_page_bytes().min(self.soft_max_bytes()).saturating_sub(self.reserved())
+    }
+
+    pub(crate) fn soft_max_bytes(&self) -> u64 {
+        self.soft_max_bytes.get()
+    }
+
+    pub(crate) fn set_soft_max_bytes(&self, bytes: u64) {
+        self.soft_max_bytes.set(bytes);
     }
 
     /// What the overhead leaves for pages.

@@ -11,7 +11,7 @@ use super::{
     raw::{Packed, RawAllocation},
     refusal::refuse,
     request::{Form, Piece, Placement, Request, Taken},
-    room,
+    room, soft,
 };
 use crate::{
     account::{Account, Charge},
@@ -275,7 +275,12 @@ pub(super) fn charge_run<'a, S: Storage>(
     caches: &Caches<'_, S>,
     request: &mut Request<'a>,
 ) -> Result<Charge<'a>, Refusal> {
-    let run_bytes = caches.pages.geometry().whole_pages(request.bytes);
+    let geometry = caches.pages.geometry();
+    let mut run_bytes = geometry.whole_pages(request.bytes);
+    if caches.has_soft_limits && request.account.is_root() && request.form == Form::Run {
+        // The page for cache colouring cannot get a request refused here.
+        run_bytes += geometry.page_bytes;
+    }
     if request.account.is_limited() || !request.account.is_root() {
         request.max_bytes = run_bytes;
     }
@@ -293,7 +298,12 @@ pub(super) fn charge<'a, S: Storage>(
         caches.with_own(|_, data| reserved_bytes = data.reservation.withdraw(account, bytes));
     }
     let mut charge = Charge::take_over(account, reserved_bytes);
-    charge.join(with_recall(caches, || account.try_charge(bytes - reserved_bytes))?);
+    let rest_bytes = bytes - reserved_bytes;
+    if caches.has_soft_limits {
+        charge.join(soft::charge(caches, account, rest_bytes));
+    } else {
+        charge.join(with_recall(caches, || account.try_charge(rest_bytes))?);
+    }
     Ok(charge)
 }
 

@@ -28,6 +28,7 @@ pub(super) struct Caches<'a, S: Storage> {
     pub(super) idle_cap: &'a IdleCap,
     pub(super) in_flight: &'a InFlight,
     pub(super) metadata_peak: &'a MetadataPeak,
+    pub(super) has_soft_limits: bool,
     /// A buffer that outlives its pool's handles can still grow or be freed, and does so without caches.
     pub(super) is_open: bool,
 }

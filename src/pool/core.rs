@@ -27,11 +27,12 @@ use super::{
     queue_host,
     recording::Recording,
     retention::Retention,
+    soft::SoftLimits,
     supply::Supply,
     timer::DecayTimer,
 };
 use crate::{
-    account::{Account, Accounts, Owner, Queue},
+    account::{Account, Accounts, NO_BUDGET_YET, Owner, Queue},
     base::{
         containers::{boxed, unbox},
         error::AllocError,
@@ -56,6 +57,7 @@ pub(super) struct Core<S: Storage> {
     unowned: UnownedRuns,
     busy: CachePadded<Busy>,
     timer: DecayTimer,
+    soft_limits: Option<SoftLimits>,
     recording: Option<Recording>,
     root: NonNull<Account>,
     /// With the right to free the pool.
@@ -125,6 +127,11 @@ impl<S: Storage> Core<S> {
         &self.timer
     }
 
+    /// `Some` if its limits never refuse.
+    pub(super) fn soft_limits(&self) -> Option<&SoftLimits> {
+        self.soft_limits.as_ref()
+    }
+
     #[inline(always)]
     pub(super) fn recording(&self) -> Option<&Recording> {
         self.recording.as_ref()
@@ -141,6 +148,7 @@ impl<S: Storage> Core<S> {
             idle_cap: &self.busy.idle_cap,
             in_flight: &self.busy.in_flight,
             metadata_peak: &self.busy.metadata_peak,
+            has_soft_limits: self.soft_limits.is_some(),
             is_open: self.busy.handles.load(Relaxed) > 0,
         }
     }
@@ -179,6 +187,7 @@ impl<S: Storage> Core<S> {
     pub(super) fn new(
         pages: Pages<S>,
         max_events: Option<u64>,
+        has_soft_limits: bool,
     ) -> Result<NonNull<Self>, AllocError> {
         let busy = Busy {
             handles: AtomicU64::new(1),
@@ -198,6 +207,7 @@ impl<S: Storage> Core<S> {
             unowned: UnownedRuns::new(),
             busy: CachePadded::new(busy),
             timer: DecayTimer::default(),
+            soft_limits: has_soft_limits.then(SoftLimits::default),
             recording: max_events.map(Recording::new),
             root: NonNull::dangling(),
             this: NonNull::dangling(),
@@ -210,7 +220,9 @@ impl<S: Storage> Core<S> {
         core.this = this;
         core.class_table.fill(&core.classes);
         let owner = Owner { pool: Address(this.as_ptr().cast()), on_due: queue_host::on_due::<S> };
-        core.root = core.accounts.open_root(owner, core.pages.budget().max_bytes())?.into();
+        let max_bytes =
+            if has_soft_limits { NO_BUDGET_YET } else { core.pages.budget().max_bytes() };
+        core.root = core.accounts.open_root(owner, max_bytes)?.into();
         // SAFETY: the pool is whole, and drops this first.
         core.after_fork = Some(unsafe { AfterFork::new(this.cast(), fork::repair::<S>) }?);
         mem::forget(pin);
@@ -266,6 +278,9 @@ impl<S: Storage> Core<S> {
             }
         }
         self.timer.stop();
+        if let Some(soft_limits) = self.soft_limits() {
+            soft_limits.stop_granter();
+        }
         // Buffers or the timer may keep the pool for a while, and nobody can use its idle memory again.
         if self.pages.is_held_by_others() || self.root().has_other_references() {
             self.pages.trim();

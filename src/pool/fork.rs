@@ -21,6 +21,9 @@ pub(super) unsafe fn repair<S: Storage>(pool: NonNull<()>) {
         return;
     }
     core.timer().forget_thread();
+    if let Some(soft_limits) = core.soft_limits() {
+        soft_limits.forget_granter();
+    }
     // SAFETY: there is no other thread.
     let has_lost_a_cache = unsafe {
         caches.unowned.forget_readers();

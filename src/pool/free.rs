@@ -283,7 +283,8 @@ unsafe fn send_root_run<S: Storage>(
     }
     // The refund has to come first here, while there is still a pool. A quota that is granted these bytes
     // before the run has arrived waits for it.
-    core.root().refund_quietly(std::mem::take(charged_bytes));
+    let bytes = std::mem::take(charged_bytes);
+    section.with_quickly(|data| data.reservation.refund(core.root(), bytes));
     let (run_bytes, requested_bytes) = (run.bytes(), run.requested_bytes());
     owner_of(&run).expect("it belongs to a cache").remote_frees().push(run, Notice::None)?;
     section.tally().run_freed(run_bytes, requested_bytes);
@@ -367,6 +368,10 @@ fn free_run_slowly<S: Storage>(core: &Core<S>, run: LiveRun, charge: Charge<'_>)
         && let Some(Piece::Run(run)) = unfreed.piece.take()
     {
         caches.send_to_owner(run);
+        if core.root().is_limited() {
+            // This opens the thread's reservation, which lets its next such free take the quick path.
+            caches.with_own(|_, _| ());
+        }
     }
     keep_alive
 }

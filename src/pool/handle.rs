@@ -2,19 +2,20 @@
 
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
+use std::{mem::ManuallyDrop, ptr::NonNull};
 
 use super::{
     allocate::with_recall,
     core::{Core, Pin, Reference},
     metadata,
+    raw::RawAllocation,
     refusal::refuse,
     room,
 };
 use crate::{
     account::{Account, Charge, Kind},
     base::{error::AllocError, settings::MAX_PREPAID_DEPTH},
-    pages::Pages,
+    pages::{Pages, Tenant},
     storage::Storage,
     threads::QuickSlot,
 };
@@ -38,9 +39,20 @@ unsafe impl<S: Storage> Sync for Handle<S> {}
 impl<S: Storage> Handle<S> {
     /// The first handle to a new pool, which records its first `max_events` if there is such a number.
     pub(crate) fn new(pages: Pages<S>, max_events: Option<u64>) -> Result<Self, AllocError> {
-        let core = Core::new(pages, max_events)?;
+        Ok(Self::first(Core::new(pages, max_events, false)?))
+    }
+
+    /// The same, for a pool with [soft limits](super::soft).
+    pub(crate) fn with_soft_limits(
+        pages: Pages<S>,
+        max_events: Option<u64>,
+    ) -> Result<Self, AllocError> {
+        Ok(Self::first(Core::new(pages, max_events, true)?))
+    }
+
+    fn first(core: NonNull<Core<S>>) -> Self {
         // SAFETY: the pool was made with this handle.
-        Ok(Self::to_root(unsafe { core.as_ref() }))
+        Self::to_root(unsafe { core.as_ref() })
     }
 
     /// A handle to the root, unless the pool has closed.
@@ -76,7 +88,10 @@ impl<S: Storage> Handle<S> {
             charge =
                 with_recall(&core.caches(), || parent.try_charge(min_bytes)).map_err(refuse)?;
         }
-        let kind = Kind::Child { name, tenant: self.pages().new_tenant()?, min_bytes };
+        // Safe code cannot read what a global allocator hands out, so its tenants need no clearing.
+        let tenant =
+            if core.soft_limits().is_some() { Tenant::ROOT } else { self.pages().new_tenant()? };
+        let kind = Kind::Child { name, tenant, min_bytes };
         let child = self.adopt(core.accounts().open(parent, kind, max_bytes)?);
         charge.keep(min_bytes);
         Ok(child)
@@ -93,6 +108,31 @@ impl<S: Storage> Handle<S> {
     /// The handle that an account of this pool was opened with.
     pub(super) fn adopt(&self, account: &Account) -> Self {
         self.core().add_handle();
+        self.uncounted(account)
+    }
+
+    /// Runs `work` with a handle to the child or quota that `raw` is charged to, or else with this one. It is a
+    /// handle to the root of the same pool.
+    pub(crate) fn with_payer<R>(&self, raw: &RawAllocation<S>, work: impl FnOnce(&Self) -> R) -> R {
+        match raw.account().filter(|account| !account.is_root()) {
+            // The allocation keeps the account alive, though it may have closed.
+            Some(account) => work(&ManuallyDrop::new(self.uncounted(account))),
+            None => work(self),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_root(&self) -> bool {
+        self.account().is_root()
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_the_pool_of(&self, other: &Self) -> bool {
+        self.core == other.core
+    }
+
+    /// For a child or a quota of this pool.
+    fn uncounted(&self, account: &Account) -> Self {
         Self {
             core: self.core,
             account: account.into(),

@@ -38,11 +38,11 @@ impl<S: Storage> Handle<S> {
         )
     }
 
-    /// Like [`hit`](Self::hit), for a request that is no block.
+    /// A run of `bytes`, which is not zero, from the thread's cache, for a handle to any account.
     #[inline(always)]
     pub(crate) fn hit_run(&self, bytes: u64) -> Option<RawAllocation<S>> {
-        let run = take_root_run(self.slot().enter()?, bytes, self.core())?;
-        Some(RawAllocation::of_run(run, self.slot()))
+        let Some(section) = self.slot().enter() else { return self.account_run(bytes) };
+        Some(RawAllocation::of_run(take_run(section, bytes, self.core(), Root)?, self.slot()))
     }
 
     /// A hit for the root, in the critical section that `enter` starts.

@@ -11,6 +11,8 @@
 //! | [`supply`] | where more memory comes from, and when it goes back |
 //! | [`caches`], [`room`] | getting at the threads' caches, and keeping them under the idle cap |
 //! | [`resize`], [`grow`] | changing a buffer's size |
+//! | [`quota`], [`queue_host`] | asking the queue for quotas, and what it asks in return |
+//! | [`soft`] | limits that never refuse, for the global allocator |
 //!
 //! The rest are small, and are named for what they do.
 
@@ -37,6 +39,7 @@ mod request;
 mod resize;
 mod retention;
 mod room;
+mod soft;
 mod supply;
 mod timer;
 

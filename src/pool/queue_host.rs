@@ -21,6 +21,10 @@ use crate::{
 pub(super) unsafe fn on_due<S: Storage>(account: &Account) {
     // SAFETY: the caller's promise, and an account keeps its pool alive.
     let core = unsafe { Core::<S>::at(account.pool()) };
+    if let Some(soft_limits) = core.soft_limits() {
+        core.accounts().mark_due(account.id());
+        return soft_limits.wake_granter();
+    }
     // Every waiter has a handle, so a closed pool has none.
     if let Some(handle) = Handle::upgrade(core) {
         core.accounts().mark_due(account.id());

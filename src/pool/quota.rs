@@ -172,6 +172,9 @@ impl<S: Storage> Future for Waiting<S> {
                 result => return Poll::Ready(this.finish(result)),
             }
         }
+        if let Some(soft_limits) = this.handle.core().soft_limits() {
+            soft_limits.start_granter(this.handle.core())?;
+        }
         match queue.poll(&this.handle, &mut this.ticket, account, this.ask, context.waker()) {
             Some(result) => Poll::Ready(this.finish(result)),
             None => Poll::Pending,

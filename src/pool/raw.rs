@@ -176,11 +176,15 @@ impl<S: Storage> RawAllocation<S> {
 
     /// # Safety
     ///
-    /// `record` is that of a run of the root whose handle has `slot`. Only one allocation made of it drops.
+    /// `record` is that of a run of the pool whose root's handle has `slot`. Only one allocation made of it drops.
     #[inline(always)]
     pub(crate) unsafe fn from_record(record: NonNull<()>, slot: QuickSlot) -> Self {
         // SAFETY: the caller's promise.
-        Self::of_run(unsafe { LiveRun::from_raw(RunRef::from_ptr(record.cast())) }, slot)
+        let run = unsafe { LiveRun::from_raw(RunRef::from_ptr(record.cast())) };
+        let tag = if run.has_account() { tag::ACCOUNT_RUN } else { tag::RUN };
+        let mut allocation = Self::of_run(run, slot);
+        allocation.tag = tag;
+        allocation
     }
 
     /// A view of `parts` that frees nothing.

@@ -22,6 +22,8 @@ pub(crate) struct Readings {
     pub(crate) misses: u64,
     pub(crate) returns: u64,
     pub(crate) failures: u64,
+    pub(crate) overdrafts: u64,
+    pub(crate) overdraft_bytes: u64,
     pub(crate) live_buffers: u64,
     pub(crate) live_bytes: u64,
     /// The live bytes with their padding.
@@ -78,6 +80,7 @@ impl<S: Storage> Handle<S> {
             live_bytes: median(|readings| readings.live_bytes),
             padded_bytes: median(|readings| readings.padded_bytes),
             metadata_bytes: self.metadata_bytes(),
+            overdraft_bytes: self.overdraft_bytes(),
             ..all[2]
         }
     }
@@ -210,6 +213,8 @@ pub(super) fn read<S: Storage>(core: &Core<S>, account: &Account) -> Readings {
     };
     readings.live_buffers = (readings.hits + readings.misses).saturating_sub(readings.returns);
     readings.failures = counts.failures.get();
+    readings.overdrafts = counts.overdrafts.get();
+    readings.overdraft_bytes = account.limit().overdraft_bytes();
     readings.set_aside_bytes = counts.set_aside_bytes.get();
     readings.held_back_bytes = account.reserve().left_bytes();
     readings.waiting_quotas = counts.waiting_quotas.get();

@@ -139,11 +139,15 @@ impl<'a, S: Storage> Supply<'a, S> {
     /// A thread that frees its own runs has a peak of its own, and settles there. One whose runs others free
     /// has none, so it flushes every thread, and their free memory coalesces. A fully committed storage
     /// would gain nothing by that, since it takes back only whole segments.
+    ///
+    /// So does a thread that would pass a soft budget, since the others' pages would then be released anyway.
     fn flush_before_growth(&self, bytes: u64) -> bool {
         let has_remote_frees =
             |cache: &mut ThreadCache| cache.spend_remote_frees(bytes / REMOTE_FREE_FACTOR);
+        let budget = self.caches.pages.budget();
         if self.caches.pages.geometry().commits_on_demand
-            && self.caches.with_own_cache(has_remote_frees) == Some(true)
+            && (self.caches.with_own_cache(has_remote_frees) == Some(true)
+                || budget.reserved().saturating_add(bytes) > budget.soft_max_bytes())
         {
             self.caches.flush_all();
             return true;
@@ -343,9 +347,14 @@ impl<S: Storage> Supply<'_, S> {
 
     /// Releases the idle memory for which the budget has no room, since bookkeeping has taken some.
     pub(super) fn release_above_budget(&self) {
+        self.release_above(self.caches.pages.budget().max_page_bytes());
+    }
+
+    /// Releases idle memory, from any thread's cache if need be, until `max_bytes` are reserved.
+    pub(super) fn release_above(&self, max_bytes: u64) {
         let (pages, _flight) = (self.caches.pages, self.caches.in_flight.enter());
         let excess_bytes =
-            pages.budget().reserved().saturating_sub(pages.budget().max_page_bytes());
+            pages.geometry().whole_pages(pages.budget().reserved().saturating_sub(max_bytes));
         if excess_bytes > pages.idle_bytes() {
             self.caches.flush_all();
         }

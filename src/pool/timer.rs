@@ -1,6 +1,6 @@
 //! The thread that releases unused memory, if the user has asked for one.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use super::{
     core::{Core, Pin},
@@ -31,10 +31,8 @@ impl DecayTimer {
         let start = || {
             // A handle would keep the pool open.
             let pin = core.pin();
-            Timer::start(period, move || decay_if_open(&pin)).map_err(|error| {
-                let message = format!("could not start the thread that releases memory: {error}");
-                StorageError::new(StorageErrorKind::Other, message).into()
-            })
+            Timer::start(period, move || decay_if_open(&pin))
+                .map_err(|error| no_thread("releases memory", &error))
         };
         self.timer.get_or_fill(start)?.set_period(period);
         Ok(())
@@ -84,6 +82,12 @@ impl<S: Storage> Handle<S> {
     pub(crate) fn has_timer(&self) -> bool {
         self.core().timer().timer.get().is_some()
     }
+}
+
+/// The error for a thread that could not be started to do a `job`.
+pub(super) fn no_thread(job: &str, error: &io::Error) -> AllocError {
+    let message = format!("could not start the thread that {job}: {error}");
+    StorageError::new(StorageErrorKind::Other, message).into()
 }
 
 fn decay_if_open<S: Storage>(pin: &Pin<S>) {

@@ -4,7 +4,6 @@
 
 use std::{
     alloc::{GlobalAlloc, Layout},
-    panic::{AssertUnwindSafe, catch_unwind},
     pin::pin,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     task::{Context, Waker},
@@ -14,29 +13,13 @@ use std::{
 
 use tensorpool::{Pool, PoolAlloc};
 use testkit::{
-    process::{end_after, isolated},
+    process::{in_a_child, isolated},
     random::Random,
 };
 
 use crate::{KIB, MIB, with_budget, written};
 
 static ALLOC: PoolAlloc = PoolAlloc::new();
-
-/// Runs `work` in a forked child, and returns its status: zero unless it panics or hangs.
-fn in_a_child(work: impl FnOnce()) -> i32 {
-    let mut status = -1;
-    // SAFETY: the child uses only pools and the C library's allocator, which both allow it, and then exits.
-    unsafe {
-        match libc::fork() {
-            0 => {
-                end_after(30);
-                libc::_exit(catch_unwind(AssertUnwindSafe(work)).is_err().into());
-            }
-            child => libc::waitpid(child, &mut status, 0),
-        }
-    };
-    status
-}
 
 fn use_everything(pool: &Pool, tenant: &Pool, random: &mut Random) {
     let quota = tenant.quota_blocking(2 << 20, Duration::MAX).unwrap();

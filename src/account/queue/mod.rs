@@ -177,6 +177,18 @@ impl Queue {
         self.update(host, |clerk| clerk.close(account));
     }
 
+    /// Changes the root's limit. What is charged already may then overdraw it.
+    pub(crate) fn set_budget(&self, host: &impl Host, bytes: u64) {
+        self.update(host, |clerk| {
+            let root = clerk.accounts.root();
+            let old_bytes = root.limit().max_bytes();
+            root.limit().set_max_bytes(bytes);
+            root.limit().force_charge(old_bytes.saturating_sub(bytes));
+            root.limit().refund(bytes.saturating_sub(old_bytes));
+            clerk.to_serve.push(root.id());
+        });
+    }
+
     /// For how long the oldest of an account's waiters has waited.
     pub(crate) fn longest_wait_nanoseconds(&self, account: &Account) -> u64 {
         if account.counts().waiting_quotas.get() == 0 {

@@ -65,6 +65,7 @@ impl Gauge {
 pub(crate) struct SmallGauge(AtomicU32);
 
 impl SmallGauge {
+    #[inline(always)]
     pub(crate) fn get(&self) -> u32 {
         self.0.load(Relaxed)
     }

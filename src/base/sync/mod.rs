@@ -10,6 +10,8 @@ mod gauge;
 pub(crate) mod membarrier;
 #[cfg(feature = "std")]
 mod timer;
+#[cfg(feature = "std")]
+mod worker;
 
 pub(crate) use alloc::sync::Arc;
 pub(crate) use crossbeam_utils::Backoff;
@@ -21,6 +23,7 @@ pub(crate) use {
     portable_atomic::{AtomicBool, AtomicPtr, fence},
     std::{cell::Cell, sync::Mutex, thread::yield_now, thread_local},
     timer::Timer,
+    worker::Worker,
 };
 
 /// A `static`. The models make theirs anew for each execution.

@@ -3,15 +3,17 @@
 //! `cargo run --release -p testkit --bin instructions`
 
 use std::{
+    alloc::{GlobalAlloc, Layout, System},
     collections::VecDeque,
     env,
     hint::black_box,
     process::{Command, ExitCode},
+    ptr::NonNull,
     sync::Barrier,
     thread,
 };
 
-use tensorpool::{OffsetPool, Pool, Quota};
+use tensorpool::{OffsetPool, Pool, PoolAlloc, Quota};
 use testkit::{
     process::{Rule, sandbox},
     storage::{Mock, Shape},
@@ -19,6 +21,8 @@ use testkit::{
 };
 
 const MIB: usize = 1 << 20;
+
+static ALLOC: PoolAlloc = PoolAlloc::new();
 
 /// What a case may cost, for each time round.
 enum Limit {
@@ -30,13 +34,15 @@ enum Limit {
     Fenced(u64),
     /// So many times the instructions of the case before it.
     Times(f64),
+    /// So many instructions more than the case before it.
+    More(u64),
     None,
 }
 
 /// A name, what to run for some number of times, and that number.
 struct Case(&'static str, fn(u64), u64, Limit);
 
-const CASES: [Case; 22] = [
+const CASES: [Case; 29] = [
     Case("256 B", |count| pairs(&Pool::new(), 256, count), 10_000, Limit::Hit(72)),
     Case("256 B under a budget", |count| pairs(&budget(8192), 256, count), 10_000, Limit::Hit(72)),
     Case("256 B under a cap", |count| pairs(&cap(512), 256, count), 10_000, Limit::Hit(72)),
@@ -68,6 +74,23 @@ const CASES: [Case; 22] = [
         Limit::None,
     ),
     Case("the same beside 10,000", |count| beside_waiters(10_000, count), 1000, Limit::Times(1.1)),
+    Case(
+        "256 B from the system's allocator",
+        |count| raw_pairs(&System, 256, count),
+        10_000,
+        Limit::None,
+    ),
+    Case("256 B from PoolAlloc", |count| raw_pairs(&ALLOC, 256, count), 10_000, Limit::More(30)),
+    Case("the same in an account", |count| in_an_account(256, count), 10_000, Limit::More(4)),
+    Case("1 MiB from PoolAlloc", |count| raw_pairs(&ALLOC, MIB, count), 10_000, Limit::Hit(265)),
+    Case("the same under a budget", |count| under_a_budget(MIB, count), 10_000, Limit::Hit(265)),
+    Case("1 MiB from a child of a Pool", |count| pairs(&child(), MIB, count), 10_000, Limit::None),
+    Case(
+        "1 MiB in an account of PoolAlloc",
+        |count| in_an_account(MIB, count),
+        10_000,
+        Limit::Times(1.5),
+    ),
     Case("256 B without membarrier", without_membarrier, 10_000, Limit::Fenced(290)),
 ];
 
@@ -97,6 +120,30 @@ fn pairs(pool: &Pool, bytes: usize, count: u64) {
         }
         black_box(buffer.as_mut_ptr());
     }
+}
+
+/// The same, as a `Vec` would.
+#[inline(never)]
+#[allow(unsafe_code)]
+fn raw_pairs(allocator: &impl GlobalAlloc, bytes: usize, count: u64) {
+    for _ in 0..count {
+        let layout = Layout::array::<f32>(black_box(bytes) / 4).unwrap();
+        // SAFETY: the layout is not empty, and is the allocation's.
+        unsafe {
+            let start = NonNull::new(allocator.alloc(layout)).unwrap();
+            start.write(1);
+            allocator.dealloc(black_box(start.as_ptr()), layout);
+        }
+    }
+}
+
+fn under_a_budget(bytes: usize, count: u64) {
+    ALLOC.set_max_bytes(64 << 20).unwrap();
+    raw_pairs(&ALLOC, bytes, count);
+}
+
+fn in_an_account(bytes: usize, count: u64) {
+    ALLOC.child("tenant", 8 << 20).unwrap().run(|| under_a_budget(bytes, count));
 }
 
 fn in_turn(pools: usize, count: u64) {
@@ -186,6 +233,7 @@ fn main() -> ExitCode {
             Limit::Charged(most) => instructions <= most,
             Limit::Fenced(most) => instructions <= most && atomics <= 3,
             Limit::Times(factor) => instructions as f64 <= factor * before as f64,
+            Limit::More(most) => instructions <= before + most,
             Limit::None => true,
         };
         println!(

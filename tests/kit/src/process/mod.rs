@@ -1,5 +1,7 @@
 //! What the operating system says about this process, and running a test in one of its own.
 
+#[cfg(target_os = "linux")]
+mod fork;
 mod limits;
 mod seccomp;
 #[cfg(windows)]
@@ -7,6 +9,8 @@ mod windows;
 
 use std::{env, fs, io::Write, process::Command, sync::Mutex};
 
+#[cfg(target_os = "linux")]
+pub use self::fork::in_a_child;
 pub use self::{limits::*, seccomp::*};
 
 /// A field of `/proc/self/status` that counts kilobytes, in bytes, or what Windows has in its place.
