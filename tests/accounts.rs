@@ -308,15 +308,20 @@ fn the_process_stays_within_the_budget_while_jobs_stay_within_their_quotas() {
                 let all_started = &all_started;
                 scope.spawn(move || {
                     let mut random = Random(seed);
+                    // These bring in the code and the stack, which the process then has at rest.
+                    (0..5).for_each(|_| job(&mut random));
+                    all_started.wait();
                     all_started.wait();
                     (0..60).for_each(|_| job(&mut random));
                 });
             }
+            all_started.wait();
+            ALLOC.trim();
             let peak = ResidentPeak::start();
             all_started.wait();
             peak
         });
-        // The rest is for stacks, and for the code that the jobs bring in.
+        // The rest is for small allocations, and for what the system's heap keeps around them.
         assert!(peak.bytes().unwrap() <= BUDGET + (2 << 20), "{:?}", peak.bytes());
         assert!(ALLOC.stats().waits > 0);
     });

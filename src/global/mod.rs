@@ -17,7 +17,7 @@ use std::{
 };
 
 pub use self::account::AllocAccount;
-use self::pooled::{Found, Pooled};
+use self::pooled::Pooled;
 use crate::{
     api::{snapshot::Snapshot, stats::Stats},
     base::{

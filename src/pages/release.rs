@@ -154,7 +154,8 @@ impl<'a, S: Storage> Releaser<'a, S> {
 
     fn decommit_up_to(&self, segment: &Segment<S::Segment>, bytes: u64, age: Age) -> u64 {
         let geometry = self.backend.geometry();
-        let max_step_bytes = decommit_step_bytes(self.backend.budget().max_bytes());
+        let budget = self.backend.budget();
+        let max_step_bytes = decommit_step_bytes(budget.max_bytes().min(budget.soft_max_bytes()));
         let mut released_bytes = 0;
         // Each page is visited once, so pages that the storage will not let go cannot stall this.
         let mut rest = 0..segment.pages();

@@ -144,7 +144,7 @@ fn refund_freed<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) {
 }
 
 /// What the heap may hold for the pool, less what the root has been charged for that.
-fn unpaid_bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
+pub(super) fn unpaid_bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
     let peak = &caches.metadata_peak.bytes;
     peak.raise_to(bytes(caches));
     peak.get().saturating_sub(caches.accounts.root().limit().reclaimable_bytes())

@@ -98,7 +98,7 @@ impl<S: Storage> Handle<S> {
         if pages.budget().soft_max_bytes() >= NO_BUDGET_YET {
             return;
         }
-        let metadata_bytes = metadata::bytes(&caches) + metadata::uncharged_bytes(&caches);
+        let metadata_bytes = metadata::unpaid_bytes(&caches) + metadata::uncharged_bytes(&caches);
         let max_bytes = pages.budget().soft_max_bytes().saturating_sub(metadata_bytes);
         for _ in 0..RETRIES {
             if pages.budget().reserved() <= max_bytes {
