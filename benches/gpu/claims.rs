@@ -68,7 +68,7 @@ pub fn print() {
             held.clear();
             // The shaders count their wants, and the host claims that many and sends the indices.
             let by_host = micros(&mut || {
-                let wanted = counting().submit_and_read(&counter).wait().unwrap()[0];
+                let wanted = counting().commit_and_read(&counter).wait().unwrap()[0];
                 on_host.claim_batch(wanted as usize, &mut held);
                 let indices: Vec<u32> =
                     held.iter().map(|block| on_host.index_of(block).unwrap() as u32).collect();

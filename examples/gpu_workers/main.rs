@@ -78,7 +78,7 @@ fn time(
 
 fn run() -> Result<(), Failure> {
     let (device, queue) = &pollster::block_on(gpu::device(32))?;
-    let kernel = Kernel::new(device, WGSL, &[true, true, true, false], false);
+    let kernel = Kernel::new(device, WGSL, &[true, true, true, false]);
     let mut random = Random(1);
     let network = Network::new(&mut random);
     let jobs: Vec<Job> = (0..THREADS * JOBS_PER_THREAD).map(|_| network.job(&mut random)).collect();

@@ -52,6 +52,8 @@ pub struct Stats {
     pub overdraft_bytes: u64,
     /// The pool's own bookkeeping, on the heap. With `reserved_bytes`, it bounds what a host pool keeps resident.
     pub metadata_bytes: u64,
+    /// For a `GpuPool` itself, its buffers for uniforms and its idle ones for staging. They are outside the budget.
+    pub staging_bytes: u64,
     /// Requests that succeeded.
     pub allocations: u64,
     /// Allocations served from memory that was already reserved.
@@ -64,6 +66,8 @@ pub struct Stats {
     pub failures: u64,
     /// Allocations of a [`PoolAlloc`](crate::PoolAlloc) that were served although a limit had no room for them.
     pub overdrafts: u64,
+    /// Dispatches of a `GpuPool` that had to work on a copy of an output, which shared a buffer with an input.
+    pub hidden_copies: u64,
     /// Waits for a quota or to grow one that have ended, granted or not.
     pub waits: u64,
     /// The time that those took together. It is zero on a target that has no clock.
@@ -102,6 +106,8 @@ impl Stats {
             failures,
             overdraft_bytes: readings.overdraft_bytes,
             overdrafts: readings.overdrafts,
+            staging_bytes: 0,
+            hidden_copies: 0,
             waits: readings.waits,
             total_wait: Duration::from_nanos(readings.waited_nanoseconds),
         }
@@ -125,6 +131,10 @@ impl fmt::Display for Stats {
         if self.overdrafts > 0 || self.overdraft_bytes > 0 {
             let (overdraft, count) = (Size(self.overdraft_bytes), self.overdrafts);
             writeln!(f, "overdraft {overdraft} now; {count} allocations have passed a limit")?;
+        }
+        if self.staging_bytes > 0 || self.hidden_copies > 0 {
+            let (staging, copies) = (Size(self.staging_bytes), self.hidden_copies);
+            writeln!(f, "device    {staging} for staging and uniforms; {copies} hidden copies")?;
         }
         let Self { waiting_quotas, longest_wait, waits, total_wait, .. } = self;
         if *waiting_quotas > 0 {

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::{
     AnyTensor, GpuError,
-    cache::{Entries, Key, Layout},
+    cache::{Key, Layout},
     memory::Memory,
     recording::Recording,
     region::Region,
@@ -16,8 +16,8 @@ use super::{
 
 /// One binding of a shader. Its place in the list is its binding number.
 ///
-/// A tensor's binding covers its length, so `arrayLength` is right. An empty tensor is bound as 64
-/// placeholder bytes, since wgpu has no empty binding.
+/// A tensor's binding covers its length, so `arrayLength` is right. wgpu has no empty binding, so an empty
+/// tensor is an error, unless the dispatch has no workgroups.
 ///
 /// `Read` and `Write` are not checked against the shader, because wgpu does not expose which of them
 /// the shader declares.
@@ -56,13 +56,24 @@ impl<'a> Bind<'a> {
 
 impl Recording {
     /// Retains the tensors in `bindings`, and returns a bind group for them.
-    ///
-    /// Inputs are handled first, because a new intermediate must be placed outside their buffers.
+    #[inline]
     pub(super) fn bind(
         &mut self,
         layout: &Layout<'_>,
         bindings: &[Bind<'_>],
     ) -> Result<wgpu::BindGroup, GpuError> {
+        let has_resources = self.hold_all(bindings)?;
+        match self.source.storage().cached_group(layout, &self.keys) {
+            Some(group) if !has_resources => Ok(group),
+            _ => self.check_and_create(layout, bindings),
+        }
+    }
+
+    /// Retains the tensors in `bindings`, and fills `self.keys`. Says whether any binding is a user's resource.
+    ///
+    /// Inputs are handled first, because a new intermediate must be placed outside their buffers.
+    #[inline(always)]
+    fn hold_all(&mut self, bindings: &[Bind<'_>]) -> Result<bool, GpuError> {
         let mut inputs = SmallVec::<[&Memory; 8]>::new();
         let mut has_resources = false;
         self.keys.clear();
@@ -77,7 +88,8 @@ impl Recording {
                     self.keys.push(Key::of(binding, false, region, memory));
                 }
                 Bind::Uniform(value) => {
-                    let (address, bytes) = self.uniforms.push(self.source.storage(), value)?;
+                    let pool = self.member.uniform_pool(self.source.storage())?;
+                    let (address, bytes) = self.uniforms.push(pool, value)?;
                     self.keys.push(Key { binding, is_written: false, address, bytes });
                 }
                 Bind::Resource(_) => has_resources = true,
@@ -91,10 +103,7 @@ impl Recording {
                 self.keys.push(Key::of(binding, true, region, memory));
             }
         }
-        match self.source.storage().cached_group(layout, &self.keys) {
-            Some(group) if !has_resources => Ok(group),
-            _ => self.check_and_create(layout, bindings),
-        }
+        Ok(has_resources)
     }
 
     /// The slow path of `bind`: validates the bindings in `self.keys`, and creates their group.
@@ -108,16 +117,19 @@ impl Recording {
             self.attach_owner(region);
         }
         let keys = &self.keys;
-        let mut entries = Entries::default();
+        let mut entries = Vec::new();
         for &Key { binding, address, bytes, .. } in keys {
             let range = match bindings[binding as usize].tensor() {
-                Some((region, _)) => region.bindable(self.context())?,
-                None => Some(self.uniforms.slice(address, bytes)),
+                Some((region, _)) => {
+                    region.bindable(self.context())?.ok_or(GpuError::EmptyBinding { binding })?
+                }
+                None => self.uniforms.slice(address, bytes),
             };
-            entries.ranges.push((binding, range));
+            let resource = range.try_into().expect("the range is not empty");
+            entries.push(BindGroupEntry { binding, resource });
         }
         // wgpu does not let one dispatch read from a buffer and write to it.
-        for output in keys.iter().filter(|key| key.is_written && key.bytes > 0) {
+        for output in keys.iter().filter(|key| key.is_written) {
             let conflicts =
                 |key: &&Key| !key.is_written && key.address.buffer == output.address.buffer;
             if let Some(input) = keys.iter().find(conflicts) {
@@ -129,10 +141,10 @@ impl Recording {
         }
         for (binding, bind) in (0..).zip(bindings) {
             if let Bind::Resource(resource) = bind {
-                entries.others.push(BindGroupEntry { binding, resource: resource.clone() });
+                entries.push(BindGroupEntry { binding, resource: resource.clone() });
             }
         }
-        self.source.storage().new_group(layout, keys, entries)
+        self.source.storage().new_group(layout, keys, &entries)
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use bytemuck::Pod;
 
 use super::{
-    AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuPool, GpuPoolBuilder, GpuTensor,
+    AnyTensor, Encoder, GpuError, GpuPool, GpuPoolBuilder, GpuTensor,
     context::Context,
     memory::{Block, BlockStore, Owner},
     recording::Recording,
@@ -56,17 +56,17 @@ impl GpuBlockPool {
         queue: &wgpu::Queue,
         block_bytes: u64,
     ) -> GpuBlockPoolBuilder {
-        GpuBlockPoolBuilder::new(Context::new(device, queue), block_bytes)
+        GpuBlockPoolBuilder::new(Settings::new(Context::new(device, queue)), block_bytes)
     }
 
     /// See [`GpuPool::sibling`](super::GpuPool::sibling).
     pub fn sibling(&self) -> GpuPoolBuilder {
-        GpuPoolBuilder::new(Arc::clone(&self.0.storage.context))
+        GpuPoolBuilder::new(self.0.storage.sibling_settings())
     }
 
     /// See [`GpuPool::sibling_blocks`](super::GpuPool::sibling_blocks).
     pub fn sibling_blocks(&self, block_bytes: u64) -> GpuBlockPoolBuilder {
-        GpuBlockPoolBuilder::new(Arc::clone(&self.0.storage.context), block_bytes)
+        GpuBlockPoolBuilder::new(self.0.storage.sibling_settings(), block_bytes)
     }
 
     /// Takes a block, as the floats that fit in it, or returns `None` at once if none is free.
@@ -126,18 +126,13 @@ impl GpuBlockPool {
             }
             blocks.extend(block.region().memory().cloned());
         }
-        let whole = Owner::AllBlocks { store: Arc::clone(&self.0), _in_use: blocks.into() };
+        let whole = Owner::AllBlocks { store: Arc::clone(&self.0), in_use: blocks.into() };
         Ok(GpuTensor::filling(Region::new(Share::sole(whole), self.0.buffer.raw.size())))
     }
 
     /// See [`GpuPool::check`].
     pub fn check(&self) -> impl Future<Output = Result<(), GpuError>> + Send + use<> {
         self.0.storage.context.take_late()
-    }
-
-    /// Starts a bind group that retains its blocks.
-    pub fn bind_group<'a>(&'a self, layout: &'a wgpu::BindGroupLayout) -> BindGroupBuilder<'a> {
-        BindGroupBuilder::new(&self.0.storage, layout)
     }
 
     /// Starts an encoder that retains the blocks it names. Only a [`GpuPool`]'s has intermediates.
@@ -195,8 +190,8 @@ pub struct GpuBlockPoolBuilder {
 }
 
 impl GpuBlockPoolBuilder {
-    pub(super) fn new(context: Arc<Context>, block_bytes: u64) -> Self {
-        Self { settings: Settings::new(context), block_bytes }
+    pub(super) fn new(settings: Settings, block_bytes: u64) -> Self {
+        Self { settings, block_bytes }
     }
 
     /// See [`GpuPoolBuilder::usages`](super::GpuPoolBuilder::usages).
@@ -242,9 +237,10 @@ impl GpuBlockPoolBuilder {
         self,
         count_blocks: impl FnOnce(&BlockLayout) -> u64,
     ) -> Result<GpuBlockPool, GpuError> {
-        let storage = Buffers::new(self.settings)?;
+        let mut storage = Buffers::new(self.settings)?;
         let layout = BlockLayout::new(storage.check_binding(self.block_bytes)?, storage.alignment)?;
         let (capacity, bytes) = layout.arena(count_blocks(&layout))?;
+        storage.prepay(Some(bytes))?;
         let buffer = storage.create(bytes)?;
         let free = FreeBlocks::new(capacity)?;
         Ok(GpuBlockPool(Arc::new(BlockStore { storage, buffer, layout, free })))
@@ -254,6 +250,6 @@ impl GpuBlockPoolBuilder {
 impl GpuPool {
     /// Like [`sibling`](Self::sibling), for a pool of fixed blocks.
     pub fn sibling_blocks(&self, block_bytes: u64) -> GpuBlockPoolBuilder {
-        GpuBlockPoolBuilder::new(Arc::clone(self.context()), block_bytes)
+        GpuBlockPoolBuilder::new(self.sibling_settings(), block_bytes)
     }
 }

@@ -1,8 +1,10 @@
 //! Recording into an encoder or a pass that somebody else will submit.
 //!
-//! wgpu does not report when that submit happens. So the recording is moved into a callback, which wgpu
-//! runs once the device has done the work. If the commands are dropped instead, wgpu drops the callback,
-//! and with it the recording.
+//! The recording must last until that submit, and wgpu has no callback for it. It does have `map_buffer_on_submit`,
+//! which fails at once for a buffer that is mapped already, and says so only to its callback. So that callback runs
+//! within `Queue::submit`, and owns the recording. If the commands are dropped instead, wgpu drops the callback.
+//!
+//! A callback for when the device is done would need somebody to poll. Until then it would keep the device alive.
 
 use std::{
     fmt, mem,
@@ -17,9 +19,9 @@ use super::{
 impl GpuPool {
     /// Records into an encoder that its owner will finish and submit, as in bevy or egui.
     ///
-    /// What the commands name stays allocated until the device has done them and been polled, which any
-    /// later submit does. Intermediates are reused within one borrow, so borrow once for a whole graph.
-    /// Wait for the device before you drop it, or the last commands keep it and the pool alive.
+    /// What the commands name stays allocated until they are submitted or dropped. Intermediates are reused within
+    /// one borrow, so borrow once for a whole graph. The pool cannot refuse that submit, so commit your own encoders
+    /// on the same tensors in the right order beside it.
     ///
     /// ```
     /// # let (device, queue) = testkit::gpu::noop(32);
@@ -37,7 +39,7 @@ impl GpuPool {
 
     /// Like [`borrow_encoder`](Self::borrow_encoder), for a compute or render pass.
     pub fn borrow_pass<'a, P: AnyPass>(&self, pass: &'a mut P) -> Pass<'a, &'a mut P> {
-        DeferredRecording::wrap_pass(Recording::of_pool(&self.0), pass)
+        DeferredRecording::wrap_pass(Recording::of_pool(&self.0, &self.1), pass)
     }
 }
 
@@ -76,8 +78,11 @@ impl Drop for BorrowedEncoder<'_> {
     fn drop(&mut self) {
         let (commands, recording) = self.encoder.take().expect(TAKEN_ONLY_IN_DROP).into_parts();
         *self.origin = commands;
-        let (deferred, when_done) = DeferredRecording::new(recording);
-        self.origin.on_submitted_work_done(when_done);
+        let context = Arc::clone(recording.context());
+        let (deferred, on_submit) = DeferredRecording::new(recording);
+        self.origin.map_buffer_on_submit(context.submit_signal(), wgpu::MapMode::Write, .., |_| {
+            on_submit()
+        });
         drop(deferred);
     }
 }
@@ -103,7 +108,7 @@ impl fmt::Debug for BorrowedEncoder<'_> {
 }
 
 /// A recording for commands that somebody else submits. Dropping it hands the recording to a callback,
-/// which retains the tensors until the device is done.
+/// which retains the tensors until the submit.
 pub(super) struct DeferredRecording {
     /// `None` only during `drop`.
     recording: Option<Recording>,
@@ -112,22 +117,23 @@ pub(super) struct DeferredRecording {
 }
 
 impl DeferredRecording {
-    /// Also returns the callback, which the caller must register with `on_submitted_work_done`.
+    /// Also returns the callback, which the caller must register for the submit.
     fn new(recording: Recording) -> (Self, impl FnOnce() + Send) {
         let handover = Arc::new(Mutex::new(None));
         let deferred = Self { recording: Some(recording), handover: Arc::clone(&handover) };
-        let when_done = move || {
+        let on_submit = move || {
             let recording = handover.lock().unwrap_or_else(PoisonError::into_inner).take();
             if let Some(mut recording) = recording {
                 recording.mark_submitted();
             }
         };
-        (deferred, when_done)
+        (deferred, on_submit)
     }
 
     fn wrap_pass<P: AnyPass>(recording: Recording, pass: &mut P) -> Pass<'_, &mut P> {
-        let (deferred, when_done) = Self::new(recording);
-        pass.when_done(when_done);
+        let context = Arc::clone(recording.context());
+        let (deferred, on_submit) = Self::new(recording);
+        pass.on_submit(context.submit_signal(), on_submit);
         Pass::new(pass, PassRecording::Deferred(Box::new(deferred)))
     }
 

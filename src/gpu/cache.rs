@@ -21,7 +21,7 @@ use super::{
     memory::{Address, Memory},
     region::Region,
     storage::Buffers,
-    wgpu::{self, BindGroupEntry, BufferSlice, BufferUsages},
+    wgpu::{self, BindGroupEntry},
 };
 use crate::base::sync::AtomicU64;
 
@@ -29,10 +29,6 @@ use crate::base::sync::AtomicU64;
 const SHARDS: usize = 32;
 /// Smaller maps would fill unevenly, and evict groups while the cache as a whole has room.
 const MIN_GROUPS_PER_SHARD: usize = 256;
-/// Bounds the placeholders that are kept, since each is a wgpu buffer.
-const MAX_PLACEHOLDERS: usize = 256;
-/// Enough for any WGSL scalar, vector or matrix.
-const PLACEHOLDER_BYTES: u64 = 64;
 
 /// Identifies the layout of a bind group.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -79,15 +75,6 @@ impl Key {
     }
 }
 
-/// The resources that a new group is created from.
-#[derive(Default)]
-pub(super) struct Entries<'a> {
-    /// Binding numbers with their ranges. The range is `None` for an empty tensor.
-    pub(super) ranges: Vec<(u32, Option<BufferSlice<'a>>)>,
-    /// The user's own resources, such as textures.
-    pub(super) others: Vec<BindGroupEntry<'a>>,
-}
-
 struct Cached {
     layout: Layout<'static>,
     keys: Box<[Key]>,
@@ -97,7 +84,6 @@ struct Cached {
 pub(super) struct Cache {
     /// Keyed by a hash of the layout and the keys, so that a lookup need not clone either.
     shards: Vec<CachePadded<Bounded<u64, Cached>>>,
-    placeholders: Bounded<(Layout<'static>, u32), wgpu::Buffer>,
     created: AtomicU64,
 }
 
@@ -107,7 +93,6 @@ impl Cache {
         let shards = 1 << (max_groups / MIN_GROUPS_PER_SHARD).clamp(1, SHARDS).ilog2();
         Self {
             shards: (0..shards).map(|_| Bounded::new(max_groups / shards).into()).collect(),
-            placeholders: Bounded::new(MAX_PLACEHOLDERS),
             created: AtomicU64::new(0),
         }
     }
@@ -134,7 +119,6 @@ impl Cache {
         for shard in &self.shards {
             shard.lock().clear();
         }
-        self.placeholders.lock().clear();
     }
 }
 
@@ -164,10 +148,10 @@ impl Buffers {
         &self,
         layout: &Layout<'_>,
         keys: &[Key],
-        entries: Entries<'_>,
+        entries: &[BindGroupEntry<'_>],
     ) -> Result<wgpu::BindGroup, GpuError> {
         self.context.check_alive()?;
-        let is_cached = entries.others.is_empty();
+        let is_cached = entries.len() == keys.len();
         let group = self.create_bind_group(layout, entries)?;
         if is_cached {
             let (hash, shard) = self.bind_groups.hash_and_shard(layout, keys);
@@ -179,49 +163,18 @@ impl Buffers {
         Ok(group)
     }
 
-    /// A buffer to bind in place of an empty tensor, since wgpu cannot bind zero bytes.
-    ///
-    /// Each binding of a layout gets its own, because a dispatch may read one empty tensor and write
-    /// another.
-    #[cold]
-    fn placeholder(&self, layout: &Layout<'_>, binding: u32) -> Result<wgpu::Buffer, GpuError> {
-        let key = (layout.to_owned(), binding);
-        let placeholders = &self.bind_groups.placeholders;
-        if let Some(buffer) = placeholders.lock().get(&key) {
-            return Ok(buffer.clone());
-        }
-        let usage = BufferUsages::STORAGE | BufferUsages::UNIFORM;
-        let buffer = self.context.create_buffer(&self.label, PLACEHOLDER_BYTES, usage)?;
-        placeholders.insert(key, buffer.clone());
-        Ok(buffer)
-    }
-
     fn create_bind_group(
         &self,
         layout: &Layout<'_>,
-        entries: Entries<'_>,
+        entries: &[BindGroupEntry<'_>],
     ) -> Result<wgpu::BindGroup, GpuError> {
-        let Entries { ranges, others } = entries;
-        // The entries borrow the placeholders, so those are all created first.
-        let mut placeholders = Vec::new();
-        for &(binding, range) in &ranges {
-            if range.is_none() {
-                placeholders.push(self.placeholder(layout, binding)?);
-            }
-        }
-        let mut placeholders = placeholders.iter().map(|buffer| buffer.slice(..));
-        let buffer_entries = ranges.iter().filter_map(|&(binding, range)| {
-            let range = range.or_else(|| placeholders.next())?;
-            Some(BindGroupEntry { binding, resource: range.try_into().ok()? })
-        });
-        let entries: Vec<_> = buffer_entries.chain(others).collect();
         let group = self.context.guard_natively(|| {
             let layout = match layout {
                 Layout::Given(layout) => layout,
                 Layout::Of(pipeline) => &Cow::Owned(pipeline.get_bind_group_layout(0)),
             };
             let descriptor =
-                wgpu::BindGroupDescriptor { label: Some(&self.label), layout, entries: &entries };
+                wgpu::BindGroupDescriptor { label: Some(&self.label), layout, entries };
             self.context.device.create_bind_group(&descriptor)
         })?;
         self.bind_groups.created.fetch_add(1, Relaxed);

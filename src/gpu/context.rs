@@ -3,7 +3,7 @@
 use std::{
     fmt, future,
     panic::resume_unwind,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     task::Poll,
     time::Duration,
 };
@@ -12,7 +12,7 @@ use super::{
     GpuError, has_failed,
     late::LateErrors,
     scope::{self, Scopes},
-    spares::{Create, Spares},
+    spares::Create,
     submit,
     turns::{self, Turn},
     wgpu::{self, BufferSlice, BufferUsages, SubmissionIndex},
@@ -36,7 +36,8 @@ const LONGEST_POLL: Duration = Duration::from_millis(100);
 pub(super) struct Context {
     pub(super) device: wgpu::Device,
     queue: wgpu::Queue,
-    pub(super) spares: Spares,
+    /// A buffer that stays mapped, once any encoder has been borrowed: see `borrowed`.
+    submit_signal: OnceLock<wgpu::Buffer>,
     /// `Some` only on WebGPU, which reports errors asynchronously.
     pub(super) late: Option<Arc<LateErrors>>,
     /// Whether uploads and submits must exclude each other: see `turns`.
@@ -53,7 +54,7 @@ impl Context {
         Arc::new(Self {
             device: device.clone(),
             queue: queue.clone(),
-            spares: Spares::default(),
+            submit_signal: OnceLock::new(),
             late: (backend == wgpu::Backend::BrowserWebGpu).then(Arc::default),
             takes_turns: turns::are_needed(backend),
             lost: AtomicBool::new(false),
@@ -142,6 +143,36 @@ impl Context {
         Ok(buffer)
     }
 
+    /// A buffer that is mapped from the start. A lost device makes an invalid one, which wgpu treats as mapped too.
+    fn create_mapped(&self, label: &str, size: u64) -> wgpu::Buffer {
+        let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
+        let descriptor =
+            wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: true };
+        self.device.create_buffer(&descriptor)
+    }
+
+    pub(super) fn submit_signal(&self) -> &wgpu::Buffer {
+        let create = || self.create_mapped("tensorpool submit signal", wgpu::MAP_ALIGNMENT);
+        // In turn, so that no upload which started before the first borrow is still under way.
+        self.submit_signal
+            .get()
+            .unwrap_or_else(|| self.in_turn(|| self.submit_signal.get_or_init(create)))
+    }
+
+    /// Raises an error again that the pool's scopes have caught but that is the user's, so that it reaches their
+    /// own scope or handler. wgpu has no call for that, so this makes an invalid buffer with the error as its name.
+    fn pass_on(&self, error: &GpuError) {
+        let label = format!("raised by a callback that ran in a submit of tensorpool: {error}");
+        let usage = BufferUsages::empty();
+        let invalid = wgpu::BufferDescriptor {
+            label: Some(&label),
+            size: 0,
+            usage,
+            mapped_at_creation: false,
+        };
+        drop(self.device.create_buffer(&invalid));
+    }
+
     pub(super) fn encoder(&self, label: &str) -> wgpu::CommandEncoder {
         self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some(label) })
     }
@@ -163,6 +194,9 @@ impl Context {
         let reported = self.guard(|| index = self.in_turn(|| submit(&self.queue, commands))).err();
         if index.is_none() || has_failed(&self.device, reported.as_ref()) {
             return Err(reported.unwrap_or_else(|| self.mark_lost()));
+        }
+        if let Some(error) = reported {
+            self.pass_on(&error);
         }
         Ok(index)
     }
@@ -198,19 +232,40 @@ impl Context {
         bytes: &[u8],
     ) -> Result<Option<SubmissionIndex>, GpuError> {
         let Some(size) = wgpu::BufferSize::new(target.size()) else { return Ok(None) };
-        let written = self.guard_natively(|| {
-            let mut view = self.queue.write_buffer_with(target.buffer(), target.offset(), size)?;
-            view.slice(..bytes.len()).copy_from_slice(bytes);
-            view.slice(bytes.len()..).fill(0);
-            self.in_turn(|| drop(view));
-            Some(())
+        self.in_turn(|| {
+            // A borrowed encoder's submit takes no turn, so `Queue::write_buffer` is not safe beside it.
+            if self.takes_turns && self.submit_signal.get().is_some() {
+                return self.write_by_copy(target, bytes);
+            }
+            let written = self.guard_natively(|| {
+                let mut view =
+                    self.queue.write_buffer_with(target.buffer(), target.offset(), size)?;
+                view.slice(..bytes.len()).copy_from_slice(bytes);
+                view.slice(bytes.len()..).fill(0);
+                Some(())
+            })?;
+            written.ok_or_else(|| self.mark_lost())
         })?;
-        if written.is_none() {
-            return Err(self.mark_lost());
-        }
         let staged_bytes = size.get().max(MIN_UPLOAD_BYTES);
         let pending_bytes = self.pending_bytes.fetch_add(staged_bytes, Relaxed) + staged_bytes;
         if pending_bytes >= MAX_PENDING_BYTES { self.submit([]) } else { Ok(None) }
+    }
+
+    /// Uploads with a command of its own, which is ordered as any submit is.
+    fn write_by_copy(&self, target: BufferSlice<'_>, bytes: &[u8]) -> Result<(), GpuError> {
+        let staging = self.guard(|| self.create_mapped("tensorpool upload", target.size()))?;
+        let mut view = staging.get_mapped_range_mut(..).map_err(|_| self.mark_lost())?;
+        // The rest of a new buffer is zero.
+        view.slice(..bytes.len()).copy_from_slice(bytes);
+        drop(view);
+        self.guard(|| staging.unmap())?;
+        let mut encoder = self.encoder("tensorpool upload");
+        encoder.copy_buffer_to_buffer(&staging, 0, target.buffer(), target.offset(), target.size());
+        // As after `write_buffer`, the staging memory is held until the device is done.
+        let pending_bytes = self.pending_bytes.load(Relaxed);
+        self.submit([encoder])?;
+        self.pending_bytes.store(pending_bytes, Relaxed);
+        Ok(())
     }
 
     /// Queues the clearing of `target` now. A deferred clear could run after a later upload, and wipe it.

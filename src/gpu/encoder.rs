@@ -2,7 +2,7 @@
 
 use std::{
     borrow::Cow,
-    fmt, iter,
+    fmt,
     ops::{Deref, DerefMut},
     sync::Arc,
 };
@@ -10,13 +10,13 @@ use std::{
 use bytemuck::Pod;
 
 use super::{
-    AnyTensor, Bind, GpuError, GpuTensor, Pass, Placed, ReadBack, Temp,
+    AnyTensor, Bind, GpuError, GpuTensor, Pass, Placed, ReadBack, Temp, TensorOf,
     cache::Layout,
     error::check_lengths,
     memory::Owner,
     pass::PassRecording,
     placed::Rule,
-    recording::{NO_POOL, Recording},
+    recording::{NO_POOL, Recording, Source},
     region::Region,
     tensor::sealed::Sealed as _,
     wgpu::{self, BufferSlice, CommandEncoder, ComputePass, SubmissionIndex},
@@ -58,15 +58,16 @@ impl Encoder {
     /// Records a dispatch of `pipeline`, with `bindings` as its group 0. For more groups or indirect
     /// arguments, use [`compute_pass`](Self::compute_pass).
     ///
-    /// An input that shares a buffer with a tensor that is written is first copied to an intermediate.
-    /// A new [`Temp`] or a [dedicated](super::GpuPool::dedicated) tensor never needs that.
+    /// wgpu cannot read and write one buffer in a dispatch. So an output that shares a buffer with an input is
+    /// copied to an intermediate, and back afterwards. [`Stats::hidden_copies`](crate::Stats::hidden_copies) counts
+    /// those. A new [`Temp`] or a [dedicated](super::GpuPool::dedicated) tensor never needs one.
     ///
     /// # Errors
     ///
     /// [`GpuError::Alloc`] if an intermediate cannot be allocated or a tensor is larger than a binding;
     /// [`GpuError::Rejected`] if the bindings do not match the pipeline; [`GpuError::ForeignHandle`],
-    /// [`GpuError::Unsubmitted`], [`GpuError::Unwritten`] or [`GpuError::Misaligned`] for a tensor that
-    /// cannot be used. Nothing is dispatched, and the encoder can go on. A browser notices mismatched
+    /// [`GpuError::Unsubmitted`], [`GpuError::Unwritten`], [`GpuError::EmptyBinding`] or
+    /// [`GpuError::Misaligned`] for a tensor that cannot be used. Nothing is dispatched, and the encoder can go on. A browser notices mismatched
     /// bindings only at the submit.
     pub fn dispatch(
         &mut self,
@@ -75,20 +76,16 @@ impl Encoder {
         workgroups: [u32; 3],
     ) -> Result<(), GpuError> {
         let group = match self.recording.bind(&Layout::Of(Cow::Borrowed(pipeline)), bindings) {
-            Err(error @ GpuError::SharedBuffer { read, .. }) => {
-                let Bind::Read(input) = bindings[read as usize] else { return Err(error) };
-                // A block pool's whole buffer is too large to copy for each dispatch.
-                let is_all_blocks =
-                    matches!(input.region().share.owner(), Some(Owner::AllBlocks { .. }));
-                let can_allocate = self.recording.source.recycler().is_some();
-                if is_all_blocks || !can_allocate {
-                    return Err(error);
-                }
-                let copy = self.copy_apart(input.region(), bindings)?;
-                let mut bindings = bindings.to_vec();
-                bindings[read as usize] = Bind::Read(&copy);
-                return self.dispatch(pipeline, &bindings, workgroups);
+            Err(error @ GpuError::SharedBuffer { written, .. }) => {
+                return self.dispatch_on_a_copy(
+                    pipeline,
+                    bindings,
+                    workgroups,
+                    written as usize,
+                    error,
+                );
             }
+            Err(GpuError::EmptyBinding { .. }) if workgroups.contains(&0) => return Ok(()),
             group => group?,
         };
         let mut pass = self.compute_pass(&Default::default());
@@ -101,19 +98,37 @@ impl Encoder {
         Ok(())
     }
 
-    /// Copies `input` to an intermediate outside the buffers that `bindings` write to.
-    fn copy_apart(&mut self, input: &Region, bindings: &[Bind<'_>]) -> Result<Temp<u8>, GpuError> {
-        let copy = self.temp_of::<u8>(input.bytes as usize);
-        self.end_pass();
-        let mut outputs = Vec::new();
-        for (region, is_written) in bindings.iter().filter_map(Bind::tensor) {
-            if is_written && let Some(memory) = region.memory() {
-                outputs.push(memory.as_ref());
-            }
+    /// Dispatches with a copy of the output at `index`, which shares a buffer with an input, or else returns `error`.
+    ///
+    /// Copying the input would be cheaper. But the shader may declare that `read_write`, and its writes would be lost.
+    #[cold]
+    fn dispatch_on_a_copy(
+        &mut self,
+        pipeline: &wgpu::ComputePipeline,
+        bindings: &[Bind<'_>],
+        workgroups: [u32; 3],
+        index: usize,
+        error: GpuError,
+    ) -> Result<(), GpuError> {
+        let (output, _) = bindings[index].tensor().expect("it is written");
+        let tensors = || bindings.iter().filter_map(Bind::tensor);
+        // A block pool's whole buffer is too large to copy for each dispatch.
+        let is_all_blocks = matches!(output.share.owner(), Some(Owner::AllBlocks { .. }));
+        let writers =
+            tensors().filter(|&(region, is_written)| is_written && region.overlaps(output));
+        if is_all_blocks || writers.count() > 1 || self.recording.source.recycler().is_none() {
+            return Err(error);
         }
-        self.recording.write(copy.region(), &outputs)?;
-        self.copy_region(input, copy.region())?;
-        Ok(copy)
+        let copy = self.temp_of::<u8>(output.bytes as usize);
+        self.end_pass();
+        let others = tensors().filter_map(|(region, _)| region.memory().map(Arc::as_ref));
+        self.recording.write(copy.region(), &others.collect::<Vec<_>>())?;
+        self.copy_region(output, copy.region())?;
+        let mut bindings = bindings.to_vec();
+        bindings[index] = Bind::Write(&copy);
+        self.dispatch(pipeline, &bindings, workgroups)?;
+        self.recording.member.count_hidden_copy();
+        self.copy_region(copy.region(), output)
     }
 
     /// The compute pass that is open, or a new one made with `descriptor`. It stays open when the
@@ -131,18 +146,6 @@ impl Encoder {
         Pass::new(pass, PassRecording::OfEncoder(&mut self.recording))
     }
 
-    /// Begins a compute pass whose bind groups this encoder retains.
-    pub fn begin_compute_pass(
-        &mut self,
-        descriptor: &wgpu::ComputePassDescriptor<'_>,
-    ) -> Pass<'_, ComputePass<'_>> {
-        self.end_pass();
-        Pass::new(
-            self.inner.begin_compute_pass(descriptor),
-            PassRecording::OfEncoder(&mut self.recording),
-        )
-    }
-
     /// Begins a render pass whose bind groups this encoder retains.
     pub fn begin_render_pass(
         &mut self,
@@ -155,7 +158,8 @@ impl Encoder {
         )
     }
 
-    fn end_pass(&mut self) {
+    /// Ends the compute pass that is open, so that the next gets a descriptor of its own, as for timestamps.
+    pub fn end_pass(&mut self) {
         self.pass = None;
         self.recording.bound.clear();
     }
@@ -205,8 +209,8 @@ impl Encoder {
             return Ok(());
         }
         // wgpu cannot copy within one buffer, so the data goes through a bounce buffer, piece by piece.
-        let context = &**recording.context();
-        let bounce = context.spares.bounce(context, bytes)?;
+        let storage = recording.source.storage();
+        let bounce = storage.spares.bounce(&*storage.context, bytes)?;
         let pieces = bytes.div_ceil(bounce.size());
         for step in 0..pieces {
             // As in `memmove`, no piece overwrites one that has yet to be read.
@@ -217,6 +221,40 @@ impl Encoder {
             self.inner.copy_buffer_to_buffer(&bounce, 0, buffer, to.offset() + skip, size);
         }
         Ok(())
+    }
+
+    /// Records an upload of `values` to a tensor or an intermediate, in order with this encoder's other commands.
+    /// They wait in the pool's memory until the submit.
+    ///
+    /// ```
+    /// # let (device, queue) = testkit::gpu::noop(32);
+    /// let pool = tensorpool::wgpu_31::GpuPool::new(&device, &queue)?;
+    /// let (x, before, mut encoder) = (pool.copied(&[1_u32])?, pool.zeroed_of::<u32>(1)?, pool.encoder());
+    /// encoder.copy(&x, &before)?;
+    /// assert!(x.write(&[2]).is_err()); // It would run before the copy.
+    /// encoder.write(&x, &[2])?;
+    /// encoder.commit()?;
+    /// assert_eq!((before.read()?, x.read()?), (vec![1], vec![2]));
+    /// # Ok::<(), tensorpool::wgpu_31::GpuError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`copy`](Self::copy), or [`GpuError::Alloc`] if the pool has no room for the values.
+    pub fn write<T: Pod>(
+        &mut self,
+        tensor: &impl TensorOf<T>,
+        values: &[T],
+    ) -> Result<(), GpuError> {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        check_lengths(tensor.region().bytes, bytes.len() as u64)?;
+        let pool = match &self.recording.source {
+            Source::Pool(recycler) => &recycler.stream.pool,
+            Source::Blocks(store) => store.storage.uniform_pool()?,
+        };
+        // No command names new memory, so this upload can run before them all.
+        let staged = Placed::new(pool, Rule::ForCopies).copied(bytes)?;
+        self.copy_region(staged.region(), tensor.region())
     }
 
     /// Records the clearing of a tensor, in order with this encoder's other commands.
@@ -237,15 +275,15 @@ impl Encoder {
     ///
     /// One that is too short moves to a [dedicated](super::GpuPool::dedicated) buffer, of twice its
     /// length if the limits allow. So its length seldom changes, and its bind groups stay cached. The
-    /// move is a recorded copy, so it overwrites an upload to the old elements that is made before the
-    /// submit. Other handles keep the old memory. If the encoder is dropped, the elements are as before it.
+    /// move is a recorded copy, so until the submit change the old elements with [`write`](Self::write).
+    /// Other handles keep the old memory. If the encoder is dropped, the elements are as before it.
     ///
     /// ```
     /// # let (device, queue) = testkit::gpu::noop(32);
     /// let pool = tensorpool::wgpu_31::GpuPool::new(&device, &queue)?;
     /// let (mut cache, mut encoder) = (pool.copied(&[1_u32, 2])?, pool.encoder());
     /// encoder.grow(&mut cache, 3)?;
-    /// assert_eq!(encoder.submit_and_read(&cache).wait()?, [1, 2, 0, 0]);
+    /// assert_eq!(encoder.commit_and_read(&cache).wait()?, [1, 2, 0, 0]);
     /// # Ok::<(), tensorpool::wgpu_31::GpuError>(())
     /// ```
     ///
@@ -257,6 +295,7 @@ impl Encoder {
         if len <= tensor.len() {
             return Ok(());
         }
+        let member = Arc::clone(&self.recording.member);
         let pool = &self.recording.source.recycler().ok_or(NO_POOL)?.stream.pool;
         // The length is a multiple of `unit`, so that the next move can copy whole 4-byte words.
         let unit = if size_of::<T>().is_multiple_of(4) { 1 } else { 4 };
@@ -272,9 +311,9 @@ impl Encoder {
         if !tensor.is_empty() {
             let prefix = grown.slice(..tensor.len())?;
             // Copy at once, in case this encoder is never submitted.
-            let mut immediate = Self::new(Recording::of_pool(pool));
+            let mut immediate = Self::new(Recording::of_pool(pool, &member));
             immediate.copy(tensor, &prefix)?;
-            immediate.commit()?;
+            immediate.commit_out_of_order()?;
             // Copy again in order, to pick up what this encoder's earlier commands write.
             self.copy(tensor, &prefix)?;
         }
@@ -289,73 +328,60 @@ impl Encoder {
     ///
     /// # Errors
     ///
-    /// [`GpuError::Rejected`] if a command is invalid, and then none runs; or [`GpuError::DeviceLost`].
-    /// A browser says so [later](super::GpuPool::check).
+    /// [`GpuError::OutOfOrder`] if this thread has recorded conflicting commands on one of the tensors earlier, in
+    /// another encoder that is not yet submitted; [`GpuError::Rejected`] if a command is invalid; or
+    /// [`GpuError::DeviceLost`]. No command runs then. A browser reports the last two [later](super::GpuPool::check).
     pub fn commit(self) -> Result<(), GpuError> {
-        Self::submit_all([self])?;
+        let (commands, mut recording) = self.into_parts();
+        submit(commands, &recording)?;
+        recording.mark_submitted();
         Ok(())
-    }
-
-    /// Like [`submit_and_read`](Self::submit_and_read), for an intermediate.
-    pub fn commit_and_read<T: Pod>(self, temp: &Temp<T>) -> ReadBack<T> {
-        self.submit_and_read(&temp.0)
     }
 
     /// Submits the commands with a read-back of `tensor` at their end, which saves a submit. The
     /// errors of both come with the result, in a browser too.
-    pub fn submit_and_read<T: Pod>(mut self, tensor: &GpuTensor<T>) -> ReadBack<T> {
-        let region = tensor.region();
-        let context = Arc::clone(self.recording.context());
-        let source = self.recording.read(region).and_then(|_| self.recording.copyable(region));
-        ReadBack::after(&context, source, tensor.len(), |record_copy| {
-            record_copy(&mut self);
-            Self::submit_all([self])
-        })
-    }
-
-    /// Like [`commit`](Self::commit), with wgpu's index of the submission.
-    ///
-    /// # Errors
-    ///
-    /// As [`commit`](Self::commit). On WebGPU, [`GpuError::NoSubmissionIndex`] with wgpu 31.
-    pub fn submit(self) -> Result<SubmissionIndex, GpuError> {
-        self.submit_with([])
-    }
-
-    /// Submits these commands and then those of `later`, in one call to wgpu.
-    ///
-    /// # Errors
-    ///
-    /// As [`submit`](Self::submit), or [`GpuError::ForeignHandle`] for an encoder of another pool.
-    pub fn submit_with(
-        self,
-        later: impl IntoIterator<Item = Self>,
-    ) -> Result<SubmissionIndex, GpuError> {
-        Self::submit_all(iter::once(self).chain(later))?.ok_or(GpuError::NoSubmissionIndex)
-    }
-
-    fn submit_all(
-        encoders: impl IntoIterator<Item = Self>,
-    ) -> Result<Option<SubmissionIndex>, GpuError> {
-        let (commands, mut recordings): (Vec<_>, Vec<_>) =
-            encoders.into_iter().map(Self::into_parts).unzip();
-        let context = recordings[0].context();
-        context.check_late()?;
-        for recording in &recordings {
-            recording.source.storage().check_member(context)?;
-            recording.upload_uniforms()?;
-        }
-        let index = context.submit(commands)?;
-        for recording in &mut recordings {
+    pub fn commit_and_read<T: Pod>(self, tensor: &impl TensorOf<T>) -> ReadBack<T> {
+        let ((mut commands, mut recording), region) = (self.into_parts(), tensor.region());
+        let source = recording.read(region).and_then(|_| recording.copyable(region));
+        let mut is_submitted = false;
+        let read_back = ReadBack::after(
+            recording.source.storage(),
+            source,
+            tensor.element_count(),
+            |record_copy| {
+                record_copy(&mut commands);
+                let index = submit(commands, &recording)?;
+                is_submitted = true;
+                Ok(index)
+            },
+        );
+        if is_submitted {
             recording.mark_submitted();
         }
-        Ok(index)
+        read_back
+    }
+
+    /// Like [`commit`](Self::commit), for commands that may run before those which other encoders have recorded.
+    pub(super) fn commit_out_of_order(mut self) -> Result<(), GpuError> {
+        self.recording.ignore_order();
+        self.commit()
     }
 
     pub(super) fn into_parts(mut self) -> (CommandEncoder, Recording) {
         self.end_pass();
         (self.inner, self.recording)
     }
+}
+
+/// The index is `None` only on WebGPU.
+fn submit(
+    commands: CommandEncoder,
+    recording: &Recording,
+) -> Result<Option<SubmissionIndex>, GpuError> {
+    recording.context().check_late()?;
+    recording.check_order()?;
+    recording.upload_uniforms()?;
+    recording.context().submit([commands])
 }
 
 impl Deref for Encoder {

@@ -12,7 +12,7 @@ pub enum GpuError {
     Alloc(AllocError),
     /// The device is gone.
     DeviceLost,
-    /// The tensor or bind group belongs to neither this pool nor a sibling.
+    /// The tensor belongs to neither this pool nor a sibling.
     ForeignHandle,
     /// The range does not lie within the tensor.
     #[non_exhaustive]
@@ -40,10 +40,15 @@ pub enum GpuError {
         /// What that must be a multiple of.
         alignment: u64,
     },
-    /// The tensor cannot grow while a clone, a slice, a bind group or an encoder shares it.
-    Shared,
-    /// The tensors do not fit the bind group's dynamic entries; the text says how.
-    DynamicMismatch(&'static str),
+    /// The call would run before commands that were recorded earlier on the same tensor, and are not yet submitted.
+    /// The text says what to call instead.
+    OutOfOrder(&'static str),
+    /// wgpu cannot bind an empty tensor.
+    #[non_exhaustive]
+    EmptyBinding {
+        /// The number of the binding.
+        binding: u32,
+    },
     /// wgpu rejected a command or a bind group, with this message.
     Rejected(String),
     /// The [`Temp`](super::Temp) was used outside its own encoder before that was submitted.
@@ -66,9 +71,6 @@ pub enum GpuError {
         /// The size of one such element.
         element_bytes: u64,
     },
-    /// The commands were submitted, but WebGPU has no index for that: use
-    /// [`Encoder::commit`](super::Encoder::commit).
-    NoSubmissionIndex,
 }
 
 impl From<AllocError> for GpuError {
@@ -87,7 +89,7 @@ impl fmt::Display for GpuError {
         match self {
             Self::Alloc(error) => error.fmt(f),
             Self::DeviceLost => f.write_str("the device is lost"),
-            Self::ForeignHandle => f.write_str("the tensor or bind group is from another pool"),
+            Self::ForeignHandle => f.write_str("the tensor is from another pool"),
             Self::OutOfBounds { start, end, len } => {
                 write!(f, "the range {start}..{end} is not within a tensor of length {len}")
             }
@@ -98,12 +100,15 @@ impl fmt::Display for GpuError {
                 f,
                 "the range starts or ends at byte {offset}, and wgpu needs a multiple of {alignment}"
             ),
-            Self::Shared => f.write_str("the tensor cannot grow while another handle shares it"),
-            Self::DynamicMismatch(cause) => write!(f, "bad dynamic offsets: {cause}"),
+            Self::OutOfOrder(advice) => f.write_str(advice),
+            Self::EmptyBinding { binding } => write!(
+                f,
+                "binding {binding} is an empty tensor, which wgpu cannot bind: dispatch no workgroups, \
+                 or bind a tensor of one element"
+            ),
             Self::Rejected(message) => write!(f, "wgpu rejected it: {message}"),
             Self::Unsubmitted => f.write_str(
-                "an intermediate is only for the commands of its own encoder until that is submitted, \
-                 and a borrowed one counts as submitted once it is done and the device is polled",
+                "an intermediate is only for the commands of its own encoder until that is submitted",
             ),
             Self::Unwritten => f.write_str("no command has written to the intermediate"),
             Self::SharedBuffer { read, written } => write!(
@@ -113,9 +118,6 @@ impl fmt::Display for GpuError {
             Self::Cast { bytes, element_bytes } => {
                 write!(f, "{bytes} bytes are not a whole number of {element_bytes}-byte elements")
             }
-            Self::NoSubmissionIndex => f.write_str(
-                "the commands were submitted, but WebGPU has no submission index: use `commit`",
-            ),
         }
     }
 }

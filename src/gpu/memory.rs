@@ -1,9 +1,9 @@
-//! The memory under a tensor, which returns to its pool when the last handle, bind group and encoder
-//! let go of it.
+//! The memory under a tensor, which returns to its pool when the last handle and encoder let go of it.
 
 use std::sync::{Arc, OnceLock, atomic::Ordering::Relaxed};
 
 use super::{
+    order::Uses,
     storage::{Buffer, Buffers},
     stream::StreamId,
 };
@@ -25,8 +25,8 @@ pub(super) struct Memory {
     /// The buffer's id, or zero for an intermediate that no command has written to.
     buffer: AtomicU64,
     offset: AtomicU64,
-    /// The id of the last encoder to retain this memory, which lets that encoder skip doing so again.
-    holder: AtomicU64,
+    /// The id of an intermediate's encoder.
+    encoder: u64,
     /// The index of an intermediate's piece in its recycler.
     piece: AtomicU64,
     /// The size of an intermediate, or zero for any other tensor.
@@ -34,6 +34,10 @@ pub(super) struct Memory {
     /// Set when an intermediate's encoder is submitted. Before that, earlier commands of the encoder may
     /// still use the same memory for other tensors.
     pub(super) submitted: OnceLock<()>,
+    /// It leaves out an intermediate's own encoder.
+    pub(super) uses: Uses,
+    /// Set for a shader pool's. Threads own different blocks of that, so one's commands hold up no other's calls.
+    pub(super) is_shared_by_threads: OnceLock<()>,
 }
 
 /// A place in a buffer, as numbers that are quick to compare.
@@ -62,7 +66,7 @@ impl Memory {
     #[inline]
     pub(super) fn make_temp(&mut self, encoder: StreamId, bytes: u64) {
         *self.buffer.get_mut() = 0;
-        *self.holder.get_mut() = encoder.get();
+        self.encoder = encoder.get();
         self.temp_bytes = bytes;
     }
 
@@ -99,16 +103,19 @@ impl Memory {
         self.temp_bytes > 0 && self.submitted.get().is_none()
     }
 
-    /// Whether `encoder` was the last to retain this memory. An earlier holder gets `false`, and merely
-    /// retains it a second time.
+    /// Whether it is an intermediate of `encoder`.
     #[inline]
-    pub(super) fn is_held_by(&self, encoder: StreamId) -> bool {
-        self.holder.load(Relaxed) == encoder.get()
+    pub(super) fn is_temp_of(&self, encoder: StreamId) -> bool {
+        self.encoder == encoder.get()
     }
 
+    /// The blocks that commands reach through it, if it is a block pool's whole buffer.
     #[inline]
-    pub(super) fn set_holder(&self, encoder: StreamId) {
-        self.holder.store(encoder.get(), Relaxed);
+    pub(super) fn blocks_in_use(&self) -> &[Arc<Self>] {
+        match self.owner.get() {
+            Some(Owner::AllBlocks { in_use, .. }) => in_use,
+            _ => &[],
+        }
     }
 
     #[inline]
@@ -135,7 +142,7 @@ pub(super) enum Owner {
     /// One block of a `GpuBlockPool`.
     Block(Block),
     /// A block pool's whole buffer. It retains the blocks that commands reach through it.
-    AllBlocks { store: Arc<BlockStore>, _in_use: Arc<[Arc<Memory>]> },
+    AllBlocks { store: Arc<BlockStore>, in_use: Arc<[Arc<Memory>]> },
 }
 
 /// The one buffer of a block pool, and its free blocks.
@@ -172,7 +179,6 @@ pub(super) struct Location<'a> {
     pub(super) storage: &'a Buffers,
     pub(super) buffer: &'a Buffer,
     pub(super) offset: u64,
-    pub(super) capacity: u64,
 }
 
 impl Owner {
@@ -181,23 +187,16 @@ impl Owner {
             Self::Range(range) => {
                 let storage = range.storage().expect(NOT_EMPTY);
                 let buffer = range.segment().expect(NOT_EMPTY);
-                // A tensor that fits in one binding must not be resized beyond that.
-                let max_bytes = storage.max_binding_bytes().max(range.len().next_multiple_of(4));
-                let capacity = range.capacity().min(max_bytes);
-                Location { storage, buffer, offset: range.offset(), capacity }
+                Location { storage, buffer, offset: range.offset() }
             }
             Self::Block(Block { store, claimed }) => Location {
                 storage: &store.storage,
                 buffer: &store.buffer,
                 offset: store.layout.offset(claimed.index()),
-                capacity: store.layout.stride_bytes.min(store.storage.max_binding_bytes()),
             },
-            Self::AllBlocks { store, .. } => Location {
-                storage: &store.storage,
-                buffer: &store.buffer,
-                offset: 0,
-                capacity: store.buffer.raw.size(),
-            },
+            Self::AllBlocks { store, .. } => {
+                Location { storage: &store.storage, buffer: &store.buffer, offset: 0 }
+            }
         }
     }
 

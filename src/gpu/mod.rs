@@ -3,18 +3,17 @@
 //!
 //! | part | modules | job |
 //! | --- | --- | --- |
-//! | pools | `pool`, `placed`, `block_pool`, `shader_pool`, `storage` | allocate ranges of buffers |
+//! | pools | `pool`, `member`, `placed`, `block_pool`, `shader_pool`, `storage` | allocate ranges of buffers |
 //! | tensors | `tensor`, `temp`, `region`, `share`, `memory` | keep a range allocated while it is in use |
-//! | commands | `encoder`, `pass`, `borrowed`, `recording` | retain the tensors that commands use |
+//! | commands | `encoder`, `pass`, `borrowed`, `recording`, `order` | retain the tensors that commands use, and keep program order |
 //! | reuse | `recycler`, `stream` | give a dropped tensor's memory to later commands of its encoder |
-//! | binding | `bind`, `bind_group`, `cache`, `uniforms` | turn tensors into cached bind groups |
+//! | binding | `bind`, `cache`, `uniforms` | turn tensors into cached bind groups |
 //! | device | `context`, `scope`, `late`, `turns`, `read`, `spares` | call wgpu, and turn its failures into errors |
 //!
 //! A `GpuTensor` is a typed `Region`. A region is a byte range of a `Memory`, which clones and slices
 //! share. The memory's `Owner` is the allocation itself, and dropping the owner frees it.
 
 mod bind;
-mod bind_group;
 mod block_pool;
 mod borrowed;
 mod cache;
@@ -22,7 +21,9 @@ mod context;
 mod encoder;
 mod error;
 mod late;
+mod member;
 mod memory;
+mod order;
 mod pass;
 mod placed;
 mod pool;
@@ -43,7 +44,6 @@ mod uniforms;
 
 pub use self::{
     bind::Bind,
-    bind_group::{BindGroup, BindGroupBuilder},
     block_pool::{GpuBlockPool, GpuBlockPoolBuilder},
     borrowed::BorrowedEncoder,
     encoder::Encoder,
@@ -54,7 +54,7 @@ pub use self::{
     read::ReadBack,
     shader_pool::{ShaderPool, ShaderPoolStats},
     temp::Temp,
-    tensor::{AnyTensor, GpuTensor},
+    tensor::{AnyTensor, GpuTensor, TensorOf},
 };
 use super::{has_failed, submit, wgpu};
 

@@ -9,7 +9,7 @@ use std::{
 use bytemuck::Pod;
 
 use super::{
-    AnyTensor, Bind, BindGroup, GpuError, Temp,
+    AnyTensor, Bind, GpuError, Temp,
     borrowed::DeferredRecording,
     cache::Layout,
     recording::{BoundTensor, Recording},
@@ -92,7 +92,7 @@ impl<P: AnyPass> Pass<'_, P> {
             Ok(group) => group,
             Err(error) => {
                 // Unset the old group, since its tensors' memory may have been reused by now.
-                self.inner.set(index, None, &[]);
+                self.inner.set(index, None);
                 return Err(error);
             }
         };
@@ -102,24 +102,7 @@ impl<P: AnyPass> Pass<'_, P> {
                 BoundTensor { group: index, is_read: !is_written, memory: memory.clone() };
             recording.keep_bound(in_pass, P::RUNS_IN_ORDER);
         }
-        self.inner.set(index, Some(&group), &[]);
-        Ok(())
-    }
-
-    /// Sets a bind group, with a tensor for each of its dynamic entries in the order of their binding
-    /// numbers, and retains them all. For a plain `wgpu::BindGroup`, call `(*pass).set_bind_group`.
-    ///
-    /// # Errors
-    ///
-    /// [`GpuError::ForeignHandle`], [`GpuError::DynamicMismatch`] or [`GpuError::Misaligned`].
-    pub fn set_bind_group(
-        &mut self,
-        index: u32,
-        group: &BindGroup,
-        dynamic: &[&dyn AnyTensor],
-    ) -> Result<(), GpuError> {
-        let offsets = self.recording().retain_group(group, dynamic)?;
-        self.inner.set(index, Some(&group.0.group), &offsets);
+        self.inner.set(index, Some(&group));
         Ok(())
     }
 }
@@ -156,9 +139,10 @@ pub(super) mod sealed {
         /// Whether each command sees what the one before has written. Draws do not.
         const RUNS_IN_ORDER: bool;
 
-        fn set(&mut self, index: u32, group: Option<&wgpu::BindGroup>, offsets: &[u32]);
+        fn set(&mut self, index: u32, group: Option<&wgpu::BindGroup>);
 
-        fn when_done(&self, callback: impl FnOnce() + Send + 'static);
+        /// See `borrowed.rs`.
+        fn on_submit(&self, signal: &wgpu::Buffer, callback: impl FnOnce() + Send + 'static);
     }
 
     macro_rules! forward {
@@ -166,12 +150,16 @@ pub(super) mod sealed {
             impl Sealed for wgpu::$pass<'_> {
                 const RUNS_IN_ORDER: bool = $runs_in_order;
 
-                fn set(&mut self, index: u32, group: Option<&wgpu::BindGroup>, offsets: &[u32]) {
-                    self.set_bind_group(index, group, offsets);
+                fn set(&mut self, index: u32, group: Option<&wgpu::BindGroup>) {
+                    self.set_bind_group(index, group, &[]);
                 }
 
-                fn when_done(&self, callback: impl FnOnce() + Send + 'static) {
-                    self.on_submitted_work_done(callback);
+                fn on_submit(
+                    &self,
+                    signal: &wgpu::Buffer,
+                    callback: impl FnOnce() + Send + 'static,
+                ) {
+                    self.map_buffer_on_submit(signal, wgpu::MapMode::Write, .., |_| callback());
                 }
             }
         };
@@ -182,12 +170,12 @@ pub(super) mod sealed {
     impl<P: Sealed> Sealed for &mut P {
         const RUNS_IN_ORDER: bool = P::RUNS_IN_ORDER;
 
-        fn set(&mut self, index: u32, group: Option<&wgpu::BindGroup>, offsets: &[u32]) {
-            (**self).set(index, group, offsets);
+        fn set(&mut self, index: u32, group: Option<&wgpu::BindGroup>) {
+            (**self).set(index, group);
         }
 
-        fn when_done(&self, callback: impl FnOnce() + Send + 'static) {
-            (**self).when_done(callback);
+        fn on_submit(&self, signal: &wgpu::Buffer, callback: impl FnOnce() + Send + 'static) {
+            (**self).on_submit(signal, callback);
         }
     }
 }

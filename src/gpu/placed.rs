@@ -35,6 +35,8 @@ pub(super) enum Rule<'a> {
     Apart(&'a [&'a dyn AnyTensor]),
     /// A buffer that holds nothing else.
     Dedicated,
+    /// Any buffer, for a tensor that is never bound, and so may be larger than a binding.
+    ForCopies,
 }
 
 impl<'a> Placed<'a> {
@@ -85,6 +87,7 @@ impl<'a> Placed<'a> {
             Rule::Anywhere => {
                 stream::allocate(pool, None, storage.check_binding(bytes)?, Placement::Apart(&[]))
             }
+            Rule::ForCopies => stream::allocate(pool, None, bytes, Placement::Apart(&[])),
             Rule::Dedicated => stream::allocate(pool, None, bytes, Placement::Dedicated),
             Rule::Apart(inputs) => {
                 for input in inputs {

@@ -5,8 +5,9 @@ use std::{fmt, sync::Arc, time::Duration};
 use bytemuck::Pod;
 
 use super::{
-    AnyTensor, BindGroupBuilder, Encoder, GpuError, GpuTensor, Placed,
+    AnyTensor, Encoder, GpuError, GpuTensor, Placed,
     context::Context,
+    member::Member,
     placed::Rule,
     recording::Recording,
     storage::{Buffers, Settings},
@@ -19,7 +20,7 @@ use crate::{
     pool::{Handle, Waiting},
 };
 
-/// How often a thread that waits for a quota runs the device's callbacks.
+/// How often a thread that waits for a quota runs the device's callbacks, in which a user may be holding tensors.
 const POLL_PERIOD: Duration = Duration::from_millis(5);
 
 /// A pool of tensors in wgpu buffers, for any number of threads to share.
@@ -30,7 +31,7 @@ const POLL_PERIOD: Duration = Duration::from_millis(5);
 /// Every request can fail with [`GpuError::Alloc`], for the budget, a device limit or the device's
 /// memory, and with [`GpuError::DeviceLost`]. A request for zero bytes always succeeds.
 #[derive(Clone)]
-pub struct GpuPool(pub(super) OffsetPool<Buffers>);
+pub struct GpuPool(pub(super) OffsetPool<Buffers>, pub(super) Arc<Member>);
 
 impl GpuPool {
     /// A pool of storage buffers, with no budget. It creates none until it is used.
@@ -44,13 +45,23 @@ impl GpuPool {
 
     /// Starts a pool with a budget, other usages or a label.
     pub fn builder(device: &wgpu::Device, queue: &wgpu::Queue) -> GpuPoolBuilder {
-        GpuPoolBuilder::new(Context::new(device, queue))
+        GpuPoolBuilder::new(Settings::new(Context::new(device, queue)))
     }
 
     /// Starts a pool with settings and a budget of its own, whose tensors can share bind groups and
     /// encoders with this one's.
+    ///
+    /// A sibling of a child or a quota must have a budget, which is set aside from that child or quota.
     pub fn sibling(&self) -> GpuPoolBuilder {
-        GpuPoolBuilder::new(Arc::clone(self.context()))
+        GpuPoolBuilder::new(self.sibling_settings())
+    }
+
+    pub(super) fn sibling_settings(&self) -> Settings {
+        let mut settings = self.0.storage().sibling_settings();
+        if !self.1.is_root() {
+            settings.payer = Some(self.0.clone());
+        }
+        settings
     }
 
     /// `len` floats, all zero.
@@ -115,14 +126,9 @@ impl GpuPool {
         Placed::new(&self.0, Rule::Dedicated)
     }
 
-    /// Starts a bind group that retains its tensors.
-    pub fn bind_group<'a>(&'a self, layout: &'a wgpu::BindGroupLayout) -> BindGroupBuilder<'a> {
-        BindGroupBuilder::new(self.0.storage(), layout)
-    }
-
     /// Starts an encoder that retains the tensors it names.
     pub fn encoder(&self) -> Encoder {
-        Encoder::new(Recording::of_pool(&self.0))
+        Encoder::new(Recording::of_pool(&self.0, &self.1))
     }
 
     /// Creates buffers so that requests for these numbers of floats, all live at once, are hits.
@@ -140,22 +146,27 @@ impl GpuPool {
     /// idle buffers for staging and for uniforms.
     pub fn trim(&self) -> u64 {
         let storage = self.0.storage();
-        storage.context.spares.clear();
         storage.bind_groups.clear();
-        if let Some(uniforms) = storage.uniforms.get() {
-            uniforms.trim();
-        }
+        storage.trim_staging_to(0);
         self.0.trim()
     }
 
-    /// Destroys empty buffers until at most `idle_bytes` are idle, or none is left, and returns their bytes.
+    /// Destroys empty buffers until at most `idle_bytes` are idle, or none is left, and returns their bytes. Idle
+    /// buffers for staging and for uniforms count toward that, and go first.
     pub fn trim_to(&self, idle_bytes: u64) -> u64 {
+        let pool_bytes = self.0.handle().idle_bytes();
+        self.0.storage().trim_staging_to(idle_bytes.saturating_sub(pool_bytes));
         self.0.trim_to(idle_bytes)
     }
 
     /// The pool's counters. A tensor is live for as long as anything retains it.
     pub fn stats(&self) -> Stats {
-        self.0.stats()
+        let mut stats = self.0.stats();
+        stats.hidden_copies = self.1.hidden_copies();
+        if self.1.is_root() {
+            stats.staging_bytes = self.0.storage().staging_bytes();
+        }
+        stats
     }
 
     /// See [`Pool::reset_peaks`](crate::Pool::reset_peaks).
@@ -206,13 +217,11 @@ impl GpuPool {
 ///
 /// Here a quota limits and orders jobs, but promises nothing: all of a wgpu buffer counts against the
 /// budget, so a request that fits its quota is still refused if the free memory is in gaps that are too
-/// small. A tensor counts for as long as an encoder or a bind group retains it. A borrowed encoder
-/// releases its tensors only when the device is polled. `try_quota` and `quota_blocking` poll it while
-/// they wait; with `quota` you must poll it yourself.
+/// small. A tensor counts for as long as an encoder retains it.
 impl GpuPool {
     /// See [`Pool::child`](crate::Pool::child).
     pub fn child(&self, name: impl Into<String>, max_bytes: u64) -> Result<Self, GpuError> {
-        Ok(Self(self.0.child(name, max_bytes)?))
+        self.child_with_minimum(name, 0, max_bytes)
     }
 
     /// See [`Pool::child_with_minimum`](crate::Pool::child_with_minimum).
@@ -222,7 +231,7 @@ impl GpuPool {
         min_bytes: u64,
         max_bytes: u64,
     ) -> Result<Self, GpuError> {
-        Ok(Self(self.0.child_with_minimum(name, min_bytes, max_bytes)?))
+        Ok(Self(self.0.child_with_minimum(name, min_bytes, max_bytes)?, self.1.child()))
     }
 
     /// See [`Pool::cost_of`](crate::Pool::cost_of).
@@ -235,7 +244,7 @@ impl GpuPool {
         &self,
         bytes: u64,
     ) -> impl Future<Output = Result<Quota<Self>, GpuError>> + Send + use<> {
-        Self::wait(Waiting::fixed(self.handle(), bytes))
+        self.wait(Waiting::fixed(self.handle(), bytes))
     }
 
     /// See [`Pool::try_quota`](crate::Pool::try_quota).
@@ -245,7 +254,7 @@ impl GpuPool {
 
     /// See [`Pool::quota_blocking`](crate::Pool::quota_blocking).
     pub fn quota_blocking(&self, bytes: u64, timeout: Duration) -> Result<Quota<Self>, GpuError> {
-        Self::block(Waiting::fixed(self.handle(), bytes), timeout)
+        self.block(Waiting::fixed(self.handle(), bytes), timeout)
     }
 
     /// See [`Pool::growing_quota`](crate::Pool::growing_quota).
@@ -254,7 +263,7 @@ impl GpuPool {
         bytes: u64,
         max_bytes: u64,
     ) -> impl Future<Output = Result<Quota<Self>, GpuError>> + Send + use<> {
-        Self::wait(Waiting::growing(self.handle(), bytes, max_bytes))
+        self.wait(Waiting::growing(self.handle(), bytes, max_bytes))
     }
 
     /// See [`Pool::growing_quota_blocking`](crate::Pool::growing_quota_blocking).
@@ -264,15 +273,20 @@ impl GpuPool {
         max_bytes: u64,
         timeout: Duration,
     ) -> Result<Quota<Self>, GpuError> {
-        Self::block(Waiting::growing(self.handle(), bytes, max_bytes), timeout)
+        self.block(Waiting::growing(self.handle(), bytes, max_bytes), timeout)
     }
 
-    async fn wait(waiting: Waiting<Buffers>) -> Result<Quota<Self>, GpuError> {
-        Ok(Quota(Self(OffsetPool(waiting.await?))))
+    fn wait(
+        &self,
+        waiting: Waiting<Buffers>,
+    ) -> impl Future<Output = Result<Quota<Self>, GpuError>> + Send + use<> {
+        let member = self.1.quota();
+        async move { Ok(Quota(Self(OffsetPool(waiting.await?), member))) }
     }
 
-    fn block(waiting: Waiting<Buffers>, timeout: Duration) -> Result<Quota<Self>, GpuError> {
-        Ok(Quota(Self(OffsetPool(block_and_flush(waiting, timeout, Self::FLUSH_PERIOD)?))))
+    fn block(&self, waiting: Waiting<Buffers>, timeout: Duration) -> Result<Quota<Self>, GpuError> {
+        let handle = block_and_flush(waiting, timeout, Self::FLUSH_PERIOD)?;
+        Ok(Quota(Self(OffsetPool(handle), self.1.quota())))
     }
 }
 
@@ -297,27 +311,30 @@ impl fmt::Debug for GpuPool {
 pub struct GpuPoolBuilder {
     settings: Settings,
     limits: PoolBuilder,
+    max_bytes: Option<u64>,
 }
 
 impl GpuPoolBuilder {
-    pub(super) fn new(context: Arc<Context>) -> Self {
-        Self { settings: Settings::new(context), limits: PoolBuilder::default() }
+    pub(super) fn new(settings: Settings) -> Self {
+        Self { settings, limits: PoolBuilder::default(), max_bytes: None }
     }
 
     /// Sets the budget: the pool's buffers together never exceed it. By default there is none.
     pub fn max_bytes(self, bytes: u64) -> Self {
-        Self { limits: self.limits.max_bytes(bytes), ..self }
+        Self { limits: self.limits.max_bytes(bytes), max_bytes: Some(bytes), ..self }
     }
 
     /// Destroys buffers as they become empty while more than `bytes` are idle. Dropping a tensor can
-    /// then enter wgpu.
-    pub fn max_idle_bytes(self, bytes: u64) -> Self {
+    /// then enter wgpu. The idle buffers for staging have such a cap too, and so have those for uniforms.
+    pub fn max_idle_bytes(mut self, bytes: u64) -> Self {
+        self.settings.max_idle_bytes = Some(bytes);
         Self { limits: self.limits.max_idle_bytes(bytes), ..self }
     }
 
     /// Destroys buffers that have been empty for `period`, from a thread of the pool's own: see
     /// [`PoolBuilder::release_after`].
-    pub fn release_after(self, period: Duration) -> Self {
+    pub fn release_after(mut self, period: Duration) -> Self {
+        self.settings.release_after = Some(period);
         Self { limits: self.limits.release_after(period), ..self }
     }
 
@@ -351,8 +368,11 @@ impl GpuPoolBuilder {
     /// # Errors
     ///
     /// [`AllocError::InvalidConfig`](crate::AllocError::InvalidConfig) if an alignment, the device's
-    /// included, is no power of two, if a usage is for mapping, or if the budget holds no tensor.
+    /// included, is no power of two, if a usage is for mapping, or if the budget holds no tensor. For a sibling of a
+    /// child or a quota, also if it has no budget, and as [`GpuPool::try_quota`].
     pub fn build(self) -> Result<GpuPool, GpuError> {
-        Ok(GpuPool(self.limits.build_offsets(Buffers::new(self.settings)?)?))
+        let mut storage = Buffers::new(self.settings)?;
+        storage.prepay(self.max_bytes)?;
+        Ok(GpuPool(self.limits.build_offsets(storage)?, Arc::default()))
     }
 }

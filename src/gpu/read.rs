@@ -15,7 +15,10 @@ use super::{
     GpuError,
     context::Context,
     late::ErrorWatch,
+    order::Access,
     region::Region,
+    spares::Spares,
+    storage::Buffers,
     wgpu::{self, BufferSlice, CommandEncoder, SubmissionIndex},
 };
 use crate::base::error::{AllocError, StorageError, StorageErrorKind};
@@ -33,13 +36,27 @@ pub struct ReadBack<T> {
     len: usize,
     /// Whether a thread has been started to poll the device.
     watched: bool,
+    /// Runs unless the elements are delivered.
+    if_lost: IfLost,
     element: PhantomData<fn() -> T>,
+}
+
+#[derive(Default)]
+struct IfLost(Option<Box<dyn FnOnce() + Send + Sync>>);
+
+impl Drop for IfLost {
+    fn drop(&mut self) {
+        if let Some(undo) = self.0.take() {
+            undo();
+        }
+    }
 }
 
 /// A submitted copy into a staging buffer, which is being mapped.
 #[derive(Clone)]
 struct Transfer {
     context: Arc<Context>,
+    spares: Arc<Spares>,
     staging: wgpu::Buffer,
     bytes: u64,
     /// `None` on wasm, where nothing may wait for it.
@@ -106,19 +123,19 @@ impl<F> Submit for F where
 
 impl Transfer {
     fn start(
-        context: &Arc<Context>,
+        storage: &Buffers,
         source: Option<BufferSlice<'_>>,
         submit: impl Submit,
     ) -> Result<Option<Self>, GpuError> {
+        let (context, spares) = (Arc::clone(&storage.context), Arc::clone(&storage.spares));
         context.check_late()?;
         let Some(source) = source else {
             // There is nothing to copy, but the caller's commands must still be submitted.
             submit(&|_| ())?;
             return Ok(None);
         };
-        let context = Arc::clone(context);
         let bytes = source.size();
-        let staging = context.spares.take_staging(&*context, bytes)?;
+        let staging = spares.take_staging(&*context, bytes)?;
         let submission = submit(&|encoder| {
             encoder.copy_buffer_to_buffer(source.buffer(), source.offset(), &staging, 0, bytes);
         })?;
@@ -128,7 +145,7 @@ impl Transfer {
         // Nobody else has the buffer, so only a lost device can fail the map.
         let done = move |mapped: Result<(), _>| notify.send(mapped.or(Err(GpuError::DeviceLost)));
         context.guard_natively(|| staging.map_async(wgpu::MapMode::Read, ..bytes, done))?;
-        Ok(Some(Self { context, staging, bytes, submission, signal }))
+        Ok(Some(Self { context, spares, staging, bytes, submission, signal }))
     }
 
     /// Polls the device until the signal has come.
@@ -178,7 +195,7 @@ impl Transfer {
         target.copy_from_slice(&view[..target.len()]);
         drop(view);
         self.context.guard_natively(|| self.staging.unmap())?;
-        self.context.spares.return_staging(self.staging);
+        self.spares.return_staging(self.staging);
         Ok(values)
     }
 }
@@ -191,7 +208,8 @@ impl<T: Pod> ReadBack<T> {
             Ok(None) => return Self::new(Ok(None), None, len),
             Err(error) => return Self::new(Err(error), None, len),
         };
-        Self::after(&storage.context, Ok(Some(source)), len, |record_copy| {
+        let source = region.check_order(Access::Read).map(|()| Some(source));
+        Self::after(storage, source, len, |record_copy| {
             let mut encoder = storage.context.encoder("tensorpool read");
             record_copy(&mut encoder);
             storage.context.submit([encoder])
@@ -200,15 +218,22 @@ impl<T: Pod> ReadBack<T> {
 
     /// Copies `source` after the commands of `submit`.
     pub(super) fn after(
-        context: &Arc<Context>,
+        storage: &Buffers,
         source: Result<Option<BufferSlice<'_>>, GpuError>,
         len: usize,
         submit: impl Submit,
     ) -> Self {
+        let context = &storage.context;
         let first_call = context.next_call();
-        let transfer = source.and_then(|source| Transfer::start(context, source, submit));
+        let transfer = source.and_then(|source| Transfer::start(storage, source, submit));
         let late = context.late.as_ref().map(|late| late.watch(first_call));
         Self::new(transfer, late, len)
+    }
+
+    /// Has `undo` called if this is dropped without having delivered its elements.
+    pub(super) fn or_undo(mut self, undo: impl FnOnce() + Send + Sync + 'static) -> Self {
+        self.if_lost = IfLost(Some(Box::new(undo)));
+        self
     }
 
     pub(super) fn failed(error: GpuError) -> Self {
@@ -220,7 +245,14 @@ impl<T: Pod> ReadBack<T> {
         late: Option<ErrorWatch>,
         len: usize,
     ) -> Self {
-        Self { transfer, late, len, watched: false, element: PhantomData }
+        Self {
+            transfer,
+            late,
+            len,
+            watched: false,
+            if_lost: IfLost::default(),
+            element: PhantomData,
+        }
     }
 
     /// Blocks until the elements have arrived. Do not call it from one of wgpu's callbacks.
@@ -238,10 +270,12 @@ impl<T: Pod> ReadBack<T> {
 
     fn finish(&mut self) -> Result<Vec<T>, GpuError> {
         let spent = Err(GpuError::Rejected("the read-back has completed already".into()));
-        match std::mem::replace(&mut self.transfer, spent)? {
-            Some(transfer) => transfer.collect(self.len),
-            None => Ok(vec![T::zeroed(); self.len]),
-        }
+        let values = match std::mem::replace(&mut self.transfer, spent)? {
+            Some(transfer) => transfer.collect(self.len)?,
+            None => vec![T::zeroed(); self.len],
+        };
+        self.if_lost.0 = None;
+        Ok(values)
     }
 }
 

@@ -4,15 +4,17 @@
 //! submits after these commands. So dropping the recording releases the tensors, and no completion
 //! callback is needed.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use bytemuck::Pod;
 
 use super::{
-    AnyTensor, BindGroup, GpuError, GpuTensor, Temp,
+    AnyTensor, GpuError, GpuTensor, Temp,
     cache::Key,
     context::Context,
+    member::Member,
     memory::{BlockStore, Memory},
+    order::{self, Access, Noted},
     recycler::Recycler,
     region::Region,
     share::Share,
@@ -20,7 +22,7 @@ use super::{
     stream::{Stream, StreamId, new_stream_id},
     tensor::bytes_of,
     uniforms::Uniforms,
-    wgpu::{self, BufferSlice},
+    wgpu::BufferSlice,
 };
 use crate::{AllocError, OffsetPool};
 
@@ -28,12 +30,14 @@ pub(super) struct Recording {
     id: StreamId,
     /// Memory that stays allocated until the submit, even if its tensors are dropped.
     retained: Vec<Arc<Memory>>,
-    groups: Vec<BindGroup>,
+    /// The encoders that must be submitted before this one, each with memory that both name.
+    earlier: Vec<(StreamId, Arc<Memory>)>,
     /// What the open pass has bound, which its later commands may still name.
     pub(super) bound: Vec<BoundTensor>,
     /// The cache keys of the group being bound. The vector is reused to avoid allocating.
     pub(super) keys: Vec<Key>,
     pub(super) uniforms: Uniforms,
+    pub(super) member: Arc<Member>,
     pub(super) source: Source,
 }
 
@@ -71,24 +75,25 @@ pub(super) const NO_POOL: AllocError = AllocError::InvalidConfig(
 );
 
 impl Recording {
-    pub(super) fn of_pool(pool: &OffsetPool<Buffers>) -> Self {
+    pub(super) fn of_pool(pool: &OffsetPool<Buffers>, member: &Arc<Member>) -> Self {
         let id = new_stream_id();
         let recycler = Recycler::new(Stream::new(pool.clone(), id));
-        Self::new(id, Source::Pool(recycler))
+        Self::new(id, Source::Pool(recycler), Arc::clone(member))
     }
 
     pub(super) fn of_blocks(store: &Arc<BlockStore>) -> Self {
-        Self::new(new_stream_id(), Source::Blocks(Arc::clone(store)))
+        Self::new(new_stream_id(), Source::Blocks(Arc::clone(store)), Arc::default())
     }
 
-    fn new(id: StreamId, source: Source) -> Self {
+    fn new(id: StreamId, source: Source, member: Arc<Member>) -> Self {
         Self {
             id,
             retained: Vec::with_capacity(64),
-            groups: Vec::new(),
+            earlier: Vec::new(),
             bound: Vec::new(),
             keys: Vec::new(),
             uniforms: Uniforms::default(),
+            member,
             source,
         }
     }
@@ -115,7 +120,7 @@ impl Recording {
     #[inline(always)]
     pub(super) fn read<'a>(&mut self, region: &'a Region) -> Result<Option<&'a Memory>, GpuError> {
         let Some(memory) = region.memory() else { return Ok(None) };
-        self.hold(memory)?;
+        self.hold(memory, Access::Read, region)?;
         if memory.is_placed() { Ok(Some(memory)) } else { Err(GpuError::Unwritten) }
     }
 
@@ -127,8 +132,18 @@ impl Recording {
         region: &'a Region,
         inputs: &[&Memory],
     ) -> Result<Option<&'a Memory>, GpuError> {
+        self.hold_and_place(region, Access::Write, inputs)
+    }
+
+    #[inline(always)]
+    fn hold_and_place<'a>(
+        &mut self,
+        region: &'a Region,
+        access: Access,
+        inputs: &[&Memory],
+    ) -> Result<Option<&'a Memory>, GpuError> {
         let Some(memory) = region.memory() else { return Ok(None) };
-        self.hold(memory)?;
+        self.hold(memory, access, region)?;
         if !memory.is_placed() {
             let recycler = self.source.recycler().ok_or(NO_POOL)?;
             if self.bound.is_empty() {
@@ -146,14 +161,35 @@ impl Recording {
     /// Keeps `memory` from other encoders until the submit. This encoder's later commands may reuse it
     /// once all its handles are dropped.
     #[inline(always)]
-    fn hold(&mut self, memory: &Arc<Memory>) -> Result<(), GpuError> {
-        if memory.is_held_by(self.id) {
+    fn hold(
+        &mut self,
+        memory: &Arc<Memory>,
+        access: Access,
+        region: &Region,
+    ) -> Result<(), GpuError> {
+        if memory.is_temp_of(self.id) {
             return Ok(());
         }
         if memory.is_pending() {
             return Err(GpuError::Unsubmitted);
         }
-        memory.set_holder(self.id);
+        if self.note_use(memory, access, region.span()) != Noted::Nothing {
+            for block in memory.blocks_in_use() {
+                self.note_use(block, access, 0..u64::MAX);
+            }
+        }
+        Ok(())
+    }
+
+    fn note_use(&mut self, memory: &Arc<Memory>, access: Access, bytes: Range<u64>) -> Noted {
+        let noted = memory.uses.note(self.id, access, bytes, |other| {
+            if self.earlier.iter().all(|&(known, _)| known != other) {
+                self.earlier.push((other, Arc::clone(memory)));
+            }
+        });
+        if noted != Noted::First {
+            return noted;
+        }
         let is_watched = match self.source.recycler() {
             Some(recycler) => recycler.watch(memory),
             None => false,
@@ -161,7 +197,20 @@ impl Recording {
         if !is_watched {
             self.retained.push(Arc::clone(memory));
         }
+        noted
+    }
+
+    /// Fails if these commands would run before conflicting ones that another encoder recorded earlier.
+    pub(super) fn check_order(&self) -> Result<(), GpuError> {
+        if self.earlier.iter().any(|(other, memory)| memory.uses.has(*other)) {
+            return Err(order::COMMIT);
+        }
         Ok(())
+    }
+
+    /// For commands whose order beside other encoders' does not matter.
+    pub(super) fn ignore_order(&mut self) {
+        self.earlier.clear();
     }
 
     /// Notes that the open pass has bound a tensor.
@@ -203,22 +252,10 @@ impl Recording {
         tensor: &'t dyn AnyTensor,
     ) -> Result<Option<BufferSlice<'t>>, GpuError> {
         let region = tensor.region();
-        self.write(region, &[])?;
+        self.hold_and_place(region, Access::Unknown, &[])?;
         let slice = self.copyable(region)?;
         self.retained.extend(region.memory().cloned());
         Ok(slice)
-    }
-
-    /// Holds a group and its dynamic tensors up to the submit, and returns their offsets.
-    pub(super) fn retain_group(
-        &mut self,
-        group: &BindGroup,
-        dynamic: &[&dyn AnyTensor],
-    ) -> Result<Vec<wgpu::DynamicOffset>, GpuError> {
-        let offsets = group.offsets(self.context(), dynamic)?;
-        self.retained.extend(dynamic.iter().filter_map(|tensor| tensor.region().memory().cloned()));
-        self.groups.push(group.clone());
-        Ok(offsets)
     }
 
     /// To be called once, after the last command and before the submit.
@@ -229,6 +266,15 @@ impl Recording {
     pub(super) fn mark_submitted(&mut self) {
         if let Some(recycler) = self.source.recycler() {
             recycler.mark_submitted();
+        }
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        let watched = self.source.recycler().map_or(&[][..], |recycler| recycler.inputs());
+        for memory in self.retained.iter().chain(watched) {
+            memory.uses.forget(self.id);
         }
     }
 }

@@ -85,6 +85,11 @@ impl Recycler {
         true
     }
 
+    /// The tensors that [`watch`](Self::watch) has retained, and that have not been found dropped.
+    pub(super) fn inputs(&self) -> &[Arc<Memory>] {
+        &self.inputs.held
+    }
+
     /// Gives an intermediate its memory, in none of the buffers of `apart_from`.
     #[inline]
     pub(super) fn place(

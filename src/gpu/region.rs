@@ -1,12 +1,13 @@
 //! A tensor without its element type: a byte range of an allocation, and shared ownership of it.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use super::{
     GpuError,
     context::Context,
     error::check_aligned,
-    memory::{Location, Memory},
+    memory::{Location, Memory, Owner},
+    order::Access,
     share::Share,
     storage::Buffers,
     wgpu::{BufferSlice, COPY_BUFFER_ALIGNMENT},
@@ -55,14 +56,37 @@ impl Region {
         self.share.memory()
     }
 
-    pub(super) fn is_shared(&self) -> bool {
-        self.share.counted().is_some_and(|memory| Arc::strong_count(memory) > 1)
+    /// Its bytes, from the start of the allocation.
+    #[inline]
+    pub(super) fn span(&self) -> Range<u64> {
+        self.start..self.start + self.bytes
+    }
+
+    /// Whether both have some of the same bytes of one buffer.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let (Some(own), Some(others)) = (self.memory(), other.memory()) else { return false };
+        let (own, others) = (own.address().plus(self.start), others.address().plus(other.start));
+        own.max(others) < own.plus(self.bytes).min(others.plus(other.bytes))
+    }
+
+    /// Fails if a direct `access` would run before commands that an unsubmitted encoder has recorded on it.
+    pub(super) fn check_order(&self, access: Access) -> Result<(), GpuError> {
+        // An encoder makes the record when it first names a tensor.
+        if let Some(memory) = self.share.counted() {
+            let across_threads = memory.is_shared_by_threads.get().is_none();
+            memory.uses.check_direct(access, &self.span(), across_threads)?;
+        }
+        if let Some(Owner::AllBlocks { in_use, .. }) = self.share.owner() {
+            for block in in_use.iter() {
+                block.uses.check_direct(access, &(0..u64::MAX), true)?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn location(&self) -> Option<Location<'_>> {
         let location = self.share.owner()?.location();
-        let capacity = self.writable_bytes.unwrap_or(location.capacity);
-        Some(Location { offset: location.offset + self.start, capacity, ..location })
+        Some(Location { offset: location.offset + self.start, ..location })
     }
 
     pub(super) fn buffer_id(&self) -> Option<u64> {
@@ -71,10 +95,6 @@ impl Region {
             // An intermediate may have an address but no owner.
             None => Some(self.share.counted()?.address().buffer),
         }
-    }
-
-    pub(super) fn capacity(&self) -> u64 {
-        self.location().map_or(0, |location| location.capacity)
     }
 
     /// Fails unless the region is empty or from a pool of `context`.
@@ -123,11 +143,13 @@ impl Region {
 
     pub(super) fn write(&self, bytes: &[u8]) -> Result<(), GpuError> {
         let Some((slice, storage)) = self.copyable()? else { return Ok(()) };
+        self.check_order(Access::Write)?;
         storage.context.write(slice, bytes)
     }
 
     pub(super) fn clear(&self) -> Result<(), GpuError> {
         let Some((slice, storage)) = self.copyable()? else { return Ok(()) };
+        self.check_order(Access::Write)?;
         storage.context.clear(slice)
     }
 }

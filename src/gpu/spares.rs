@@ -14,14 +14,28 @@ const MIN_BYTES: u64 = 4 << 10;
 /// A longer copy goes through the bounce buffer in pieces.
 const MAX_BOUNCE_BYTES: u64 = 4 << 20;
 
-#[derive(Debug, Default)]
-pub(super) struct Spares(Mutex<IdleBuffers>);
+pub(super) struct Spares {
+    idle: Mutex<IdleBuffers>,
+    max_idle_bytes: Option<u64>,
+}
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct IdleBuffers {
     /// Unmapped and unused, smallest first. There are no more than there were read-backs at once.
-    staging: Vec<Buffer>,
-    bounce: Option<Buffer>,
+    staging: Vec<Spare>,
+    bounce: Option<Spare>,
+}
+
+struct Spare {
+    buffer: Buffer,
+    /// Whether it has been used since the last decay.
+    is_recent: bool,
+}
+
+impl IdleBuffers {
+    fn bytes(&self) -> u64 {
+        self.staging.iter().chain(&self.bounce).map(|spare| spare.buffer.size()).sum()
+    }
 }
 
 /// Where a new buffer comes from.
@@ -31,8 +45,20 @@ pub(super) trait Create {
 }
 
 impl Spares {
+    pub(super) fn new(max_idle_bytes: Option<u64>) -> Self {
+        Self { idle: Mutex::default(), max_idle_bytes }
+    }
+
+    pub(super) fn max_idle_bytes(&self) -> Option<u64> {
+        self.max_idle_bytes
+    }
+
+    pub(super) fn idle_bytes(&self) -> u64 {
+        self.idle().bytes()
+    }
+
     fn idle(&self) -> MutexGuard<'_, IdleBuffers> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A mappable buffer of at least `bytes`, for the caller alone.
@@ -42,46 +68,64 @@ impl Spares {
         bytes: u64,
     ) -> Result<Buffer, GpuError> {
         let mut idle = self.idle();
-        if let Some(index) = idle.staging.iter().position(|buffer| buffer.size() >= bytes) {
-            return Ok(idle.staging.remove(index));
+        if let Some(index) = idle.staging.iter().position(|spare| spare.buffer.size() >= bytes) {
+            return Ok(idle.staging.remove(index).buffer);
         }
         // Every idle buffer is too small. Replace the largest, so that their number does not grow.
         let outgrown = idle.staging.pop();
         drop(idle);
-        if let Some(buffer) = outgrown {
-            buffer.destroy();
+        if let Some(spare) = outgrown {
+            spare.buffer.destroy();
         }
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
         device.create("tensorpool staging", rounded_size(device, bytes), usage)
     }
 
     pub(super) fn return_staging(&self, buffer: Buffer) {
-        let staging = &mut self.idle().staging;
-        staging.insert(staging.partition_point(|other| other.size() < buffer.size()), buffer);
+        let mut idle = self.idle();
+        let index = idle.staging.partition_point(|other| other.buffer.size() < buffer.size());
+        idle.staging.insert(index, Spare { buffer, is_recent: true });
+        drop(idle);
+        self.trim_to(self.max_idle_bytes.unwrap_or(u64::MAX));
     }
 
     /// A buffer to copy `bytes` through. Every encoder may use it, because a queue runs one encoder's
     /// commands at a time and nothing stays in it.
     pub(super) fn bounce(&self, device: &impl Create, bytes: u64) -> Result<Buffer, GpuError> {
         let size = rounded_size(device, bytes.min(MAX_BOUNCE_BYTES));
-        let known = self.idle().bounce.clone();
-        if let Some(buffer) = known.filter(|buffer| buffer.size() >= size) {
-            return Ok(buffer);
+        if let Some(spare) = self.idle().bounce.as_mut().filter(|spare| spare.buffer.size() >= size)
+        {
+            spare.is_recent = true;
+            return Ok(spare.buffer.clone());
         }
         let usage = BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let buffer = device.create("tensorpool bounce", size, usage)?;
-        self.idle().bounce = Some(buffer.clone());
+        self.idle().bounce = Some(Spare { buffer: buffer.clone(), is_recent: true });
+        self.trim_to(self.max_idle_bytes.unwrap_or(u64::MAX));
         Ok(buffer)
     }
 
-    /// Releases every idle buffer.
+    /// Releases idle buffers until at most `bytes` are left, the largest staging buffers first.
     ///
-    /// Staging buffers are destroyed, since a browser would otherwise keep them until it collects garbage.
+    /// Those are destroyed, since a browser would otherwise keep them until it collects garbage.
     /// The bounce buffer is only dropped, because an unsubmitted command may still use it.
-    pub(super) fn clear(&self) {
-        let idle = std::mem::take(&mut *self.idle());
-        for buffer in &idle.staging {
-            buffer.destroy();
+    pub(super) fn trim_to(&self, bytes: u64) {
+        let mut idle = self.idle();
+        while idle.bytes() > bytes {
+            match idle.staging.pop() {
+                Some(spare) => spare.buffer.destroy(),
+                None => idle.bounce = None,
+            }
+        }
+    }
+
+    /// Releases the buffers that have not been used since the last call.
+    pub(super) fn decay(&self) {
+        let is_stale = |spare: &mut Spare| !std::mem::replace(&mut spare.is_recent, false);
+        let mut idle = self.idle();
+        idle.bounce.take_if(is_stale);
+        for spare in idle.staging.extract_if(.., is_stale) {
+            spare.buffer.destroy();
         }
     }
 }

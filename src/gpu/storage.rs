@@ -2,17 +2,19 @@
 
 use std::{
     ops::Range,
-    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    sync::{Arc, Mutex, OnceLock, PoisonError, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
 };
 
 use super::{
     GpuError,
     cache::Cache,
     context::Context,
+    spares::Spares,
     wgpu::{self, BufferUsages},
 };
 use crate::{
-    OffsetPool,
+    OffsetPool, Quota,
     base::{
         error::{AllocError, StorageError, StorageErrorKind},
         sync::AtomicU64,
@@ -28,6 +30,10 @@ pub(super) struct Settings {
     pub(super) usages: BufferUsages,
     pub(super) alignment: u64,
     pub(super) max_bind_groups: usize,
+    pub(super) max_idle_bytes: Option<u64>,
+    pub(super) release_after: Option<Duration>,
+    /// For a sibling of a child or a quota, that account. It is charged for all that the sibling may have.
+    pub(super) payer: Option<OffsetPool<Buffers>>,
 }
 
 impl Settings {
@@ -38,6 +44,9 @@ impl Settings {
             usages: BufferUsages::STORAGE,
             alignment: 32,
             max_bind_groups: 16_384,
+            max_idle_bytes: None,
+            release_after: None,
+            payer: None,
         }
     }
 }
@@ -55,6 +64,12 @@ pub(crate) struct Buffers {
     pub(super) bind_groups: Cache,
     /// For small uniforms, which need buffers that no dispatch writes to.
     pub(super) uniforms: OnceLock<OffsetPool<Self>>,
+    pub(super) spares: Arc<Spares>,
+    /// The period of `release_after`, and when the spares and the uniforms last decayed.
+    decay: Option<(Duration, Mutex<Instant>)>,
+    payer: Option<OffsetPool<Self>>,
+    /// What the payer has set aside for this storage.
+    prepaid: Option<Quota<OffsetPool<Self>>>,
 }
 
 pub(crate) struct Buffer {
@@ -88,7 +103,7 @@ const MAX_BUFFER_SIZE: &str = "the device's max_buffer_size";
 
 impl Buffers {
     pub(super) fn new(settings: Settings) -> Result<Self, AllocError> {
-        let Settings { context, label, usages, alignment, max_bind_groups } = settings;
+        let Settings { context, label, usages, alignment, max_bind_groups, payer, .. } = settings;
         if usages.intersects(BufferUsages::MAP_READ | BufferUsages::MAP_WRITE) {
             return Err(AllocError::InvalidConfig("buffers that tensors share cannot be mappable"));
         }
@@ -126,7 +141,58 @@ impl Buffers {
             binding_limit,
             bind_groups: Cache::new(max_bind_groups),
             uniforms: OnceLock::new(),
+            spares: Arc::new(Spares::new(settings.max_idle_bytes)),
+            decay: settings
+                .release_after
+                .filter(|_| !cfg!(target_family = "wasm"))
+                .map(|period| (period, Mutex::new(Instant::now()))),
+            payer,
+            prepaid: None,
         })
+    }
+
+    /// The settings that a sibling starts with.
+    pub(super) fn sibling_settings(&self) -> Settings {
+        Settings { payer: self.payer.clone(), ..Settings::new(Arc::clone(&self.context)) }
+    }
+
+    /// Sets aside the most that this storage will have, if a child or a quota pays for it.
+    pub(super) fn prepay(&mut self, max_bytes: Option<u64>) -> Result<(), AllocError> {
+        let Some(payer) = &self.payer else { return Ok(()) };
+        let no_budget =
+            "a sibling of a child or a quota needs `max_bytes`, which is set aside from that";
+        self.prepaid =
+            Some(payer.try_quota(max_bytes.ok_or(AllocError::InvalidConfig(no_budget))?)?);
+        Ok(())
+    }
+
+    /// The bytes of the idle staging buffers, and of all the buffers for uniforms.
+    pub(super) fn staging_bytes(&self) -> u64 {
+        let uniform_bytes = self.uniforms.get().map_or(0, |pool| pool.stats().reserved_bytes);
+        self.spares.idle_bytes() + uniform_bytes
+    }
+
+    /// Releases idle buffers for staging and for uniforms, until at most `bytes` are left.
+    pub(super) fn trim_staging_to(&self, bytes: u64) {
+        self.spares.trim_to(bytes);
+        if let Some(uniforms) = self.uniforms.get() {
+            uniforms.trim_to(bytes.saturating_sub(self.spares.idle_bytes()));
+        }
+    }
+
+    /// Releases those of them that have gone unused for a whole period of `release_after`.
+    fn decay_if_due(&self) {
+        let Some((period, last)) = &self.decay else { return };
+        let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
+        if last.elapsed() < *period {
+            return;
+        }
+        *last = Instant::now();
+        drop(last);
+        self.spares.decay();
+        if let Some(uniforms) = self.uniforms.get() {
+            uniforms.handle().decay();
+        }
     }
 
     pub(super) fn max_binding_bytes(&self) -> u64 {
@@ -191,7 +257,10 @@ impl Storage for Buffers {
     }
 
     /// wgpu frees destroyed buffers, and runs callbacks that may hold tensors, only in a submit or a poll.
+    /// The pool's timer calls this once in each period.
     fn flush(&self) {
+        self.decay_if_due();
+        // It fails only on a lost device, which the pool's next call reports.
         let _ = self.context.submit([]);
     }
 

@@ -4,7 +4,11 @@ use std::{fmt, ops::RangeBounds};
 
 use bytemuck::Pod;
 
-use super::{AnyTensor, GpuError, GpuTensor, region::Region, tensor::sealed::Sealed};
+use super::{
+    AnyTensor, GpuError, GpuTensor,
+    region::Region,
+    tensor::sealed::{Sealed, Typed},
+};
 
 /// An intermediate: a tensor that only commands touch, from [`Encoder::temp`](super::Encoder::temp) or
 /// [`Pass::temp`](super::Pass::temp).
@@ -14,7 +18,7 @@ use super::{AnyTensor, GpuError, GpuTensor, region::Region, tensor::sealed::Seal
 /// elements start out unspecified, and stay so if that command fails.
 ///
 /// Earlier commands of the encoder may use the same memory, and an upload would run before them. So a
-/// `Temp` has no `write` or `read`, and other encoders refuse it until its own encoder is submitted.
+/// `Temp` has no `write` or `read` but the encoder's, and other encoders refuse it until its own encoder is submitted.
 ///
 /// ```compile_fail,E0599
 /// # let (device, queue) = testkit::gpu::noop(32);
@@ -60,8 +64,7 @@ impl<T: Pod> Temp<T> {
     ///
     /// # Errors
     ///
-    /// [`GpuError::Unwritten`], or [`GpuError::Unsubmitted`]. A borrowed encoder counts as submitted
-    /// only when the device has done its work and been polled.
+    /// [`GpuError::Unwritten`], or [`GpuError::Unsubmitted`].
     pub fn keep(&self) -> Result<GpuTensor<T>, GpuError> {
         if let Some(memory) = self.region().memory()
             && memory.is_pending()
@@ -81,6 +84,12 @@ impl<T: Pod> AnyTensor for Temp<T> {}
 impl<T: Pod> Sealed for Temp<T> {
     fn region(&self) -> &Region {
         self.0.region()
+    }
+}
+
+impl<T: Pod> Typed<T> for Temp<T> {
+    fn element_count(&self) -> usize {
+        self.len()
     }
 }
 

@@ -8,20 +8,14 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::{
-    GpuError, ReadBack,
-    error::{check_aligned, check_lengths},
-    region::Region,
-    wgpu,
-};
+use super::{GpuError, ReadBack, error::check_lengths, region::Region};
 use crate::base::error::AllocError;
 
 /// Elements in a wgpu buffer, from a [`GpuPool`](super::GpuPool) or a
 /// [`GpuBlockPool`](super::GpuBlockPool).
 ///
 /// Clones and [slices](Self::slice) share the memory. It returns to the pool when they are all
-/// dropped, on any thread, and no [`BindGroup`](super::BindGroup) or unsubmitted
-/// [`Encoder`](super::Encoder) names it.
+/// dropped, on any thread, and no unsubmitted [`Encoder`](super::Encoder) names it.
 ///
 /// wgpu moves data four bytes at a time. A whole tensor can have any length, since the padding is
 /// its own, but a slice that starts or ends off a multiple of four bytes gets
@@ -51,7 +45,16 @@ pub trait AnyTensor: sealed::Sealed {
     }
 }
 
+/// A [`GpuTensor`] or a [`Temp`](super::Temp) whose elements are `T`.
+pub trait TensorOf<T: Pod>: AnyTensor + sealed::Typed<T> {}
+
+impl<T: Pod, X: AnyTensor + sealed::Typed<T>> TensorOf<T> for X {}
+
 pub(super) mod sealed {
+    pub trait Typed<T> {
+        fn element_count(&self) -> usize;
+    }
+
     pub trait Sealed: Send + Sync {
         fn region(&self) -> &super::Region;
     }
@@ -62,6 +65,12 @@ impl<T: Pod> AnyTensor for GpuTensor<T> {}
 impl<T: Pod> sealed::Sealed for GpuTensor<T> {
     fn region(&self) -> &Region {
         &self.region
+    }
+}
+
+impl<T: Pod> sealed::Typed<T> for GpuTensor<T> {
+    fn element_count(&self) -> usize {
+        self.len
     }
 }
 
@@ -99,12 +108,6 @@ impl<T: Pod> GpuTensor<T> {
     /// Where the tensor starts in its buffer, in bytes.
     pub fn offset(&self) -> u64 {
         self.region.location().map_or(0, |location| location.offset)
-    }
-
-    /// The most elements that [`resize`](Self::resize) allows.
-    pub fn capacity(&self) -> usize {
-        let elements = self.region.capacity().checked_div(size_of::<T>() as u64);
-        elements.and_then(|elements| elements.try_into().ok()).unwrap_or(usize::MAX)
     }
 
     /// Whether both tensors lie in one wgpu buffer.
@@ -166,44 +169,14 @@ impl<T: Pod> GpuTensor<T> {
         Ok(GpuTensor::new(self.region.clone(), len))
     }
 
-    /// Changes this handle's length within its capacity. New elements are zero.
-    /// [`Encoder::grow`](super::Encoder::grow) goes beyond that.
-    ///
-    /// # Errors
-    ///
-    /// [`AllocError::TooLarge`] past the capacity, [`GpuError::Misaligned`] unless both lengths are
-    /// multiples of four bytes, [`GpuError::Shared`] for growth that other handles could see, or
-    /// [`GpuError::DeviceLost`]. The tensor is then unchanged.
-    pub fn resize(&mut self, len: usize) -> Result<(), GpuError> {
-        let old_bytes = self.region.bytes;
-        let bytes = bytes_of::<T>(len)?;
-        let limit_bytes = self.region.capacity();
-        if bytes > limit_bytes {
-            let limit = "the tensor's capacity";
-            return Err(AllocError::TooLarge { requested_bytes: bytes, limit, limit_bytes }.into());
-        }
-        for end in [old_bytes, bytes] {
-            check_aligned(self.offset() + end, wgpu::COPY_BUFFER_ALIGNMENT)?;
-        }
-        if bytes > old_bytes && self.region.is_shared() {
-            return Err(GpuError::Shared);
-        }
-        let mut region = self.region.clone();
-        region.bytes = bytes;
-        if bytes > old_bytes {
-            region.part(old_bytes, bytes - old_bytes).clear()?;
-        }
-        *self = Self::new(region, len);
-        Ok(())
-    }
-
-    /// Uploads `values`. As with `Queue::write_buffer`, they are seen by whatever is submitted
-    /// afterwards, even if it was recorded before.
+    /// Uploads `values`, for whatever is recorded afterwards. Between recorded commands that name the tensor, use
+    /// [`Encoder::write`](super::Encoder::write).
     ///
     /// More than 16 MiB go in pieces, and natively the call then waits for the device between them.
     ///
     /// # Errors
     ///
+    /// [`GpuError::OutOfOrder`] if an encoder that is not yet submitted names these elements;
     /// [`GpuError::LengthMismatch`], [`GpuError::Misaligned`] or [`GpuError::DeviceLost`].
     pub fn write(&self, values: &[T]) -> Result<(), GpuError> {
         check_lengths(self.region.bytes, size_of_val(values) as u64)?;
@@ -214,7 +187,7 @@ impl<T: Pod> GpuTensor<T> {
     ///
     /// # Errors
     ///
-    /// [`GpuError::Misaligned`] or [`GpuError::DeviceLost`].
+    /// As there.
     pub fn zero(&self) -> Result<(), GpuError> {
         self.region.clear()
     }
@@ -223,6 +196,7 @@ impl<T: Pod> GpuTensor<T> {
     ///
     /// # Errors
     ///
+    /// [`GpuError::OutOfOrder`] if an encoder that is not yet submitted writes to these elements;
     /// [`GpuError::Misaligned`], [`GpuError::DeviceLost`], or [`GpuError::Alloc`] if there is no
     /// memory to copy them to.
     #[cfg(not(target_family = "wasm"))]
@@ -234,16 +208,6 @@ impl<T: Pod> GpuTensor<T> {
     /// completes on any executor, whether or not the device is polled.
     pub fn read_async(&self) -> ReadBack<T> {
         ReadBack::start(&self.region, self.len)
-    }
-
-    /// The tensor's range of its wgpu buffer, or `None` if the tensor is empty. Use it if you track
-    /// lifetimes yourself. It converts to a `BufferBinding`, and gives access to the buffer.
-    ///
-    /// **Nothing retains the tensor.** Keep a handle until every command that names the range has been
-    /// submitted, or that command may read or overwrite another tensor.
-    pub fn unretained_slice(&self) -> Option<wgpu::BufferSlice<'_>> {
-        let (slice, _storage) = self.region.slice()?;
-        Some(slice)
     }
 }
 

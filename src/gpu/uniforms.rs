@@ -6,7 +6,7 @@ use super::{
     storage::{Buffers, Settings},
     wgpu::{BufferSlice, BufferUsages},
 };
-use crate::{Allocation, OffsetPool};
+use crate::{Allocation, OffsetPool, PoolBuilder};
 
 /// The size of an encoder's first chunk. Each further chunk is twice the one before.
 const FIRST_CHUNK_BYTES: u64 = 64 << 10;
@@ -26,14 +26,18 @@ struct Chunk {
 impl Buffers {
     /// The pool for uniforms, created on first use. It gives a thread the same range at each step, so the
     /// step's bind groups stay cached.
-    fn uniform_pool(&self) -> Result<&OffsetPool<Self>, GpuError> {
+    pub(super) fn uniform_pool(&self) -> Result<&OffsetPool<Self>, GpuError> {
         if let Some(pool) = self.uniforms.get() {
             return Ok(pool);
         }
         let label = format!("{} uniforms", self.label);
         let usages = BufferUsages::UNIFORM;
         let settings = Settings { label, usages, ..Settings::new(self.context.clone()) };
-        let pool = OffsetPool::new(Self::new(settings)?)?;
+        let mut limits = PoolBuilder::default();
+        if let Some(bytes) = self.spares.max_idle_bytes() {
+            limits = limits.max_idle_bytes(bytes);
+        }
+        let pool = limits.build_offsets(Self::new(settings)?)?;
         Ok(self.uniforms.get_or_init(|| pool))
     }
 }
@@ -42,10 +46,9 @@ impl Uniforms {
     /// Adds a value, and returns its address and its padded size.
     pub(super) fn push(
         &mut self,
-        storage: &Buffers,
+        pool: &OffsetPool<Buffers>,
         value: &[u8],
     ) -> Result<(Address, u64), GpuError> {
-        let pool = storage.uniform_pool()?;
         let padded = value.len().max(1).next_multiple_of(PADDED_TO_BYTES);
         let bytes = pool.storage().check_binding(padded as u64)?;
         let next_offset =

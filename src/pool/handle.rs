@@ -257,6 +257,12 @@ impl<S: Storage> Handle<S> {
         self.core().supply().padded_bytes()
     }
 
+    /// The bytes that the whole pool has reserved for no live buffer.
+    #[cfg(any(feature = "wgpu-30", feature = "wgpu-31"))]
+    pub(crate) fn idle_bytes(&self) -> u64 {
+        self.pages().budget().reserved().saturating_sub(self.padded_bytes())
+    }
+
     /// The most that the pool has needed lately.
     pub(crate) fn peak_need_bytes(&self) -> u64 {
         self.core().retention().peak_need_bytes()

@@ -3,19 +3,21 @@
 use super::*;
 
 #[async_test]
-async fn a_borrowed_encoder_keeps_its_owners_commands_and_holds_tensors_until_they_are_done() {
+async fn a_borrowed_encoder_keeps_its_owners_commands_and_holds_tensors_until_the_submit() {
     let (device, queue, pool) = pool_or_skip!();
     let increment = increment(&device);
     for len in [100, 100_000] {
         let x = pool.copied(&vec![9.0_f32; len]).unwrap();
         let mut theirs = device.create_command_encoder(&Default::default());
-        let range = x.unretained_slice().unwrap();
+        let range = pool.borrow_encoder(&mut theirs).retain(&x).unwrap().unwrap();
         theirs.clear_buffer(range.buffer(), range.offset(), Some(range.size()));
         let y = chain(&mut pool.borrow_encoder(&mut theirs), &increment, &x, 5);
         drop(x);
         let uploads = [(); 8].map(|()| pool.copied(&vec![7.0_f32; len]).unwrap());
         assert_eq!(y.keep().unwrap_err(), GpuError::Unsubmitted);
         queue.submit([theirs.finish()]);
+        // Nobody has polled the device.
+        assert!(y.keep().is_ok() && pool.stats().live_buffers == 9);
         for upload in uploads {
             assert!(is_all(&upload, 7.0).await);
         }
@@ -96,7 +98,7 @@ async fn a_borrowed_render_pass_draws_with_tensors_and_uniforms() {
 
     let result = pool.copied(&[0_u32]).unwrap();
     let layout = wgpu::TexelCopyBufferLayout { offset: result.offset(), ..Default::default() };
-    let buffer = result.unretained_slice().unwrap().buffer();
+    let buffer = pool.borrow_encoder(&mut theirs).retain(&result).unwrap().unwrap().buffer();
     theirs.copy_texture_to_buffer(
         target.as_image_copy(),
         wgpu::TexelCopyBufferInfo { buffer, layout },

@@ -68,7 +68,7 @@ async fn bindings_that_do_not_match_fail_the_read_back() {
 async fn an_invalid_buffer_fails_the_read_back_and_a_trim_removes_it() {
     let (_, _, pool) = pool_or_skip!();
     let refused = pool.zeroed(4).unwrap();
-    refused.unretained_slice().unwrap().buffer().destroy();
+    pool.encoder().retain(&refused).unwrap().unwrap().buffer().destroy();
     assert!(matches!(refused.read_async().await, Err(GpuError::Rejected(_))));
     drop(refused);
     pool.trim();
@@ -83,15 +83,6 @@ async fn a_lost_device_is_an_error() {
     device.destroy();
     assert_eq!(x.read_async().await, Err(GpuError::DeviceLost));
     assert_eq!(pool.encoder().commit(), Err(GpuError::DeviceLost));
-}
-
-#[async_test]
-async fn submit_runs_its_commands_with_or_without_an_index() {
-    let (_, _, pool) = pool_or_skip!();
-    let (x, mut encoder) = (pool.copied(&[1.0_f32; 4]).unwrap(), pool.encoder());
-    encoder.zero(&x).unwrap();
-    assert!(matches!(encoder.submit(), Ok(_) | Err(GpuError::NoSubmissionIndex)));
-    assert!(is_all(&x, 0.0).await);
 }
 
 #[async_test]

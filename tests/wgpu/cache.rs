@@ -23,11 +23,11 @@ async fn a_step_that_repeats_creates_nothing_whatever_its_uniforms() {
 #[async_test]
 async fn the_cache_is_bounded_and_still_hits_in_a_longer_loop() {
     let (device, _, pool) = pool_or_skip!(|builder| builder.max_bind_groups(64));
-    let (kernel, all) = (add(&device, false, false), pool.zeroed(64 * 80).unwrap());
+    let (kernel, all) = (add(&device, false), pool.zeroed(64 * 80).unwrap());
     let pass = |groups: usize| {
         let before = pool.bind_groups_created();
         for part in (0..groups).map(|index| all.slice(64 * index..).unwrap()) {
-            bind!(pool, kernel, tensor, &part, &part, &part).unwrap();
+            record_add_in_place(&mut pool.encoder(), &kernel, [&part, &part, &part]).unwrap();
         }
         pool.bind_groups_created() - before
     };
@@ -35,21 +35,6 @@ async fn the_cache_is_bounded_and_still_hits_in_a_longer_loop() {
     assert!((0..5).map(|_| pass(80)).all(|created| (16..80).contains(&created)));
     pool.trim();
     assert_eq!(pass(10), 10);
-}
-
-#[async_test]
-async fn an_empty_tensor_needs_one_buffer_however_often_it_is_bound() {
-    let (device, _, pool) = pool_or_skip!();
-    let (increment, empty) = (increment(&device), GpuTensor::<f32>::default());
-    let (mut encoder, mut created) = (pool.encoder(), Vec::new());
-    for len in 1..=1000 {
-        plus(&mut encoder, &increment, (&empty, len % 16 + 1), 1.0).unwrap();
-        created.push(pool.buffers_created());
-    }
-    let y = plus(&mut encoder, &increment, (&empty, 0), 1.0).unwrap();
-    assert!(encoder.commit_and_read(&y).await.unwrap().is_empty());
-    // The others are for uniforms and intermediates.
-    assert!(created[0] == 3 && created[999] <= 5, "{created:?}");
 }
 
 #[async_test]

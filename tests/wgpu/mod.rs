@@ -7,6 +7,7 @@ mod browser;
 mod cache;
 #[cfg(not(target_family = "wasm"))]
 mod native;
+mod order;
 mod shader_pool;
 mod shaders;
 mod temps;
@@ -73,7 +74,7 @@ async fn is_all(tensor: &GpuTensor, value: f32) -> bool {
 }
 
 /// `c = a + b`, with inputs that are `read` or `read_write`.
-fn add(device: &wgpu::Device, read_only: bool, dynamic: bool) -> Kernel {
+fn add(device: &wgpu::Device, read_only: bool) -> Kernel {
     let access = if read_only { "read" } else { "read_write" };
     let wgsl = format!(
         "@group(0) @binding(0) var<storage, {access}> a: array<f32>;
@@ -83,16 +84,26 @@ fn add(device: &wgpu::Device, read_only: bool, dynamic: bool) -> Kernel {
              for (var i = first; i < arrayLength(&c); i += 64) {{ c[i] = a[i] + b[i]; }}
          }}"
     );
-    Kernel::new(device, &wgsl, &[read_only, read_only, false], dynamic)
+    Kernel::new(device, &wgsl, &[read_only, read_only, false])
 }
 
-/// Binds the first three tensors to a kernel from [`add`], for either kind of pool.
-macro_rules! bind {
-    ($pool:expr, $kernel:expr, $entry:ident, $a:expr, $b:expr, $c:expr) => {
-        $pool.bind_group(&$kernel.layout).$entry(0, $a).$entry(1, $b).$entry(2, $c).build()
-    };
+/// Records a kernel from [`add`].
+fn record_add(
+    encoder: &mut Encoder,
+    add: &Kernel,
+    [a, b, c]: [&dyn AnyTensor; 3],
+) -> Result<(), GpuError> {
+    encoder.dispatch(&add.pipeline, &[Bind::Read(a), Bind::Read(b), Bind::Write(c)], [1; 3])
 }
-use bind;
+
+/// The same for a kernel whose inputs are `read_write`, and so may share the output's buffer.
+fn record_add_in_place(
+    encoder: &mut Encoder,
+    add: &Kernel,
+    tensors: [&dyn AnyTensor; 3],
+) -> Result<(), GpuError> {
+    encoder.dispatch(&add.pipeline, &tensors.map(Bind::Write), [1; 3])
+}
 
 /// A render target of one `u32`.
 fn pixel(device: &wgpu::Device) -> wgpu::Texture {

@@ -61,13 +61,13 @@ async fn churn(
         match round % 4 {
             0 | 1 => encoder.publish_frees(&ring).unwrap(),
             2 => {}
-            _ => encoder.begin_compute_pass(&Default::default()).publish_frees(&ring).unwrap(),
+            _ => encoder.compute_pass(&Default::default()).publish_frees(&ring).unwrap(),
         }
         if round % 4 != 2 {
             claimable += std::mem::take(&mut unpublished);
         }
 
-        before = encoder.submit_and_read(&held).await.unwrap();
+        before = encoder.commit_and_read(&held).await.unwrap();
         let owned: Vec<u32> = before.iter().copied().filter(|&block| block != NONE).collect();
         let distinct: HashSet<_> =
             owned.iter().filter(|&&block| (block as usize) < blocks).collect();
@@ -140,7 +140,7 @@ async fn blocks_pass_between_the_host_and_shaders_of_two_pools() {
     .unwrap();
     pass.dispatch_workgroups(1, 1, 1);
     pass.publish_frees(&inbox).unwrap();
-    let made = encoder.submit_and_read(&indices).await.unwrap();
+    let made = encoder.commit_and_read(&indices).await.unwrap();
 
     let arena = outbox.arena().read_async().await.unwrap();
     for (sum, &index) in (111..).zip(&made) {
@@ -163,6 +163,18 @@ async fn blocks_pass_between_the_host_and_shaders_of_two_pools() {
     outbox.reset().and(outbox.free(&made[1..2])).unwrap();
     let stats = outbox.stats_async().await.unwrap();
     assert_eq!([stats.free, stats.refused, stats.misused], [3, 0, 1]);
+}
+
+#[async_test]
+async fn a_claim_that_is_dropped_returns_its_blocks() {
+    let (_, _, pool) = pool_or_skip!();
+    let ring = ShaderPool::new(&pool, 4, 100).unwrap();
+    let kept = ring.claim(5).await.unwrap();
+    // The last of them is refused some.
+    drop([(); 10].map(|()| ring.claim(10)));
+    let stats = ring.stats_async().await.unwrap();
+    assert_eq!([stats.free, stats.unpublished, stats.misused], [95, 0, 0]);
+    assert!(ring.claim(95).await.unwrap().iter().all(|it| *it != NONE && !kept.contains(it)));
 }
 
 #[async_test]

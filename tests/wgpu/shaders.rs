@@ -10,8 +10,8 @@ async fn sums_are_right_and_neighbours_unchanged() {
         let Some((device, queue)) = gpu::device_or_skip(alignment).await else { return };
         let pool = GpuPool::new(&device, &queue).unwrap();
         for read_only in [true, false] {
-            let kernel = add(&device, read_only, false);
-            for len in [0, 1, 8, 9, 65] {
+            let kernel = add(&device, read_only);
+            for len in [1, 8, 9, 65] {
                 let [a, b] = [1.0_f32, 2.0].map(|value| pool.copied(&vec![value; len]).unwrap());
                 let outputs = [(); 3].map(|()| {
                     if read_only {
@@ -20,9 +20,9 @@ async fn sums_are_right_and_neighbours_unchanged() {
                         pool.copied(&vec![9.0; len]).unwrap()
                     }
                 });
-                let group = bind!(pool, kernel, tensor, &a, &b, &outputs[1]).unwrap();
                 let mut encoder = pool.encoder();
-                kernel.dispatch(&mut encoder, &group, &[], 1).unwrap();
+                let record = if read_only { record_add } else { record_add_in_place };
+                record(&mut encoder, &kernel, [&a, &b, &outputs[1]]).unwrap();
                 encoder.commit().unwrap();
                 let [before, sum, after] = &outputs;
                 for (tensor, value) in
@@ -51,7 +51,7 @@ async fn a_thousand_uniforms_each_reach_their_dispatch() {
 }
 
 #[async_test]
-async fn an_input_in_the_outputs_buffer_is_copied_first_or_named() {
+async fn an_output_in_an_inputs_buffer_is_copied_and_counted_or_named() {
     let (device, _, pool) = pool_or_skip!();
     let (increment, mut encoder) = (increment(&device), pool.encoder());
     let (x, y) = (pool.copied(&[1.0_f32; 8]).unwrap(), pool.zeroed(8).unwrap());
@@ -63,7 +63,35 @@ async fn an_input_in_the_outputs_buffer_is_copied_first_or_named() {
     encoder.dispatch(&increment, &bindings, [1; 3]).unwrap();
     let in_place = [Bind::Read(&y), Bind::Write(&y), Bind::uniform(&4.0_f32)];
     encoder.dispatch(&increment, &in_place, [1; 3]).unwrap();
-    assert_eq!(encoder.submit_and_read(&y).await.unwrap(), [7.0; 8]);
+    assert_eq!(encoder.commit_and_read(&y).await.unwrap(), [7.0; 8]);
+    assert_eq!(pool.stats().hidden_copies, 2);
+}
+
+#[async_test]
+async fn what_a_shader_writes_to_a_tensor_that_was_bound_to_be_read_is_kept() {
+    let (device, _, pool) = pool_or_skip!();
+    let wgsl = "@group(0) @binding(0) var<storage, read_write> state: array<f32>;
+        @group(0) @binding(1) var<storage, read_write> y: array<f32>;
+        @compute @workgroup_size(1) fn main() { state[0] += 1; y[0] += state[0]; }";
+    let (kernel, mut encoder) = (gpu::pipeline(&device, wgsl, "main"), pool.encoder());
+    let [state, y] = [(); 2].map(|()| pool.zeroed(1).unwrap());
+    assert!(state.shares_buffer(&y));
+    for _ in 0..3 {
+        encoder.dispatch(&kernel, &[Bind::Read(&state), Bind::Write(&y)], [1; 3]).unwrap();
+    }
+    encoder.commit().unwrap();
+    assert!(is_all(&state, 3.0).await && is_all(&y, 6.0).await);
+}
+
+#[async_test]
+async fn an_empty_tensor_is_bound_only_if_nothing_runs() {
+    let (device, _, pool) = pool_or_skip!();
+    let (increment, empty) = (increment(&device), GpuTensor::<f32>::default());
+    let mut encoder = pool.encoder();
+    let error = plus(&mut encoder, &increment, (&empty, 4), 1.0).unwrap_err();
+    assert!(matches!(error, GpuError::EmptyBinding { binding: 0, .. }), "{error}");
+    let y = plus(&mut encoder, &increment, (&empty, 0), 1.0).unwrap();
+    assert!(encoder.commit_and_read(&y).await.unwrap().is_empty());
 }
 
 #[async_test]
@@ -79,7 +107,7 @@ async fn a_tensor_grows_with_its_elements_and_seldom_moves() {
         encoder.dispatch(&increment, &bindings, [1; 3]).unwrap();
     }
     let rows = (1..=128).flat_map(|row| [if row > 100 { 0.0 } else { row as f32 }; 64]);
-    assert!(encoder.submit_and_read(&cache).await.unwrap().into_iter().eq(rows));
+    assert!(encoder.commit_and_read(&cache).await.unwrap().into_iter().eq(rows));
     lens.dedup();
     assert_eq!(lens.len(), 8);
 
@@ -90,7 +118,7 @@ async fn a_tensor_grows_with_its_elements_and_seldom_moves() {
     assert_eq!(large.len(), 3 * MIB + 4);
     let mut odd = pool.copied(&[1_u8, 2, 3]).unwrap();
     assert!(matches!(encoder.grow(&mut odd, 5), Err(GpuError::Misaligned { .. })));
-    assert_eq!(encoder.submit_and_read(&odd).await.unwrap(), [1, 2, 3]);
+    assert_eq!(encoder.commit_and_read(&odd).await.unwrap(), [1, 2, 3]);
 }
 
 #[async_test]
@@ -130,13 +158,14 @@ async fn one_binding_covers_a_block_pool_and_retains_the_pages_in_use() {
     assert_eq!(blocks.arena([&table]).unwrap_err(), GpuError::ForeignHandle);
 
     let mut encoder = pool.encoder();
-    let into_a_page = [Bind::Read(&arena), Bind::Read(&table), Bind::Write(&pages[0])];
-    let refused = encoder.dispatch(&gather, &into_a_page, [1; 3]);
+    let from_a_page = [Bind::Read(&pages[0]), Bind::Read(&table), Bind::Write(&arena)];
+    let refused = encoder.dispatch(&gather, &from_a_page, [1; 3]);
     assert!(matches!(refused, Err(GpuError::SharedBuffer { read: 0, written: 2, .. })));
     let y = encoder.temp(3);
     encoder
         .dispatch(&gather, &[Bind::Read(&arena), Bind::Read(&table), Bind::Write(&y)], [1; 3])
         .unwrap();
+    assert!(matches!(pages[1].write(&[0.0]), Err(GpuError::OutOfOrder(_))));
     drop((arena, pages));
     assert_eq!(blocks.available(), 4);
     assert_eq!(encoder.commit_and_read(&y).await.unwrap(), [3.0, 2.0, 1.0]);

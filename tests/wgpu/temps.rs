@@ -73,13 +73,12 @@ async fn an_intermediate_is_refused_wherever_it_would_be_out_of_order() {
     let [mut own, mut other] = [pool.encoder(), pool.encoder()];
     let (y, unwritten, huge) =
         (chain(&mut own, &increment, &x, 2), own.temp(4), own.temp(usize::MAX));
-    let layout = increment.get_bind_group_layout(0);
     for error in [
         y.keep().unwrap_err(),
         other.copy(&y, &x).unwrap_err(),
         other.zero(&unwritten).unwrap_err(),
         plus(&mut other, &increment, (&y, 4), 1.0).unwrap_err(),
-        pool.bind_group(&layout).tensor(0, &y).build().unwrap_err(),
+        other.write(&y, &[0.0; 4]).unwrap_err(),
         pool.apart_from(&[&y]).scratch(1).unwrap_err(),
         pool.encoder().commit_and_read(&y).await.unwrap_err(),
     ] {
@@ -140,7 +139,7 @@ async fn a_retained_range_is_not_reused() {
         chain(&mut encoder, &increment, &pool.copied(&vec![10.0_f32; len]).unwrap(), 8);
         let target = encoder.retain(&result).unwrap().unwrap();
         encoder.copy_buffer_to_buffer(&buffer, offset, target.buffer(), 0, bytes);
-        assert!(encoder.submit_and_read(&result).await.unwrap() == vec![3.0; len]);
+        assert!(encoder.commit_and_read(&result).await.unwrap() == vec![3.0; len]);
     }
 }
 

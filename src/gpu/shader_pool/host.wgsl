@@ -36,3 +36,11 @@ fn claim(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) grou
 fn free(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
     for (var i = id.x; i < arrayLength(&indices); i += 64 * groups.x) { pool_free(indices[i]); }
 }
+
+// Frees what `claim` has given, and passes over the claims that it refused.
+@compute @workgroup_size(64)
+fn unclaim(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
+    for (var i = id.x; i < arrayLength(&indices); i += 64 * groups.x) {
+        if indices[i] != pool_NONE { pool_free(indices[i]); }
+    }
+}

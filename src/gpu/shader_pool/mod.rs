@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use self::shape::{HEADER_WORDS, Shape};
 use super::{
-    AnyPass, AnyTensor, Bind, Encoder, GpuError, GpuPool, GpuTensor, Pass, ReadBack,
+    AnyPass, AnyTensor, Bind, Encoder, GpuError, GpuPool, GpuTensor, Pass, ReadBack, Temp,
     region::Region,
     tensor::sealed::Sealed,
     wgpu::{self, ComputePass, ComputePipeline},
@@ -32,6 +32,7 @@ struct Inner {
     reset: ComputePipeline,
     claim: ComputePipeline,
     free: ComputePipeline,
+    unclaim: ComputePipeline,
 }
 
 /// The counters of a [`ShaderPool`].
@@ -64,14 +65,17 @@ impl ShaderPool {
         let bytes = pool.0.storage().check_binding(shape.total_bytes)?;
         let len = usize::try_from(bytes).map_err(|_| crate::AllocError::Overflow)?;
         let memory = pool.dedicated().zeroed_of(len)?;
+        if let Some(record) = memory.region().memory() {
+            _ = record.is_shared_by_threads.set(());
+        }
         let context = pool.context();
         let label = Some("tensorpool ring");
-        let (layout, [publish_frees, reset, claim, free]) = context.guard(|| {
+        let (layout, [publish_frees, reset, claim, free, unclaim]) = context.guard(|| {
             let source = wgpu::ShaderSource::Wgsl(shape.host_wgsl().into());
             let module = &context
                 .device
                 .create_shader_module(wgpu::ShaderModuleDescriptor { label, source });
-            let pipelines = ["publish_frees", "reset", "claim", "free"].map(|name| {
+            let pipelines = ["publish_frees", "reset", "claim", "free", "unclaim"].map(|name| {
                 context.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
                     label,
                     layout: None,
@@ -83,8 +87,17 @@ impl ShaderPool {
             });
             (pipelines[0].get_bind_group_layout(0), pipelines)
         })?;
-        let inner =
-            Inner { pool: pool.clone(), memory, shape, publish_frees, layout, reset, claim, free };
+        let inner = Inner {
+            pool: pool.clone(),
+            memory,
+            shape,
+            publish_frees,
+            layout,
+            reset,
+            claim,
+            free,
+            unclaim,
+        };
         let this = Self(Arc::new(inner));
         this.reset()?;
         Ok(this)
@@ -132,15 +145,26 @@ impl ShaderPool {
     }
 
     /// Claims `count` blocks for the host, after all that has been submitted. The result has their indices,
-    /// with [`NONE`](Self::NONE) for each that was refused. They stay claimed even if it is dropped.
+    /// with [`NONE`](Self::NONE) for each that was refused. If it is dropped or fails, the blocks are freed again.
     pub fn claim(&self, count: usize) -> ReadBack<u32> {
         let mut encoder = self.0.pool.encoder();
         let indices = encoder.temp_of(count);
         let bindings = [Bind::Write(self), Bind::Write(&indices)];
-        match self.run(&mut encoder, &self.0.claim, &bindings, count) {
-            Ok(()) => encoder.commit_and_read(&indices),
-            Err(error) => ReadBack::failed(error),
+        if let Err(error) = self.run(&mut encoder, &self.0.claim, &bindings, count) {
+            return ReadBack::failed(error);
         }
+        let pool = self.clone();
+        // That fails if the claim never ran, or the device is lost. Then there is nothing to free.
+        encoder.commit_and_read(&indices).or_undo(move || _ = pool.unclaim(&indices))
+    }
+
+    /// Frees the blocks of a claim whose indices nobody has got.
+    fn unclaim(&self, indices: &Temp<u32>) -> Result<(), GpuError> {
+        let mut encoder = self.0.pool.encoder();
+        let bindings = [Bind::Write(self), Bind::Write(indices)];
+        self.run(&mut encoder, &self.0.unclaim, &bindings, indices.len())?;
+        encoder.publish_frees(self)?;
+        encoder.commit_out_of_order()
     }
 
     /// Frees blocks from the host, after all that has been submitted, and publishes every free so far.
@@ -202,7 +226,7 @@ impl ShaderPool {
         bindings: &[Bind<'_>],
         len: usize,
     ) -> Result<(), GpuError> {
-        // Every device allows 0xFFFF workgroups. An empty list gets none, so its placeholder is never read.
+        // Every device allows 0xFFFF workgroups. An empty list gets none, and so is never bound.
         let workgroups = len.div_ceil(64).min(0xFFFF) as u32;
         encoder.dispatch(kernel, bindings, [workgroups, 1, 1])
     }

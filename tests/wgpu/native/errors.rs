@@ -57,22 +57,23 @@ fn ranges_that_wgpu_cannot_copy_or_bind_are_errors() {
     }
     assert!(bytes.slice(..=usize::MAX).is_err());
     assert!(bytes.slice((Bound::Excluded(usize::MAX), Bound::Unbounded)).is_err());
-    let (kernel, mut encoder) = (add(&device, false, false), pool.encoder());
+    let (kernel, mut encoder) = (add(&device, false), pool.encoder());
     let (late, short) = (bytes.slice(1..5).unwrap(), bytes.slice(..3).unwrap());
     for error in [
         late.write(&[0; 4]).unwrap_err(),
         short.zero().unwrap_err(),
         short.read().unwrap_err(),
-        bytes.clone().resize(3).unwrap_err(),
+        encoder.write(&late, &[0; 4]).unwrap_err(),
         encoder.copy(&late, &floats.slice(..1).unwrap()).unwrap_err(),
-        bind!(pool, kernel, tensor, &floats, &floats, &floats.slice(4..).unwrap()).unwrap_err(),
+        record_add_in_place(&mut encoder, &kernel, [&floats, &floats, &floats.slice(4..).unwrap()])
+            .unwrap_err(),
     ] {
         assert!(matches!(error, GpuError::Misaligned { .. }), "{error}");
     }
     for error in [floats.write(&[0.0]).unwrap_err(), encoder.copy(&bytes, &floats).unwrap_err()] {
         assert!(matches!(error, GpuError::LengthMismatch { expected_bytes: 64, .. }), "{error}");
     }
-    encoder.submit().unwrap();
+    encoder.commit().unwrap();
     assert_eq!(bytes.read().unwrap(), [1; 16]);
 }
 
@@ -81,17 +82,14 @@ fn handles_of_another_pool_are_refused_and_a_siblings_accepted() {
     let (device, queue) = gpu::noop(32);
     let [pool, other] = [(); 2].map(|()| GpuPool::new(&device, &queue).unwrap());
     let (own, foreign) = (pool.zeroed(4).unwrap(), other.zeroed(4).unwrap());
-    let (kernel, mut encoder) = (add(&device, false, true), pool.encoder());
-    let group = bind!(pool, kernel, dynamic, &own, &own, &own).unwrap();
+    let (kernel, mut encoder) = (add(&device, false), pool.encoder());
     for error in [
         encoder.copy(&foreign, &own).unwrap_err(),
         encoder.zero(&noop_blocks(32, 1).1.claim().unwrap()).unwrap_err(),
         pool.apart_from(&[&foreign]).scratch(1).unwrap_err(),
-        bind!(pool, kernel, dynamic, &own, &own, &foreign).unwrap_err(),
-        kernel.dispatch(&mut encoder, &group, &[&own, &own, &foreign], 1).unwrap_err(),
-        kernel.dispatch(&mut other.encoder(), &group, &[&own, &own, &own], 1).unwrap_err(),
-        pool.encoder().submit_and_read(&foreign).wait().unwrap_err(),
-        pool.encoder().submit_with([other.encoder()]).unwrap_err(),
+        record_add_in_place(&mut encoder, &kernel, [&own, &own, &foreign]).unwrap_err(),
+        encoder.write(&foreign, &[0.0; 4]).unwrap_err(),
+        pool.encoder().commit_and_read(&foreign).wait().unwrap_err(),
     ] {
         assert_eq!(error, GpuError::ForeignHandle);
     }
@@ -100,33 +98,20 @@ fn handles_of_another_pool_are_refused_and_a_siblings_accepted() {
     encoder
         .copy(&blocks.sibling().build().unwrap().copied(&[3.0_f32; 4]).unwrap(), &block)
         .unwrap();
-    encoder.submit().unwrap();
+    encoder.commit().unwrap();
     assert_eq!(block.read().unwrap(), [3.0; 4]);
-}
-
-#[test]
-fn a_dynamic_entry_never_covers_another_tensor() {
-    let (device, pool) = noop_pool(32);
-    let (kernel, a) = (add(&device, false, true), pool.zeroed(16).unwrap());
-    let group = bind!(pool, kernel, dynamic, &a, &a, &a).unwrap();
-    assert!(group.serves(&[&a, &a, &pool.zeroed(16).unwrap()]) && !group.serves(&[&a, &a]));
-    for (c, cause) in [(pool.zeroed(4), "length"), (pool.dedicated().zeroed(16), "buffer")] {
-        let refused = kernel.dispatch(&mut pool.encoder(), &group, &[&a, &a, &c.unwrap()], 1);
-        assert!(names(refused.unwrap_err(), cause));
-    }
 }
 
 #[test]
 fn what_wgpu_rejects_is_an_error_and_frees_its_tensors() {
     let (device, pool) = noop_pool(32);
-    let (kernel, a) = (add(&device, true, false), pool.zeroed(4).unwrap());
-    let incomplete = pool.bind_group(&kernel.layout).tensor(0, &a).build();
-    assert!(matches!(incomplete, Err(GpuError::Rejected(_))));
-    let group = bind!(pool, kernel, tensor, &a, &a, &pool.scratch(4).unwrap()).unwrap();
+    let (kernel, a) = (add(&device, true), pool.zeroed(4).unwrap());
     let mut encoder = pool.encoder();
-    kernel.dispatch(&mut encoder, &group, &[], 1).unwrap();
-    drop(group);
-    assert!(names(encoder.submit().unwrap_err(), "conflicting usages"));
+    let incomplete = encoder.dispatch(&kernel.pipeline, &[Bind::Read(&a)], [1; 3]);
+    assert!(matches!(incomplete, Err(GpuError::Rejected(_))));
+    // The layout has the inputs as read-only.
+    record_add_in_place(&mut encoder, &kernel, [&a, &a, &pool.scratch(4).unwrap()]).unwrap();
+    assert!(names(encoder.commit().unwrap_err(), "conflicting usages"));
     assert_eq!((pool.stats().live_buffers, a.read().unwrap()), (1, vec![0.0; 4]));
 }
 
@@ -146,7 +131,7 @@ fn a_lost_device_is_an_error() {
             4 => pool.zeroed(4).unwrap_err(),
             5 => pool.scratch(8 * MIB).unwrap_err(),
             6 => pool.sibling_blocks(16).build(1).unwrap_err(),
-            _ => pool.encoder().submit().unwrap_err(),
+            _ => pool.encoder().commit().unwrap_err(),
         };
         assert_eq!(
             (error, pool.scratch(4).unwrap_err()),
@@ -182,17 +167,7 @@ fn a_device_out_of_memory_is_an_error_and_the_pool_goes_on() {
 }
 
 #[test]
-fn a_tensor_grows_only_through_its_last_handle() {
-    let x = noop_pool(32).1.copied(&[1_u32, 2, 3, 4]).unwrap();
-    let mut y = x.clone();
-    y.resize(2).unwrap();
-    assert_eq!((y.resize(4), x.read().unwrap()), (Err(GpuError::Shared), vec![1, 2, 3, 4]));
-    drop(x);
-    assert_eq!((y.resize(4), y.read().unwrap()), (Ok(()), vec![1, 2, 0, 0]));
-}
-
-#[test]
-fn a_users_callback_fails_no_submit_and_hangs_no_read_back() {
+fn a_users_callback_has_its_error_reported_fails_no_submit_and_hangs_no_read_back() {
     let (device, queue) = gpu::noop(32);
     let pool = GpuPool::new(&device, &queue).unwrap();
     let tensor = pool.copied(&[1_u32]).unwrap();
@@ -207,7 +182,10 @@ fn a_users_callback_fails_no_submit_and_hangs_no_read_back() {
     };
     let handle = device.clone();
     queue.on_submitted_work_done(move || drop(mappable(&handle, u64::MAX)));
-    pool.encoder().submit().unwrap();
+    let users_scope = device.push_error_scope(wgpu::ErrorFilter::Validation);
+    pool.encoder().commit().unwrap();
+    let reported = pollster::block_on(users_scope.pop()).expect("the error was swallowed");
+    assert!(reported.to_string().contains(&u64::MAX.to_string()), "{reported}");
 
     // Both callbacks fall due in one poll, and wgpu drops those after the one that panics.
     let buffer = mappable(&device, 4);

@@ -73,7 +73,7 @@ fn a_dedicated_tensor_can_be_larger_than_a_binding() {
     let whole = plus(&mut encoder, &increment, (&table, 4), 1.0).unwrap_err();
     assert!(whole.to_string().contains("max_storage_buffer_binding_size"), "{whole}");
     plus(&mut encoder, &increment, (&table.slice(3 * MIB / 4..).unwrap(), 4), 1.0).unwrap();
-    assert!(encoder.submit_and_read(&table).wait().unwrap() == values);
+    assert!(encoder.commit_and_read(&table).wait().unwrap() == values);
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 mod errors;
 mod footprint;
+mod programs;
 mod reuse;
 mod soak;
+mod tenants;
 mod tensors;
 mod threads;
 

@@ -1,8 +1,8 @@
 //! Memory is not reused while a command that names it is unsubmitted, and comes back afterwards.
 
-use std::{sync::Barrier, thread, time::Duration};
+use std::{sync::Arc, thread};
 
-use testkit::threads::without_hanging;
+use testkit::{task::Task, threads::without_hanging};
 
 use super::*;
 
@@ -18,10 +18,10 @@ fn check_recorded_copy(take: impl Fn() -> GpuTensor + Sync, encoder: impl Fn() -
             for _ in 0..8 {
                 take().write(&[2.0; 4]).unwrap();
             }
-            encoder().submit().unwrap();
+            encoder().commit().unwrap();
         });
     });
-    first.submit().unwrap();
+    first.commit().unwrap();
     assert_eq!(result.read().unwrap(), [1.0; 4]);
 }
 
@@ -37,34 +37,17 @@ fn a_recorded_copy_reads_what_was_written() {
 }
 
 #[test]
-fn a_cached_bind_group_holds_its_blocks_until_its_last_encoder_ends() {
+fn blocks_are_held_until_the_last_encoder_that_names_them_ends() {
     for alignment in [32, 256] {
         let (device, pool) = noop_blocks(alignment, 3);
-        let (kernel, take) = (add(&device, false, false), || pool.claim().unwrap());
-        let group = bind!(pool, kernel, tensor, &take(), &take(), &take()).unwrap();
+        let (kernel, [a, b, c]) = (add(&device, false), [(); 3].map(|()| pool.claim().unwrap()));
         let [mut submitted, mut dropped] = [pool.encoder(), pool.encoder()];
-        kernel.dispatch(&mut submitted, &group, &[], 1).unwrap();
-        kernel.dispatch(&mut dropped, &group, &[], 1).unwrap();
-        drop(group);
-        submitted.submit().unwrap();
+        record_add_in_place(&mut submitted, &kernel, [&a, &b, &c]).unwrap();
+        record_add_in_place(&mut dropped, &kernel, [&a, &b, &c]).unwrap();
+        drop((a, b, c));
+        submitted.commit().unwrap();
         assert_eq!(pool.available(), 0);
         drop(dropped);
-        assert_eq!(pool.available(), 3);
-    }
-}
-
-#[test]
-fn an_encoder_holds_the_blocks_chosen_by_dynamic_offset() {
-    for alignment in [32, 256] {
-        let (device, pool) = noop_blocks(alignment, 3);
-        let (kernel, take) = (add(&device, false, true), || pool.claim().unwrap());
-        let group = bind!(pool, kernel, dynamic, &take(), &take(), &take()).unwrap();
-        let [mut first, mut second] = [pool.encoder(), pool.encoder()];
-        assert_eq!(pool.available(), 3);
-        kernel.dispatch(&mut second, &group, &[&take(), &take(), &take()], 1).unwrap();
-        first.insert_debug_marker("any other command");
-        assert_eq!(pool.available(), 0);
-        first.submit_with([second]).unwrap();
         assert_eq!(pool.available(), 3);
     }
 }
@@ -89,26 +72,25 @@ fn a_render_pass_holds_its_tensors_too() {
         color_attachments: &[Some(color)],
         ..Default::default()
     });
-    pass.set_bind_group(0, &pool.bind_group(&layout).build().unwrap(), &[]).unwrap();
+    pass.bind(0, &layout, &[]).unwrap();
     let slice = pass.retain(&vertices).unwrap().unwrap();
     pass.set_vertex_buffer(0, slice);
     drop((pass, vertices));
     assert_eq!(pool.stats().live_buffers, 1);
-    encoder.submit().unwrap();
+    encoder.commit().unwrap();
     assert_eq!(pool.stats().live_buffers, 0);
 }
 
 #[test]
 fn a_thousand_rounds_without_polling_stay_flat() {
     let (device, pool) = noop_pool(32);
-    let kernel = add(&device, true, false);
+    let kernel = add(&device, true);
     let (b, mut a) = (pool.zeroed(50_000).unwrap(), pool.zeroed(50_000).unwrap());
     let mut round = || {
         let c = pool.apart_from(&[&a, &b]).scratch(50_000).unwrap();
         let mut encoder = pool.encoder();
-        let group = bind!(pool, kernel, tensor, &a, &b, &c).unwrap();
-        kernel.dispatch(&mut encoder, &group, &[], 1).unwrap();
-        encoder.submit().unwrap();
+        record_add(&mut encoder, &kernel, [&a, &b, &c]).unwrap();
+        encoder.commit().unwrap();
         a = c;
         (pool.stats().reserved_bytes, pool.buffers_created())
     };
@@ -133,40 +115,13 @@ fn tensors_and_encoders_outlive_their_pool() {
     let mut encoder = pool.encoder();
     drop((pool, blocks));
     encoder.zero(&tensor.slice(2..).unwrap()).unwrap();
-    encoder.submit().unwrap();
+    encoder.commit().unwrap();
     block.write(&tensor.read().unwrap()).unwrap();
     assert_eq!(block.read().unwrap(), [1.0, 1.0, 0.0, 0.0]);
 }
 
-/// wgpu clears what was never written when a dynamic entry first shows it the whole buffer, and an
-/// upload that races that submit would land before the clear.
 #[test]
-fn a_first_dynamic_dispatch_does_not_wipe_a_racing_upload() {
-    let (device, pool) = noop_pool(32);
-    let kernel = add(&device, false, true);
-    for _ in 0..300 {
-        let blocks = pool.sibling_blocks(4).build(200).unwrap();
-        let (mut held, start) = (Vec::<GpuTensor>::new(), Barrier::new(2));
-        blocks.claim_batch(200, &mut held);
-        let (first, mut encoder) = (&held[0], blocks.encoder());
-        let group = bind!(blocks, kernel, dynamic, first, first, first).unwrap();
-        kernel.dispatch(&mut encoder, &group, &[first, first, first], 1).unwrap();
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                start.wait();
-                encoder.submit().unwrap()
-            });
-            start.wait();
-            for block in held.iter().take(20) {
-                block.write(&[1.0]).unwrap();
-            }
-        });
-        assert!(held.iter().take(20).all(|block| block.read().unwrap() == [1.0]));
-    }
-}
-
-#[test]
-fn a_quotas_bytes_return_when_no_encoder_retains_its_tensors() {
+fn a_tensor_counts_until_no_encoder_retains_it() {
     let (device, queue) = gpu::noop(32);
     let pool = GpuPool::builder(&device, &queue).max_bytes(16 << 20).build().unwrap();
     let tenant = pool.child("tenant", 8 << 20).unwrap();
@@ -176,23 +131,30 @@ fn a_quotas_bytes_return_when_no_encoder_retains_its_tensors() {
     let mut encoder = pool.encoder();
     encoder.copy(&input, &result).unwrap();
     drop((input, quota));
-    assert!(tenant.try_quota(4 << 20).is_err() && tenant.stats().live_bytes == 16);
-    encoder.submit().unwrap();
+    assert!(tenant.try_quota(8 << 20).is_err() && tenant.stats().live_bytes == 16);
+    encoder.commit().unwrap();
     assert!(tenant.try_quota(8 << 20).is_ok() && result.read().unwrap() == [1.0; 4]);
 }
 
 #[test]
-fn asking_for_a_quota_frees_what_a_borrowed_encoder_is_done_with() {
+fn a_borrowed_job_ends_its_quota_and_lets_its_device_go_although_nobody_polls() {
     let Some((device, queue)) = pollster::block_on(gpu::device_or_skip(32)) else { return };
+    // The device owns its handlers, so this count shows when it is gone.
+    let witness = Arc::new(());
+    let kept_by_the_device = Arc::clone(&witness);
+    device.on_uncaptured_error(Arc::new(move |error| panic!("{error} {kept_by_the_device:?}")));
     let pool = GpuPool::builder(&device, &queue).max_bytes(64 << 20).build().unwrap();
+    let mut next = Task::new(pool.quota(48 << 20));
     for _ in 0..20 {
-        let quota = pool.quota_blocking(48 << 20, Duration::from_secs(10)).unwrap();
+        let quota = next.run().expect("the last job has been submitted").unwrap();
         let mut theirs = device.create_command_encoder(&Default::default());
         quota.borrow_encoder(&mut theirs).zero(&quota.scratch(8 << 20).unwrap()).unwrap();
+        drop(quota);
+        next = Task::pending(pool.quota(48 << 20));
         queue.submit([theirs.finish()]);
     }
-    device.poll(wgpu::PollType::wait_indefinitely()).unwrap();
-    assert_eq!((pool.stats().allocations, pool.stats().failures), (20, 0));
+    drop((next, pool, device, queue));
+    assert_eq!(Arc::strong_count(&witness), 1);
 }
 
 #[test]

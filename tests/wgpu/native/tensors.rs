@@ -44,13 +44,12 @@ fn recycled_memory_reads_as_zero_and_a_later_upload_survives() {
     // One length is cleared by an upload, the other by a command.
     for (len, grown) in [(1000, 1024), (MIB - 7, MIB)] {
         let offset = pool.copied(&vec![f32::NAN; grown]).unwrap().offset();
-        let mut tensor = pool.zeroed(len).unwrap();
-        tensor.resize(grown).unwrap();
-        assert!(tensor.offset() == offset && tensor.read().unwrap() == vec![0.0; grown]);
+        let tensor = pool.zeroed(len).unwrap();
+        assert!(tensor.offset() == offset && tensor.read().unwrap() == vec![0.0; len]);
         drop(tensor);
         let tensor = pool.zeroed(len).unwrap();
         tensor.write(&vec![2.0; len]).unwrap();
-        pool.encoder().submit().unwrap();
+        pool.encoder().commit().unwrap();
         assert!(tensor.read().unwrap() == vec![2.0; len]);
     }
 }
@@ -63,18 +62,17 @@ fn whole_tensors_of_any_length_go_up_and_come_back() {
         let (from, to) = (pool.copied(&bytes).unwrap(), pool.zeroed_of::<u8>(len.into()).unwrap());
         let mut encoder = pool.encoder();
         encoder.copy(&from, &to).unwrap();
-        assert_eq!(encoder.submit_and_read(&to).wait().unwrap(), bytes);
+        assert_eq!(encoder.commit_and_read(&to).wait().unwrap(), bytes);
         assert_eq!(to.slice(..).unwrap().read().unwrap(), bytes);
     }
 }
 
 #[test]
-fn a_slice_keeps_its_allocation_and_cannot_grow_into_its_neighbours() {
+fn a_slice_keeps_its_allocation() {
     let (_, pool) = noop_pool(32);
-    let mut middle = pool.copied(&ramp(100)).unwrap().slice(10..90).unwrap().slice(1..=3).unwrap();
+    let middle = pool.copied(&ramp(100)).unwrap().slice(10..90).unwrap().slice(1..=3).unwrap();
     let _other = pool.zeroed(100).unwrap();
-    assert_eq!((middle.read().unwrap(), middle.capacity()), (vec![11, 12, 13], 3));
-    assert!(middle.resize(4).is_err());
+    assert_eq!(middle.read().unwrap(), [11, 12, 13]);
     drop(middle);
     assert_eq!(pool.stats().live_buffers, 1);
 }
@@ -90,7 +88,7 @@ fn copies_within_one_buffer_behave_like_memmove() {
             let part = |start: usize| tensor.slice(start..start + len).unwrap();
             let mut encoder = pool.encoder();
             encoder.copy(&part(from), &part(to)).unwrap();
-            encoder.submit().unwrap();
+            encoder.commit().unwrap();
             expected.copy_within(from..from + len, to);
             assert!(tensor.read().unwrap() == expected, "{len} from {from} to {to}");
         }
@@ -133,15 +131,12 @@ fn empty_tensors_are_harmless_even_in_a_full_pool() {
     for empty in [pool.zeroed_of(0), pool.dedicated().copied(&[]), all.slice(5..5)] {
         let empty = empty.unwrap();
         empty.write(&[]).unwrap();
-        assert!(empty.read().unwrap().is_empty() && empty.unretained_slice().is_none());
         let mut encoder = pool.encoder();
-        encoder.copy(&empty, &empty).unwrap();
-        let (fixed, dynamic) = (add(&device, true, false), add(&device, true, true));
-        let group = bind!(pool, fixed, tensor, &empty, &empty, &empty).unwrap();
-        fixed.dispatch(&mut encoder, &group, &[], 1).unwrap();
-        let group = bind!(pool, dynamic, dynamic, &empty, &empty, &empty).unwrap();
-        dynamic.dispatch(&mut encoder, &group, &[&empty, &empty, &empty], 1).unwrap();
-        encoder.submit().unwrap();
+        assert!(empty.read().unwrap().is_empty() && encoder.retain(&empty).unwrap().is_none());
+        encoder.copy(&empty, &empty).and(encoder.write(&empty, &[])).unwrap();
+        let bindings = [Bind::Read(&empty), Bind::Read(&empty), Bind::Write(&empty)];
+        encoder.dispatch(&add(&device, true).pipeline, &bindings, [0, 1, 1]).unwrap();
+        encoder.commit().unwrap();
     }
     assert_eq!(all.read().unwrap(), ramp(1024));
 }

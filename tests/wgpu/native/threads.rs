@@ -11,7 +11,7 @@ type Submit<'a> = Box<dyn FnOnce() -> ReadBack<f32> + 'a>;
 
 fn submit<'a>(encoder: Encoder, result: GpuTensor) -> Submit<'a> {
     Box::new(move || {
-        encoder.submit().unwrap();
+        encoder.commit().unwrap();
         result.read_async()
     })
 }
@@ -49,12 +49,11 @@ fn wrong_results<'a>(
 #[test]
 fn four_threads_reuse_tensors_with_no_wrong_result() {
     let Some((device, queue)) = pollster::block_on(gpu::device_or_skip(32)) else { return };
-    let (pool, kernel) = (GpuPool::new(&device, &queue).unwrap(), add(&device, true, false));
+    let (pool, kernel) = (GpuPool::new(&device, &queue).unwrap(), add(&device, true));
     let record = |a: GpuTensor, b: GpuTensor| {
         let (c, mut encoder) =
             (pool.apart_from(&[&a, &b]).scratch(a.len()).unwrap(), pool.encoder());
-        let group = bind!(pool, kernel, tensor, &a, &b, &c).unwrap();
-        kernel.dispatch(&mut encoder, &group, &[], 1).unwrap();
+        record_add(&mut encoder, &kernel, [&a, &b, &c]).unwrap();
         submit(encoder, c)
     };
     assert_eq!(wrong_results(|len| pool.scratch(len).unwrap(), record), 0);
@@ -62,17 +61,16 @@ fn four_threads_reuse_tensors_with_no_wrong_result() {
 }
 
 #[test]
-fn four_threads_reuse_blocks_through_one_bind_group() {
+fn four_threads_reuse_blocks_with_no_wrong_result() {
     for alignment in [32, 256] {
         let Some((device, queue)) = pollster::block_on(gpu::device_or_skip(alignment)) else {
             return;
         };
         let pool = GpuBlockPool::new(&device, &queue, 36, 24).unwrap();
-        let (kernel, take) = (add(&device, false, true), || pool.claim().unwrap());
-        let group = bind!(pool, kernel, dynamic, &take(), &take(), &take()).unwrap();
+        let (kernel, take) = (add(&device, false), || pool.claim().unwrap());
         let record = |a: GpuTensor, b: GpuTensor| {
             let (c, mut encoder) = (take(), pool.encoder());
-            kernel.dispatch(&mut encoder, &group, &[&a, &b, &c], 1).unwrap();
+            record_add_in_place(&mut encoder, &kernel, [&a, &b, &c]).unwrap();
             submit(encoder, c)
         };
         assert_eq!((wrong_results(|_| take(), record), pool.available()), (0, 24));
@@ -83,13 +81,14 @@ fn four_threads_reuse_blocks_through_one_bind_group() {
 #[test]
 fn unretained_inputs_are_overwritten() {
     let Some((device, queue)) = pollster::block_on(gpu::device_or_skip(32)) else { return };
-    let (pool, kernel) = (GpuPool::new(&device, &queue).unwrap(), add(&device, false, false));
+    let (pool, kernel) = (GpuPool::new(&device, &queue).unwrap(), add(&device, false));
     let record = |a: GpuTensor, b: GpuTensor| {
         let (c, mut encoder) = (pool.scratch(a.len()).unwrap(), pool.encoder());
-        let [bare_a, bare_b] =
-            [&a, &b].map(|input| input.unretained_slice().unwrap().try_into().unwrap());
-        let group = pool.bind_group(&kernel.layout).resource(0, bare_a).resource(1, bare_b);
-        kernel.dispatch(&mut encoder, &group.tensor(2, &c).build().unwrap(), &[], 1).unwrap();
+        // The encoder that gives the ranges is dropped at once.
+        let [bare_a, bare_b] = [&a, &b].map(|input| {
+            Bind::Resource(pool.encoder().retain(input).unwrap().unwrap().try_into().unwrap())
+        });
+        encoder.dispatch(&kernel.pipeline, &[bare_a, bare_b, Bind::Write(&c)], [1; 3]).unwrap();
         submit(encoder, c)
     };
     assert!(wrong_results(|len| pool.scratch(len.min(300)).unwrap(), record) > 0);
@@ -100,7 +99,7 @@ fn unretained_inputs_are_overwritten() {
 #[test]
 fn four_threads_reuse_intermediates_with_no_wrong_result() {
     let Some((device, queue)) = pollster::block_on(gpu::device_or_skip(32)) else { return };
-    let (kernel, increment) = (&add(&device, true, false), &increment(&device));
+    let (kernel, increment) = (&add(&device, true), &increment(&device));
     let sum = |encoder: &mut Encoder, a: GpuTensor, b: GpuTensor| {
         let (more, len) = (chain(encoder, increment, &a, 3), a.len());
         drop(a);

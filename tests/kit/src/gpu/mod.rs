@@ -4,7 +4,7 @@ mod replay;
 
 pub use self::replay::replay;
 use super::{
-    api::{self, AnyTensor, BindGroup, Encoder, GpuError, required_limits},
+    api::{self, GpuError, required_limits},
     wgpu,
 };
 
@@ -112,14 +112,14 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Compiles `wgsl`. `read_only` has a value for each binding, and all are `dynamic` or none.
-    pub fn new(device: &wgpu::Device, wgsl: &str, read_only: &[bool], dynamic: bool) -> Self {
+    /// Compiles `wgsl`. `read_only` has a value for each binding.
+    pub fn new(device: &wgpu::Device, wgsl: &str, read_only: &[bool]) -> Self {
         let entry = |(binding, &read_only)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
             ty: wgpu::BindingType::Buffer {
                 ty: wgpu::BufferBindingType::Storage { read_only },
-                has_dynamic_offset: dynamic,
+                has_dynamic_offset: false,
                 min_binding_size: None,
             },
             count: None,
@@ -134,20 +134,5 @@ impl Kernel {
             ..Default::default()
         });
         Self { layout, pipeline: compile(device, wgsl, "main", Some(&pipeline_layout)) }
-    }
-
-    /// Records a pass that runs `workgroups` workgroups.
-    pub fn dispatch(
-        &self,
-        encoder: &mut Encoder,
-        group: &BindGroup,
-        dynamic: &[&dyn AnyTensor],
-        workgroups: u32,
-    ) -> Result<(), GpuError> {
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        pass.set_pipeline(&self.pipeline);
-        pass.set_bind_group(0, group, dynamic)?;
-        pass.dispatch_workgroups(workgroups, 1, 1);
-        Ok(())
     }
 }

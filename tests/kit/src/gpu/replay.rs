@@ -1,7 +1,7 @@
 //! A trace as a runtime would run it on a device.
 
 use super::{
-    api::{Bind, GpuError, GpuPool, Temp},
+    api::{AnyTensor, Bind, GpuError, GpuPool, GpuTensor, Temp},
     pipeline, wgpu,
 };
 use crate::trace::{Event, Trace};
@@ -26,9 +26,11 @@ pub fn replay(
     passes: usize,
 ) -> Result<Vec<u64>, GpuError> {
     let kernels = ["produce", "consume"].map(|name| pipeline(device, WGSL, name));
+    // It stands in for inputs that the trace does not have yet, so it is no part of the pool.
+    let first_input = pool.sibling().build()?.dedicated().zeroed(1)?;
     let pass = |_| {
         let before = pool.buffers_created();
-        replay_once(&kernels, pool, trace).map(|()| pool.buffers_created() - before)
+        replay_once(&kernels, pool, trace, &first_input).map(|()| pool.buffers_created() - before)
     };
     (0..passes).map(pass).collect()
 }
@@ -37,17 +39,17 @@ fn replay_once(
     [produce, consume]: &[wgpu::ComputePipeline; 2],
     pool: &GpuPool,
     trace: &Trace,
+    first_input: &GpuTensor,
 ) -> Result<(), GpuError> {
     let (mut encoder, mut made) = (pool.encoder(), 0);
-    let none = encoder.temp_of(0);
     // The live tensors with their slots, oldest first.
     let mut live: Vec<(u32, Temp<u8>)> = Vec::new();
     for &event in &trace.events {
         match event {
             Event::Allocate { slot, bytes } => {
                 let output = encoder.temp_of(bytes);
-                let mut newest = live.iter().rev().map(|(_, tensor)| tensor);
-                let [a, b] = [(); 2].map(|()| Bind::Read(newest.next().unwrap_or(&none)));
+                let mut newest = live.iter().rev().map(|(_, tensor)| tensor as &dyn AnyTensor);
+                let [a, b] = [(); 2].map(|()| Bind::Read(newest.next().unwrap_or(first_input)));
                 encoder.dispatch(produce, &[a, b, Bind::Write(&output)], [1; 3])?;
                 live.push((slot, output));
                 made += 1;
