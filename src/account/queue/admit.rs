@@ -67,38 +67,41 @@ impl Clerk<'_> {
 
     /// The ticket of the waiter whose turn it is below `top`.
     fn next_admission(&mut self, top: &Account) -> Option<u64> {
-        let (mut account, mut most_bytes) = (top, self.room_later(top));
+        let (mut account, mut parent_bytes) = (top, self.room_later_above(top));
         loop {
+            // Read once: a refund between two readings would leave a waiter with neither a turn nor a watch.
+            let own_bytes = self.own_room_later(account);
+            let most_bytes = own_bytes.min(self.room_later_from(parent_bytes, account));
             match self.ledger.node(account).admissions.first_up_to(to_bytes(most_bytes)) {
                 Some(Turn::Own(number)) => return Some(number),
                 Some(Turn::Child(id)) => {
-                    account = self.accounts.get(id);
-                    most_bytes = self.room_later_below(most_bytes, account);
+                    (account, parent_bytes) = (self.accounts.get(id), most_bytes)
                 }
                 None => {
-                    self.pass_over(account);
+                    self.pass_over(account, own_bytes);
                     if account.id() == top.id() {
                         return None;
                     }
-                    (account, most_bytes) = (top, self.room_later(top));
+                    (account, parent_bytes) = (top, self.room_later_above(top));
                 }
             }
         }
     }
 
-    /// The largest quota that `account` could give if all the open quotas ended.
-    fn room_later(&self, account: &Account) -> i128 {
-        let payers: Vec<&Account> = account.payers().collect();
-        payers.iter().rev().fold(NO_LIMIT, |bytes, payer| self.room_later_below(bytes, payer))
+    /// The largest quota that the payers above `account` could give if all the open quotas ended.
+    fn room_later_above(&self, account: &Account) -> i128 {
+        let payers: Vec<&Account> = account.payers().skip(1).collect();
+        payers.iter().rev().fold(NO_LIMIT, |bytes, payer| {
+            self.own_room_later(payer).min(self.room_later_from(bytes, payer))
+        })
     }
 
-    /// The same, if its parent could give `parent_bytes`.
-    fn room_later_below(&self, parent_bytes: i128, account: &Account) -> i128 {
-        let from_above = parent_bytes.max(0) + self.ledger.minimum_later(account);
-        self.own_room_later(account).min(from_above)
+    /// The largest that `account` could then pay for, if its parent could give `parent_bytes`.
+    fn room_later_from(&self, parent_bytes: i128, account: &Account) -> i128 {
+        parent_bytes.max(0) + self.ledger.minimum_later(account)
     }
 
-    /// The same, by its own limit alone.
+    /// The largest that its own limit would then allow.
     fn own_room_later(&self, account: &Account) -> i128 {
         if !account.has_limit() {
             return NO_LIMIT;
@@ -106,11 +109,12 @@ impl Clerk<'_> {
         self.ledger.available_later(account) + i128::from(account.limit().max_overflow_bytes())
     }
 
-    /// For an account none of whose waiters would fit. If its own limit is why, that is watched.
-    fn pass_over(&mut self, account: &Account) {
+    /// For an account none of whose waiters would fit. If its own limit is why, with room for `own_bytes`, that is
+    /// watched.
+    fn pass_over(&mut self, account: &Account, own_bytes: i128) {
         let least_bytes = self.ledger.node(account).admissions.least_bytes();
         match least_bytes.filter(|&bytes| bytes != SUSPENDED) {
-            Some(bytes) if bytes > to_bytes(self.own_room_later(account)) => {
+            Some(bytes) if bytes > to_bytes(own_bytes) => {
                 self.suspend(account, i128::from(bytes) - self.ledger.returning_bytes(account));
             }
             _ => self.ledger.pass_up(account),
