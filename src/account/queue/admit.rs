@@ -123,8 +123,11 @@ impl Clerk<'_> {
 
     /// Leaves the waiters below `account` out of every search, until its limit has room for `bytes`.
     fn suspend(&mut self, account: &Account, bytes: i128) {
-        let wanted_bytes = bytes - i128::from(account.limit().max_overflow_bytes());
-        self.ledger.node(account).admission_wants = Some(wanted_bytes as i64);
+        let node = self.ledger.node(account);
+        // A repayment of the reserve brings a waiter nearer without raising the count, so the watch allows for all.
+        let wanted_bytes =
+            bytes - i128::from(node.owed_bytes) - i128::from(account.limit().max_overflow_bytes());
+        node.admission_wants = Some(wanted_bytes as i64);
         self.changed.push(account.id());
         self.ledger.pass_up(account);
     }

@@ -163,6 +163,7 @@ impl Clerk<'_> {
         for payer in account.payers() {
             let node = self.ledger.node(payer);
             node.admission_wants = None;
+            node.owed_bytes = payer.reserve().owed_bytes();
             node.holds_back_later = false;
             node.is_reserve_short = false;
             self.changed.push(payer.id());

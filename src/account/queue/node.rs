@@ -28,6 +28,8 @@ pub(super) struct Node {
 
     /// If no admission can pass this limit, the count at which one might.
     pub(super) admission_wants: Option<i64>,
+    /// What the reserve was owed when the waiters here were last reconsidered. Until the next time it can only fall.
+    pub(super) owed_bytes: u64,
     /// Whether a request that will fit waits here, so that later ones must too.
     pub(super) holds_back_later: bool,
     /// Whether the reserve has too little left for any of the quotas that wait to grow.
