@@ -244,10 +244,11 @@ impl Queue {
         let accounts = host.accounts();
         // The limits at which this call has nothing more to recall.
         let mut exhausted: Vec<u32> = Vec::new();
+        // Those among them at which a thread was in the way.
+        let mut unfinished: Vec<u32> = Vec::new();
         loop {
             deferred.drop.into_iter().for_each(discard);
             deferred.wake.into_iter().for_each(wake);
-            let mut unfinished = Vec::new();
             for id in deferred.recall {
                 let full = accounts.get(id);
                 if !exhausted.contains(&id) {
@@ -274,9 +275,10 @@ impl Queue {
                 Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
                 Err(TryLockError::WouldBlock) => return,
             };
-            // No free may come to finish those recalls, so a waiter has to.
+            // No free may come to finish those recalls, so a waiter has to. It is woken in every round, since this
+            // one may take the mark that its own attempt has left.
             let wake_waiters = |clerk: &mut Clerk<'_>| {
-                for id in unfinished {
+                for &id in &unfinished {
                     clerk.wake_oldest(id);
                 }
             };
