@@ -23,8 +23,7 @@ pub(super) unsafe fn on_due<S: Storage>(account: &Account) {
     let core = unsafe { Core::<S>::at(account.pool()) };
     // Every waiter has a handle, so a closed pool has none.
     if let Some(handle) = Handle::upgrade(core) {
-        core.accounts().mark_due(account.id());
-        core.queue().serve_due(&handle);
+        core.queue().serve_due(&handle, account);
     }
 }
 

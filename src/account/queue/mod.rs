@@ -21,8 +21,12 @@ mod ticket;
 mod watch;
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     ops::DerefMut,
-    sync::{Arc, PoisonError, TryLockError, atomic::Ordering::SeqCst},
+    sync::{
+        Arc, PoisonError, TryLockError,
+        atomic::Ordering::{Acquire, Release, SeqCst},
+    },
     task::Waker,
 };
 
@@ -33,7 +37,7 @@ use self::{
     ticket::Outcome,
 };
 use super::{record::Account, tree::Accounts};
-use crate::base::sync::{Clock, Gauge, Mutex, UnsafeCell, catch_panic, fence};
+use crate::base::sync::{AtomicU64, Clock, Gauge, Mutex, UnsafeCell, catch_panic, fence};
 
 /// What the queue needs of its pool, which stays open during each call.
 pub(crate) trait Host {
@@ -82,6 +86,8 @@ pub(crate) enum Denial<'a> {
 pub(crate) struct Queue {
     ledger: UnsafeCell<Mutex<Ledger>>,
     tickets: Gauge,
+    /// How often the queue has been told of a limit. Each time there may be more to recall.
+    notices: AtomicU64,
     clock: Clock,
 }
 
@@ -91,6 +97,7 @@ impl Queue {
         Self {
             ledger: UnsafeCell::new(Mutex::new(Ledger::default())),
             tickets: Gauge::default(),
+            notices: AtomicU64::new(0),
             clock: Clock::new(),
         }
     }
@@ -206,8 +213,13 @@ fn granted<'a>(host: &'a impl Host, outcome: Outcome) -> Result<Grant<'a>, Denia
 
 /// The lock.
 impl Queue {
-    /// Grants what fits at the limits that are due, unless another thread has the lock and so will. It never waits.
-    pub(crate) fn serve_due(&self, host: &impl Host) {
+    /// Marks the limit of `account` as due, and grants what fits, unless another thread has the lock and so will. It
+    /// never waits.
+    pub(crate) fn serve_due(&self, host: &impl Host, account: &Account) {
+        // Before the mark, so that whoever takes that sees the notice. Release: pairs with `finish`, for what the
+        // caller has left to recall.
+        self.notices.fetch_add(1, Release);
+        host.accounts().mark_due(account.id());
         self.finish(host, Deferred::default(), false);
     }
 
@@ -242,23 +254,24 @@ impl Queue {
     /// Does what was put off under the lock, and then serves the limits that are due, until none is.
     fn finish(&self, host: &impl Host, mut deferred: Deferred, may_wait: bool) {
         let accounts = host.accounts();
-        // The limits at which this call has nothing more to recall.
-        let mut exhausted: Vec<u32> = Vec::new();
-        // Those among them at which a thread was in the way.
-        let mut unfinished: Vec<u32> = Vec::new();
+        // The limits at which this call has nothing more to recall, unless the count of notices changes.
+        let mut exhausted: BTreeMap<u32, u64> = BTreeMap::new();
+        // Those at which a thread was in the way.
+        let mut unfinished = BTreeSet::new();
         loop {
             deferred.drop.into_iter().for_each(discard);
             deferred.wake.into_iter().for_each(wake);
             for id in deferred.recall {
                 let full = accounts.get(id);
-                if !exhausted.contains(&id) {
-                    match host.recall(full, may_wait) {
-                        Recalled::All => {}
-                        Recalled::AllThatCanBe => exhausted.push(id),
-                        Recalled::NotYet => {
-                            exhausted.push(id);
-                            unfinished.push(id);
-                        }
+                // Acquire: pairs with `serve_due`.
+                let notices = self.notices.load(Acquire);
+                if exhausted.get(&id) != Some(&notices) {
+                    let recalled = host.recall(full, may_wait);
+                    if recalled != Recalled::All {
+                        exhausted.insert(id, notices);
+                    }
+                    if recalled == Recalled::NotYet {
+                        unfinished.insert(id);
                     }
                     accounts.mark_due(id);
                 }
