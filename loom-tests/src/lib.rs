@@ -10,6 +10,8 @@ extern crate alloc;
 
 #[path = "../../src/account/mod.rs"]
 mod account;
+// No type is public here, so a private bound on one is no surprise.
+#[allow(unfulfilled_lint_expectations)]
 #[path = "../../src/api/mod.rs"]
 mod api;
 #[path = "../../src/base/mod.rs"]

@@ -1,102 +1,16 @@
 //! The account tree alone: charges, moves and the life of a record. In a whole pool, the fences of one
 //! protocol hide what another lacks, since loom orders more at a fence than a processor does.
 
-#![allow(unsafe_code)]
+use std::rc::Rc;
 
-use std::{cell::Cell, rc::Rc};
-
-use super::{Payload, check, race};
-use crate::{
-    account::{Account, Accounts, Kind, Moving, Queue},
-    base::sync::atomics,
-    pages::{Address, Tenant},
+use super::{
+    Payload, check, race,
+    tree::{CAP, Tree, assert_nothing_charged, charge, named},
 };
-
-pub(super) const CAP: u64 = 10;
-
-/// A root, and one account below it with a limit of [`CAP`].
-pub(super) struct Tree {
-    pub(super) accounts: Accounts,
-    pub(super) queue: Queue,
-    below: Cell<Address>,
-    pub(super) ended_children: Cell<u32>,
-}
-
-pub(super) fn named(name: &str) -> Kind {
-    Kind::Child { name: name.into(), tenant: Tenant::ROOT }
-}
-
-impl Tree {
-    pub(super) fn with_a_child(root_bytes: u64) -> Rc<Self> {
-        Self::new(root_bytes, named("child"))
-    }
-
-    /// The quota has the whole budget.
-    pub(super) fn with_a_quota() -> Rc<Self> {
-        let tree = Self::new(CAP, Kind::Quota);
-        assert!(charge(tree.root(), CAP));
-        tree
-    }
-
-    fn new(root_bytes: u64, kind: Kind) -> Rc<Self> {
-        let tree = Rc::new(Self {
-            accounts: Accounts::new(),
-            queue: Queue::new(),
-            below: Cell::new(Address::NONE),
-            ended_children: Cell::new(0),
-        });
-        let root = tree.accounts.open_root(Address::NONE, root_bytes).unwrap();
-        tree.below.set(tree.accounts.open(root, kind, CAP).unwrap().address());
-        tree
-    }
-
-    pub(super) fn root(&self) -> &Account {
-        self.accounts.root()
-    }
-
-    pub(super) fn below(&self) -> &Account {
-        // SAFETY: no model calls this once the record may be freed, and loom checks each use of an account that
-        // has ended.
-        unsafe { Account::at(self.below.get()) }
-    }
-
-    /// For a caller that has a reference.
-    pub(super) fn release(&self, account: &Account) {
-        let count = |_| self.ended_children.update(|ended| ended + 1);
-        // SAFETY: as in `below`.
-        unsafe { self.accounts.release(account.into(), count) };
-    }
-
-    pub(super) fn for_each(&self, each: impl FnMut(&Account)) {
-        self.accounts.for_each(each, |_| self.ended_children.update(|ended| ended + 1));
-    }
-
-    fn shrink(&self) {
-        self.accounts.shrink(|_| self.ended_children.update(|ended| ended + 1));
-    }
-
-    fn count_open(&self) -> usize {
-        let mut count = 0;
-        self.for_each(|_| count += 1);
-        count
-    }
-}
-
-/// Leaves `bytes` charged, and says whether they fitted.
-pub(super) fn charge(account: &Account, bytes: u64) -> bool {
-    account.try_charge(bytes).map(|charge| charge.keep(bytes)).is_ok()
-}
-
-/// For a model whose threads are all joined. Each limit must have exactly its maximum available.
-pub(super) fn assert_nothing_charged(account: &Account) {
-    atomics::allow_stale_loads(0);
-    for above in account.limits() {
-        let max_bytes = above.limit().max_bytes();
-        assert!(above.try_charge(max_bytes).is_ok(), "a charge was never refunded");
-        let full = above.try_charge(max_bytes + 1).err();
-        assert_eq!(full.map(Account::id), Some(above.id()), "a charge was refunded twice");
-    }
-}
+use crate::{
+    account::{Host, Moving},
+    base::sync::atomics,
+};
 
 /// The child has room for one of its two charges, and the root for that or for its own. So a charge can pass
 /// the child, be refused at the root, and have to be undone.
@@ -246,7 +160,7 @@ fn a_vacant_record_is_either_freed_or_used_again() {
         let tree = Tree::with_a_child(CAP);
         tree.release(tree.below());
         race(&tree, 2, |tree, index| match index {
-            0 => tree.shrink(),
+            0 => _ = tree.shrink(),
             _ => _ = tree.accounts.open(tree.root(), named("next"), 1).unwrap(),
         });
         atomics::allow_stale_loads(0);

@@ -7,11 +7,10 @@ use std::{
 };
 
 use super::{
-    Payload,
-    accounts::{CAP, Tree, assert_nothing_charged, charge},
-    check,
+    Payload, check,
     memory::{Memory, PAGE},
     race,
+    tree::{CAP, Tree, assert_nothing_charged, charge},
     user::BLOCK,
 };
 use crate::{

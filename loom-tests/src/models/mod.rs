@@ -1,11 +1,13 @@
 //! The models, from the bottom layer up, and how they are run.
 
 mod accounts;
+mod growth;
 mod id_set;
 mod loans;
 mod memory;
 mod pages;
 mod pool;
+mod prepaid;
 mod queue;
 mod quotas;
 mod records;
@@ -17,7 +19,9 @@ mod streams;
 mod table;
 mod tenants;
 mod threads;
+mod tree;
 mod user;
+mod waiter;
 
 use std::{
     alloc::{self, GlobalAlloc, Layout},

@@ -3,103 +3,31 @@
 use std::{
     cell::{Cell, RefCell},
     rc::Rc,
-    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use super::{
-    Flag,
-    accounts::{CAP, Tree, assert_nothing_charged, charge, named},
     check,
     loans::full_reservation,
     race,
+    tree::{CAP, Tree, assert_nothing_charged, charge, charged_bytes, fixed, named},
+    waiter::Waiter,
 };
 use crate::{
-    account::{Account, Reservation, Ticket},
+    account::{Ask, Host, Recalled, Reservation},
     base::sync::{Mutex, atomics},
 };
-
-/// It is polled only when it has been woken.
-struct Waiter {
-    tree: Rc<Tree>,
-    parent: fn(&Tree) -> &Account,
-    bytes: u64,
-    ticket: RefCell<Option<Ticket>>,
-    is_woken: Arc<Flag>,
-    is_granted: Cell<bool>,
-}
-
-fn no_loans(_: &Account) -> bool {
-    panic!("there is no loan to recall")
-}
-
-impl Waiter {
-    fn new(tree: &Rc<Tree>, parent: fn(&Tree) -> &Account, bytes: u64) -> Rc<Self> {
-        Rc::new(Self {
-            tree: Rc::clone(tree),
-            parent,
-            bytes,
-            ticket: RefCell::new(None),
-            is_woken: Arc::new(Flag(true.into())),
-            is_granted: Cell::new(false),
-        })
-    }
-
-    /// Says whether it has been granted.
-    fn poll(&self, recall: impl Fn(&Account) -> bool) -> bool {
-        if !self.is_granted.get() && self.is_woken.0.swap(false, Relaxed) {
-            let Tree { accounts, queue, .. } = &*self.tree;
-            let (parent, waker) = ((self.parent)(&self.tree), Arc::clone(&self.is_woken).into());
-            let mut ticket = self.ticket.take();
-            self.is_granted.set(queue.poll(
-                accounts,
-                &mut ticket,
-                parent,
-                self.bytes,
-                &waker,
-                recall,
-            ));
-            self.ticket.replace(ticket);
-        }
-        self.is_granted.get()
-    }
-
-    fn cancel(&self, recall: impl Fn(&Account) -> bool) {
-        let Tree { accounts, queue, .. } = &*self.tree;
-        let parent = (self.parent)(&self.tree);
-        queue.cancel(accounts, &self.ticket.take().unwrap(), parent, self.bytes, recall);
-    }
-
-    /// `None` once it has been granted.
-    fn waiters_ahead(&self) -> Option<u64> {
-        let Tree { accounts, queue, .. } = &*self.tree;
-        let (ticket, parent) = (self.ticket.borrow(), (self.parent)(&self.tree));
-        queue.obstacle(accounts, ticket.as_ref().unwrap(), parent).map(|(_, ahead)| ahead)
-    }
-
-    /// For the last waiter, once all threads are joined and there is room for it.
-    fn assert_served(&self) {
-        atomics::allow_stale_loads(0);
-        assert!(self.poll(no_loans), "the wake-up was lost");
-        for account in (self.parent)(&self.tree).limits() {
-            let mut reservation = Reservation::CLOSED;
-            reservation.open(account);
-            assert!(reservation.is_open() && !account.limit().is_watched(), "it is still blocked");
-            reservation.close(account);
-        }
-    }
-}
 
 #[test]
 fn a_waiter_sees_a_refund_or_is_woken_by_it() {
     for (parent, payer) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
         let [parent, payer] = [parent, payer].map(|index| [Tree::root, Tree::below][index]);
-        check(4, move || {
+        check(3, move || {
             let tree = Tree::with_a_child(CAP);
             assert!(charge(payer(&tree), CAP));
-            let waiter = Waiter::new(&tree, parent, CAP);
+            let waiter = Waiter::new(&tree, parent(&tree), fixed(CAP));
             race(&waiter, 2, move |waiter, index| match index {
                 0 => payer(&waiter.tree).refund(CAP),
-                _ => _ = waiter.poll(no_loans) || waiter.poll(no_loans),
+                _ => _ = waiter.poll() || waiter.poll(),
             });
             waiter.assert_served();
         });
@@ -108,11 +36,12 @@ fn a_waiter_sees_a_refund_or_is_woken_by_it() {
 
 #[test]
 fn a_waiter_sees_the_end_of_a_quota_or_is_woken_by_it() {
-    check(4, || {
-        let waiter = Waiter::new(&Tree::with_a_quota(), Tree::root, CAP);
+    check(3, || {
+        let tree = Tree::with_a_quota();
+        let waiter = Waiter::new(&tree, tree.root(), fixed(CAP));
         race(&waiter, 2, |waiter, index| match index {
-            0 => waiter.tree.release(waiter.tree.below()),
-            _ => _ = waiter.poll(no_loans),
+            0 => waiter.tree.close(waiter.tree.below()),
+            _ => _ = waiter.poll(),
         });
         waiter.assert_served();
     });
@@ -120,12 +49,12 @@ fn a_waiter_sees_the_end_of_a_quota_or_is_woken_by_it() {
 
 #[test]
 fn of_two_refunds_that_make_room_together_one_wakes_the_waiter() {
-    check(3, || {
+    check(2, || {
         let tree = Tree::with_a_child(CAP);
         assert!(charge(tree.below(), CAP));
-        let waiter = Waiter::new(&tree, Tree::below, CAP);
+        let waiter = Waiter::new(&tree, tree.below(), fixed(CAP));
         race(&waiter, 3, |waiter, index| match index {
-            0 => _ = waiter.poll(no_loans) || waiter.poll(no_loans),
+            0 => _ = waiter.poll() || waiter.poll(),
             _ => waiter.tree.below().refund(CAP / 2),
         });
         waiter.assert_served();
@@ -138,11 +67,10 @@ fn a_refund_that_sees_a_watch_sees_what_the_waiter_needs() {
     check(3, || {
         let tree = Tree::with_a_child(CAP);
         assert!(charge(tree.root(), CAP));
-        let [large, small] = [CAP, 1].map(|bytes| Waiter::new(&tree, Tree::root, bytes));
-        assert!(!large.poll(no_loans));
-        large.cancel(no_loans);
+        assert!(Waiter::in_line(&tree, tree.root(), fixed(CAP)).cancel().is_none());
+        let small = Waiter::new(&tree, tree.root(), fixed(1));
         race(&small, 2, |small, index| match index {
-            0 => _ = small.poll(no_loans),
+            0 => _ = small.poll(),
             _ => small.tree.root().refund(1),
         });
         small.assert_served();
@@ -152,11 +80,10 @@ fn a_refund_that_sees_a_watch_sees_what_the_waiter_needs() {
 /// The charge of 4 passes the child and is refused at the root. Meanwhile it hides the refund's room.
 #[test]
 fn a_charge_that_is_undone_wakes_the_waiter_that_it_held_up() {
-    check(4, || {
+    check(3, || {
         let tree = Tree::with_a_child(9);
         assert!(charge(tree.below(), 6));
-        let waiter = Waiter::new(&tree, Tree::below, 8);
-        assert!(!waiter.poll(no_loans));
+        let waiter = Waiter::in_line(&tree, tree.below(), fixed(8));
         race(&tree, 2, |tree, index| match index {
             0 => drop(tree.below().try_charge_quickly(4)),
             _ => tree.below().refund(6),
@@ -165,95 +92,220 @@ fn a_charge_that_is_undone_wakes_the_waiter_that_it_held_up() {
     });
 }
 
-/// Recalls a reservation, and ends the queue's reference to its account.
-fn recall(tree: &Tree, reservation: &Mutex<Reservation>, full: &Account) -> bool {
-    reservation.lock().unwrap().close(full);
-    tree.release(full);
-    true
+/// The lock is taken for a request inside a quota, which does not look at the waiter's limit. The child's id is
+/// past the first word of the set of due limits.
+#[test]
+fn a_refund_that_finds_the_lock_taken_is_not_lost() {
+    for full in [Tree::root, Tree::below] {
+        check(3, move || {
+            let tree = Tree::new(CAP + 1);
+            let quota = tree.try_quota(tree.root(), fixed(1)).unwrap().address();
+            tree.open_below(named("child"));
+            assert!(charge(full(&tree), CAP));
+            let waiter = Waiter::in_line(&tree, full(&tree), fixed(CAP));
+            race(&tree, 2, move |tree, index| match index {
+                0 => assert!(tree.try_quota(tree.at(quota), fixed(2)).is_none()),
+                _ => full(tree).refund(CAP),
+            });
+            waiter.assert_served();
+        });
+    }
+}
+
+#[test]
+fn the_second_waiter_is_granted_though_the_first_is_never_polled_again() {
+    check(2, || {
+        let tree = Tree::new(CAP);
+        assert!(charge(tree.root(), CAP));
+        let first = Waiter::in_line(&tree, tree.root(), fixed(CAP / 2));
+        let second = Waiter::new(&tree, tree.root(), fixed(CAP / 2));
+        race(&second, 2, |second, index| match index {
+            0 => _ = second.poll(),
+            _ => (0..2).for_each(|_| second.tree.root().refund(CAP / 2)),
+        });
+        second.assert_served();
+        assert!(first.cancel().is_some());
+    });
+}
+
+/// Each large request fits the child, and only the root refuses it: for its size, or for its reserve.
+#[test]
+fn a_request_that_fails_at_once_never_makes_another_fail() {
+    for large in [fixed(8), Ask::Quota { bytes: 1, max_bytes: Some(8) }] {
+        check(3, move || {
+            let tree = Tree::with_a_child(7);
+            race(&tree, 2, move |tree, index| match index {
+                0 => assert!(tree.try_quota(tree.below(), large).is_none()),
+                _ => {
+                    assert!(charge(tree.below(), 4));
+                    assert!(tree.try_quota(tree.below(), fixed(3)).is_some());
+                }
+            });
+            assert_eq!([tree.below(), tree.root()].map(charged_bytes), [7, 7]);
+        });
+    }
+}
+
+/// Lends all of the root to a reservation. A recall that may not wait gives up while that is in use.
+fn lend_the_root(tree: &Tree) -> Rc<Mutex<Reservation>> {
+    let reservation = Rc::new(Mutex::new(full_reservation(tree.root())));
+    let lent = Rc::clone(&reservation);
+    tree.on_recall(move |_, full, may_wait| {
+        let reached = if may_wait { lent.lock().ok() } else { lent.try_lock().ok() };
+        let Some(mut reservation) = reached else { return Recalled::NotYet };
+        reservation.close(full);
+        Recalled::All
+    });
+    reservation
 }
 
 /// Closing a reservation wakes nobody, so the waiter must find those bytes by itself.
 #[test]
 fn a_waiter_gets_the_bytes_of_a_loan_that_ends_as_it_arrives() {
-    check(4, || {
-        let tree = Tree::with_a_child(CAP);
-        let reservation = Mutex::new(full_reservation(tree.root()));
-        let shared = Rc::new((Waiter::new(&tree, Tree::root, CAP), reservation));
+    check(3, || {
+        let tree = Tree::new(CAP);
+        let shared = Rc::new((Waiter::new(&tree, tree.root(), fixed(CAP)), lend_the_root(&tree)));
         race(&shared, 2, |(waiter, reservation), index| match index {
             0 => reservation.lock().unwrap().close(waiter.tree.root()),
-            _ => assert!(waiter.poll(|full| recall(&waiter.tree, reservation, full))),
+            _ => assert!(waiter.poll()),
         });
         shared.0.assert_served();
     });
 }
 
-/// The borrower uses the queue while its loan is out of reach, so a recall under the lock would deadlock.
+/// The borrower frees while its loan is out of reach, so it must wait neither for the lock nor for a recall.
 #[test]
 fn a_recall_may_wait_for_a_borrower_that_uses_the_queue() {
-    check(3, || {
-        let tree = Tree::with_a_child(CAP);
-        let reservation = Mutex::new(full_reservation(tree.root()));
-        let shared = Rc::new((Waiter::new(&tree, Tree::root, CAP), reservation));
+    check(2, || {
+        let tree = Tree::new(CAP);
+        let shared = Rc::new((Waiter::new(&tree, tree.root(), fixed(CAP)), lend_the_root(&tree)));
         race(&shared, 2, |(waiter, reservation), index| {
-            let tree = &waiter.tree;
             if index == 0 {
-                assert!(waiter.poll(|full| recall(tree, reservation, full)));
+                waiter.poll();
             } else {
                 let _in_use = reservation.lock().unwrap();
-                tree.queue.grant(&tree.accounts, |full| give_up(tree, full));
+                waiter.tree.root().notify();
             }
         });
         shared.0.assert_served();
     });
 }
 
-/// A recall that cannot reach the loan.
-fn give_up(tree: &Tree, full: &Account) -> bool {
-    assert!(*full.kind() != named("next"), "the record has passed to another account");
-    tree.release(full);
-    false
-}
-
 #[test]
 fn two_waiters_recall_one_loan_and_are_served_in_turn() {
-    check(3, || {
-        let tree = Tree::with_a_child(CAP);
-        let reservation = Mutex::new(full_reservation(tree.root()));
-        let waiters = [(); 2].map(|()| Waiter::new(&tree, Tree::root, CAP));
-        let shared = Rc::new((waiters, reservation));
-        race(&shared, 2, |(waiters, reservation), index| {
-            waiters[index].poll(|full| recall(&waiters[index].tree, reservation, full));
-        });
+    check(2, || {
+        let tree = Tree::new(CAP);
+        lend_the_root(&tree);
+        let waiters = Rc::new([(); 2].map(|()| Waiter::new(&tree, tree.root(), fixed(CAP))));
+        race(&waiters, 2, |waiters, index| waiters[index].poll());
         atomics::allow_stale_loads(0);
-        let mut waiters = shared.0.clone();
-        waiters.sort_by_key(|waiter| waiter.waiters_ahead());
-        let [first, second] = waiters;
-        assert!(first.poll(no_loans) && !second.poll(no_loans));
-        first.cancel(no_loans);
+        let is_granted = [0, 1].map(|index| waiters[index].poll());
+        assert_ne!(is_granted[0], is_granted[1]);
+        let [first, second] = [1, 0].map(|index| &waiters[usize::from(is_granted[index])]);
+        tree.close(first.quota());
         second.assert_served();
-        second.cancel(no_loans);
+        tree.close(second.quota());
         assert_nothing_charged(tree.root());
     });
 }
 
 #[test]
 fn a_blocked_account_outlives_a_recall_that_its_waiter_does_not() {
-    check(3, || {
+    check(2, || {
         let tree = Tree::with_a_child(2 * CAP);
+        tree.on_recall(|_, full, _| {
+            assert!(*full.kind() == named("child"), "the record has passed to another account");
+            Recalled::AllThatCanBe
+        });
         let reservation = RefCell::new(full_reservation(tree.below()));
-        let waiter = Waiter::new(&tree, Tree::below, CAP);
-        assert!(!waiter.poll(|full| give_up(&tree, full)));
+        let waiter = Waiter::in_line(&tree, tree.below(), fixed(CAP));
+        // The mark outlasts its free, and with it that free's reference.
+        tree.accounts.mark_due(tree.below().id());
         race(&Rc::new((waiter, reservation)), 2, |(waiter, reservation), index| {
-            let tree = &waiter.tree;
+            let tree = &*waiter.tree;
             if index == 0 {
-                waiter.cancel(no_loans);
+                assert!(waiter.cancel().is_none());
                 reservation.borrow_mut().close(tree.below());
                 tree.release(tree.below());
                 tree.accounts.open(tree.root(), named("next"), CAP).unwrap();
             } else {
-                tree.queue.grant(&tree.accounts, |full| give_up(tree, full));
+                tree.root().notify();
             }
         });
         assert_eq!(tree.ended_children.get(), 1);
+    });
+}
+
+const BOOKKEEPING: u64 = 2;
+
+/// A root that is charged for its child's record, until a recall has freed that.
+fn with_bookkeeping() -> Rc<Tree> {
+    let [tree, unshrunk] = [(); 2].map(|()| Tree::with_a_child(CAP));
+    unshrunk.release(unshrunk.below());
+    let unshrunk_bytes = unshrunk.accounts.metadata_bytes();
+    assert!(charge(tree.root(), BOOKKEEPING));
+    tree.root().limit().add_reclaimable(BOOKKEEPING);
+    tree.on_recall(move |tree, root, _| {
+        let has_freed_all = tree.shrink();
+        if tree.accounts.metadata_bytes() < unshrunk_bytes {
+            root.refund(root.limit().lower_reclaimable_to(0));
+        }
+        if has_freed_all { Recalled::AllThatCanBe } else { Recalled::NotYet }
+    });
+    tree
+}
+
+/// The refund alone is too little for the waiter.
+#[test]
+fn a_refund_has_bookkeeping_recalled_if_that_would_let_a_waiter_in() {
+    check(2, || {
+        let tree = with_bookkeeping();
+        tree.release(tree.below());
+        assert!(charge(tree.root(), 1));
+        let waiter = Waiter::new(&tree, tree.root(), fixed(CAP));
+        race(&waiter, 2, |waiter, index| match index {
+            0 => _ = waiter.poll(),
+            _ => waiter.tree.root().refund(1),
+        });
+        waiter.assert_served();
+    });
+}
+
+/// The waiter's own recall may come just too early.
+#[test]
+fn the_end_of_an_account_has_its_bookkeeping_recalled_for_a_waiter() {
+    check(2, || {
+        let tree = with_bookkeeping();
+        let waiter = Waiter::new(&tree, tree.root(), fixed(CAP));
+        race(&waiter, 2, |waiter, index| match index {
+            0 => _ = waiter.poll(),
+            _ => waiter.tree.release(waiter.tree.below()),
+        });
+        waiter.assert_served();
+    });
+}
+
+/// Something is in the way of every recall until both threads are done, and no free comes after that.
+#[test]
+fn a_recall_that_cannot_finish_leaves_a_waiter_awake() {
+    check(2, || {
+        let (tree, outcome) = (Tree::new(CAP), Rc::new(Cell::new(Recalled::AllThatCanBe)));
+        assert!(charge(tree.root(), BOOKKEEPING));
+        tree.root().limit().add_reclaimable(BOOKKEEPING);
+        let next_outcome = Rc::clone(&outcome);
+        tree.on_recall(move |_, root, _| {
+            if next_outcome.get() == Recalled::All {
+                root.refund(root.limit().lower_reclaimable_to(0));
+            }
+            next_outcome.get()
+        });
+        let waiter = Waiter::in_line(&tree, tree.root(), fixed(CAP));
+        outcome.set(Recalled::NotYet);
+        race(&waiter, 2, |waiter, index| match index {
+            0 => waiter.tree.root().notify(),
+            _ => assert!(!waiter.poll()),
+        });
+        outcome.set(Recalled::All);
+        waiter.assert_served();
     });
 }

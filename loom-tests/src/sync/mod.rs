@@ -7,19 +7,21 @@ mod gauge;
 pub(crate) mod globals;
 pub(crate) mod locals;
 pub(crate) mod membarrier;
+mod mutex;
 
 use std::{cell::RefCell, io, time::Duration};
 
 use loom::thread::JoinHandle;
 pub(crate) use loom::{
     cell::Cell,
-    sync::{Arc, Mutex, atomic::fence},
+    sync::{Arc, atomic::fence},
 };
 
 pub(crate) use self::atomics::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 use self::canary::Canary;
 pub(crate) use self::gauge::{Gauge, SmallGauge};
 pub(crate) use self::locals::model_local as thread_local;
+pub(crate) use self::mutex::Mutex;
 
 /// loom's cell, except that dropping it counts as a write. So loom checks that the drop follows every use.
 pub(crate) struct UnsafeCell<T>(loom::cell::UnsafeCell<T>, Canary);
@@ -107,20 +109,6 @@ pub(crate) fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
             Some(value) => return value,
             None => loom::thread::yield_now(),
         }
-    }
-}
-
-/// A swap is one read-modify-write that acquires and releases, as the real one promises.
-pub(crate) struct AtomicCell<T>(AtomicU32, std::sync::Mutex<T>);
-
-impl<T> AtomicCell<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self(AtomicU32::new(0), value.into())
-    }
-
-    pub(crate) fn swap(&self, value: T) -> T {
-        self.0.fetch_add(1, std::sync::atomic::Ordering::AcqRel);
-        std::mem::replace(&mut self.1.lock().unwrap(), value)
     }
 }
 
