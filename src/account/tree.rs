@@ -27,6 +27,8 @@ pub(crate) struct Accounts {
     caching: IdSet,
     /// The accounts whose limits may have room for a waiter, and that the queue has yet to look at.
     due: IdSet,
+    /// Those of them at which a recall has met another thread. No free may come to try again, so a waiter has to.
+    stalled: IdSet,
     /// A thread that lists the accounts may be freeing the cached block of a quota that has just closed, and so
     /// be in a request's way as a move is.
     listings: Moves,
@@ -43,6 +45,7 @@ impl Accounts {
             vacant: IdSet::new(),
             caching: IdSet::new(),
             due: IdSet::new(),
+            stalled: IdSet::new(),
             listings: Moves::new(),
             metadata_bytes: Gauge::default(),
             alive_count: Gauge::default(),
@@ -80,6 +83,7 @@ impl Accounts {
             self.vacant.reserve(id)?;
             self.caching.reserve(id)?;
             self.due.reserve(id)?;
+            self.stalled.reserve(id)?;
             Ok(Account::new(id, owner))
         })
     }
@@ -112,6 +116,15 @@ impl Accounts {
 
     pub(super) fn take_due(&self) -> Option<u32> {
         self.due.take(|_| true)
+    }
+
+    /// This comes before [`mark_due`](Self::mark_due), so that whoever takes that mark finds this one.
+    pub(super) fn mark_stalled(&self, id: u32) {
+        self.stalled.insert(id);
+    }
+
+    pub(super) fn take_stalled(&self, id: u32) -> bool {
+        self.stalled.remove(id)
     }
 
     /// Ends an account, and those above it that nothing else keeps. A child's end is told to `tenant_ended`. Says whether the root has lost its last
@@ -300,7 +313,7 @@ impl Accounts {
     pub(crate) fn metadata_bytes(&self) -> u64 {
         // Racing changes can run the sum below zero for a moment.
         let own_bytes = self.metadata_bytes.get().cast_signed().max(0).cast_unsigned();
-        own_bytes + self.records.metadata_bytes() + 3 * self.records.id_set_bytes()
+        own_bytes + self.records.metadata_bytes() + 4 * self.records.id_set_bytes()
     }
 }
 

@@ -174,7 +174,7 @@ impl Clerk<'_> {
     /// Serves every account that has been noted for it or is due, and leaves each limit with the watch that it needs.
     pub(super) fn settle(&mut self) {
         loop {
-            while let Some(id) = self.to_serve.pop().or_else(|| self.accounts.take_due()) {
+            while let Some(id) = self.to_serve.pop().or_else(|| self.take_due()) {
                 // An account without a node has no waiter, and may have ended.
                 if self.ledger.get(id).is_some() {
                     self.serve(self.accounts.get(id));
@@ -185,6 +185,15 @@ impl Clerk<'_> {
                 return;
             }
         }
+    }
+
+    /// Takes the mark of a limit that is due, and wakes a waiter there if a recall has stalled.
+    fn take_due(&mut self) -> Option<u32> {
+        let id = self.accounts.take_due()?;
+        if self.accounts.take_stalled(id) {
+            self.wake_oldest(id);
+        }
+        Some(id)
     }
 
     /// Counts quotas that open or close below `parent`, and a change in their size.

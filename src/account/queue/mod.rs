@@ -21,7 +21,7 @@ mod ticket;
 mod watch;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     ops::DerefMut,
     sync::{
         Arc, PoisonError, TryLockError,
@@ -256,8 +256,6 @@ impl Queue {
         let accounts = host.accounts();
         // The limits at which this call has nothing more to recall, unless the count of notices changes.
         let mut exhausted: BTreeMap<u32, u64> = BTreeMap::new();
-        // Those at which a thread was in the way.
-        let mut unfinished = BTreeSet::new();
         loop {
             deferred.drop.into_iter().for_each(discard);
             deferred.wake.into_iter().for_each(wake);
@@ -271,7 +269,7 @@ impl Queue {
                         exhausted.insert(id, notices);
                     }
                     if recalled == Recalled::NotYet {
-                        unfinished.insert(id);
+                        accounts.mark_stalled(id);
                     }
                     accounts.mark_due(id);
                 }
@@ -288,14 +286,7 @@ impl Queue {
                 Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
                 Err(TryLockError::WouldBlock) => return,
             };
-            // No free may come to finish those recalls, so a waiter has to. It is woken in every round, since this
-            // one may take the mark that its own attempt has left.
-            let wake_waiters = |clerk: &mut Clerk<'_>| {
-                for &id in &unfinished {
-                    clerk.wake_oldest(id);
-                }
-            };
-            ((), deferred) = self.work(ledger, host, wake_waiters);
+            ((), deferred) = self.work(ledger, host, |_| ());
         }
     }
 
