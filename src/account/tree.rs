@@ -151,7 +151,9 @@ impl Accounts {
             self.vacant.insert(account.id());
             // A waiter may need the bytes that the root has been charged for this account's bookkeeping.
             if self.root().limit().reclaimable_bytes() > 0 {
-                self.root().notify_if_due();
+                // An empty refund either finds the watch, or lets the watcher's recall find this record vacant. A
+                // load could do neither.
+                self.root().refund(0);
             }
             // SAFETY: the account had this reference.
             if !unsafe { Account::release(parent.into()) } {
