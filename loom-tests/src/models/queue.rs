@@ -6,14 +6,14 @@ use std::{
 };
 
 use super::{
-    check,
+    Payload, check,
     loans::full_reservation,
     race,
     tree::{CAP, Tree, assert_nothing_charged, charge, charged_bytes, fixed, named},
     waiter::Waiter,
 };
 use crate::{
-    account::{Ask, Host, Recalled, Reservation},
+    account::{Account, Ask, Host, Recalled, Reservation},
     base::sync::{Mutex, atomics},
 };
 
@@ -236,19 +236,25 @@ fn a_blocked_account_outlives_a_recall_that_its_waiter_does_not() {
     });
 }
 
-const BOOKKEEPING: u64 = 2;
+fn charge_for_bookkeeping(tree: &Tree) {
+    assert!(charge(tree.root(), 2));
+    tree.root().limit().add_reclaimable(2);
+}
+
+fn refund_bookkeeping(root: &Account) {
+    root.refund(root.limit().lower_reclaimable_to(0));
+}
 
 /// A root that is charged for its child's record, until a recall has freed that.
 fn with_bookkeeping() -> Rc<Tree> {
     let [tree, unshrunk] = [(); 2].map(|()| Tree::with_a_child(CAP));
     unshrunk.release(unshrunk.below());
     let unshrunk_bytes = unshrunk.accounts.metadata_bytes();
-    assert!(charge(tree.root(), BOOKKEEPING));
-    tree.root().limit().add_reclaimable(BOOKKEEPING);
+    charge_for_bookkeeping(&tree);
     tree.on_recall(move |tree, root, _| {
         let has_freed_all = tree.shrink();
         if tree.accounts.metadata_bytes() < unshrunk_bytes {
-            root.refund(root.limit().lower_reclaimable_to(0));
+            refund_bookkeeping(root);
         }
         if has_freed_all { Recalled::AllThatCanBe } else { Recalled::NotYet }
     });
@@ -285,27 +291,64 @@ fn the_end_of_an_account_has_its_bookkeeping_recalled_for_a_waiter() {
     });
 }
 
-/// Something is in the way of every recall until both threads are done, and no free comes after that.
+/// The end finds no watch, and so tells nobody. The payload stands for the record, which the recall must find vacant.
+#[test]
+fn a_recall_for_a_later_waiter_comes_after_the_end_of_an_account() {
+    check(1, || {
+        let (tree, record) = (Tree::with_a_child(CAP), Rc::new(Payload::new()));
+        charge_for_bookkeeping(&tree);
+        let recalled = Rc::clone(&record);
+        tree.on_recall(move |_, root, _| {
+            recalled.touch();
+            refund_bookkeeping(root);
+            Recalled::All
+        });
+        let waiter = Waiter::new(&tree, tree.root(), fixed(CAP));
+        race(
+            &Rc::new((waiter, record, Cell::new(false))),
+            2,
+            |(waiter, record, has_ended), index| {
+                if index == 0 {
+                    record.touch();
+                    waiter.tree.release(waiter.tree.below());
+                    has_ended.set(true);
+                } else if has_ended.get() {
+                    assert!(waiter.poll());
+                }
+            },
+        );
+    });
+}
+
+/// A free and a poll both recall. The one whose recall has not stalled may take the other's mark.
 #[test]
 fn a_recall_that_cannot_finish_leaves_a_waiter_awake() {
-    check(2, || {
-        let (tree, outcome) = (Tree::new(CAP), Rc::new(Cell::new(Recalled::AllThatCanBe)));
-        assert!(charge(tree.root(), BOOKKEEPING));
-        tree.root().limit().add_reclaimable(BOOKKEEPING);
-        let next_outcome = Rc::clone(&outcome);
-        tree.on_recall(move |_, root, _| {
-            if next_outcome.get() == Recalled::All {
-                root.refund(root.limit().lower_reclaimable_to(0));
+    use Recalled::{All, AllThatCanBe, NotYet};
+    for raced in [[NotYet, NotYet], [NotYet, AllThatCanBe], [AllThatCanBe, NotYet]] {
+        check(3, move || {
+            let (tree, has_stalled) = (Tree::new(CAP), Rc::new(Cell::new(false)));
+            charge_for_bookkeeping(&tree);
+            // For a recall that may not wait, and for one that may.
+            let outcomes = Rc::new(Cell::new(raced));
+            let (next, stalled) = (Rc::clone(&outcomes), Rc::clone(&has_stalled));
+            tree.on_recall(move |_, root, may_wait| {
+                let outcome = next.get()[usize::from(may_wait)];
+                match outcome {
+                    All => refund_bookkeeping(root),
+                    NotYet => stalled.set(true),
+                    AllThatCanBe => {}
+                }
+                outcome
+            });
+            let waiter = Waiter::new(&tree, tree.root(), fixed(CAP));
+            race(&waiter, 2, |waiter, index| match index {
+                0 => waiter.tree.root().notify(),
+                _ => assert!(!waiter.poll()),
+            });
+            outcomes.set([All; 2]);
+            if has_stalled.get() {
+                waiter.assert_served();
             }
-            next_outcome.get()
         });
-        let waiter = Waiter::in_line(&tree, tree.root(), fixed(CAP));
-        outcome.set(Recalled::NotYet);
-        race(&waiter, 2, |waiter, index| match index {
-            0 => waiter.tree.root().notify(),
-            _ => assert!(!waiter.poll()),
-        });
-        outcome.set(Recalled::All);
-        waiter.assert_served();
-    });
+    }
 }
