@@ -281,6 +281,8 @@ impl Queue {
             if !accounts.has_due() {
                 return;
             }
+            // That listing may have hidden another thread's mark for a moment, and so counts as making it.
+            fence(SeqCst);
             let ledger = match self.mutex().try_lock() {
                 Ok(ledger) => ledger,
                 Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
