@@ -15,6 +15,7 @@ use crate::{
 
 /// How far each quota may grow, from one byte.
 const NEED: u64 = 4;
+const GROWING: Ask = Ask::Quota { bytes: 1, max_bytes: Some(1 + NEED) };
 
 fn growth(bytes: u64) -> Ask {
     Ask::Growth { bytes, at_maximum: AtMaximum::Refuse }
@@ -22,9 +23,8 @@ fn growth(bytes: u64) -> Ask {
 
 /// Two growing quotas under `parent`. They and one reserve fill the root, so only one can reach its maximum at a time.
 fn two_quotas(parent: fn(&Tree) -> &Account) -> (Rc<Tree>, [Address; 2]) {
-    let (tree, ask) =
-        (Tree::with_a_child(2 + NEED), Ask::Quota { bytes: 1, max_bytes: Some(1 + NEED) });
-    let quotas = [(); 2].map(|()| tree.try_quota(parent(&tree), ask).unwrap().address());
+    let tree = Tree::with_a_child(2 + NEED);
+    let quotas = [(); 2].map(|()| tree.try_quota(parent(&tree), GROWING).unwrap().address());
     (tree, quotas)
 }
 
@@ -87,6 +87,27 @@ fn a_waiter_for_a_new_quota_sees_a_repayment_or_is_woken_by_it() {
         });
         waiter.assert_served();
         assert_eq!(tree.root().reserve().left_bytes(), NEED);
+    });
+}
+
+/// The reserve is the child's, and can be refilled only as overflow, out of what a plain free leaves at the root.
+#[test]
+fn a_grower_under_a_minimum_sees_room_at_the_root_or_is_woken_by_it() {
+    check(2, || {
+        let tree = Tree::with_a_minimum(2 + 2 * NEED, 2);
+        let [first, second] = [(); 2].map(|()| tree.try_quota(tree.below(), GROWING).unwrap());
+        assert!(charge(tree.root(), NEED));
+        grow_fully(&tree, first);
+        let grower = Waiter::new(&tree, second, growth(NEED));
+        race(&grower, 2, |grower, index| match index {
+            0 => _ = grower.poll(),
+            _ => (0..2).for_each(|_| grower.tree.root().refund(NEED / 2)),
+        });
+        grower.assert_served();
+        for account in [first, second, tree.below()] {
+            tree.close(account);
+        }
+        assert_nothing_charged(tree.root());
     });
 }
 

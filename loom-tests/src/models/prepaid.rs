@@ -135,6 +135,7 @@ fn a_quota_closes_while_its_survivor_is_freed() {
     }
 }
 
+/// loom cannot switch threads at a gauge, so it never stops between the two steps of `stop_prepaying`.
 #[test]
 fn a_quota_closes_while_its_survivor_grows() {
     check(3, || {
