@@ -66,8 +66,8 @@ pub(crate) struct ByteLimit {
     balance: AtomicU64,
 }
 
-/// The count. A change acquires and releases, so that whoever refunds an overflow to the parent does so
-/// after the parent was charged for it, and so that a refund sees what a watch wants.
+/// The count. Each change acquires what earlier refunds have released, so that whoever gets their bytes finds their
+/// pages free. A refund also acquires what a watch wants.
 impl ByteLimit {
     pub(super) fn new() -> Self {
         Self {
@@ -136,18 +136,19 @@ impl ByteLimit {
             let new = word.wrapping_sub(bytes << 1);
             if new.cast_signed() >= 0 { Some(new) } else { None }
         };
-        self.balance.fetch_update(AcqRel, Relaxed, take).is_ok()
+        self.balance.fetch_update(Acquire, Relaxed, take).is_ok()
     }
 
     /// Charges `bytes`, if the balance is still `seen`.
     pub(super) fn try_charge_at(&self, seen: Balance, bytes: u64) -> bool {
         let new = seen.0.wrapping_sub(bytes << 1);
+        // Release: pairs with `refund`, which passes an overflow on only after the parent was charged for it.
         self.balance.compare_exchange(seen.0, new, AcqRel, Relaxed).is_ok()
     }
 
     /// Charges `bytes` whatever the count is, and returns the balance before.
     pub(super) fn force_charge(&self, bytes: u64) -> Balance {
-        Balance(self.balance.fetch_sub(bytes << 1, AcqRel))
+        Balance(self.balance.fetch_sub(bytes << 1, Acquire))
     }
 
     /// Returns the balance before.
