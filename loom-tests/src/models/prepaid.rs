@@ -3,11 +3,11 @@
 use std::{cell::Cell, rc::Rc};
 
 use super::{
-    check, race,
+    Payload, check, race,
     tree::{CAP, Tree, assert_nothing_charged, charge, charged_bytes, fixed},
     waiter::Waiter,
 };
-use crate::account::Host;
+use crate::{account::Host, pages::Address};
 
 const MINIMUM: u64 = 4;
 
@@ -159,5 +159,66 @@ fn a_quota_closes_while_its_survivor_grows() {
         assert_eq!([tree.below(), tree.root()].map(charged_bytes), [survivor_bytes; 2]);
         tree.below().refund(survivor_bytes);
         assert_nothing_charged(tree.root());
+    });
+}
+
+/// A closed quota with a survivor. Its root has no limit, so only the quota's own count orders anything.
+fn closed_under_no_limit() -> Rc<(Rc<Tree>, Address, Payload, Cell<bool>)> {
+    let tree = Tree::new(u64::MAX);
+    let quota = tree.try_quota(tree.root(), fixed(CAP)).unwrap();
+    assert!(charge(quota, SURVIVOR));
+    quota.retain();
+    tree.close(quota);
+    let quota = quota.address();
+    Rc::new((tree, quota, Payload::new(), Cell::new(false)))
+}
+
+/// The payload stands for the parent's count, which must fall before it rises.
+#[test]
+fn an_overflow_is_refunded_only_after_it_was_paid_for() {
+    check(1, || {
+        race(&closed_under_no_limit(), 2, |(tree, quota, parent, has_grown), index| {
+            if index == 0 {
+                parent.touch();
+                has_grown.set(charge(tree.at(*quota), 1));
+            } else if has_grown.get() {
+                tree.at(*quota).refund(SURVIVOR);
+                parent.touch();
+            }
+        });
+    });
+}
+
+/// The payload stands for the survivor's pages, here and in the next model.
+#[test]
+fn an_overflow_comes_after_the_refund_that_made_room_for_it() {
+    check(2, || {
+        race(&closed_under_no_limit(), 2, |(tree, quota, pages, _), index| {
+            if index == 0 {
+                pages.touch();
+                tree.at(*quota).refund(SURVIVOR);
+            } else if charge(tree.at(*quota), CAP) {
+                pages.touch();
+            }
+        });
+    });
+}
+
+/// A free before the close reaches the root only through the thread that closes.
+#[test]
+fn a_charge_comes_after_the_free_whose_bytes_a_closing_quota_gave_back() {
+    check(2, || {
+        race(
+            &Rc::new((with_a_survivor(), Payload::new())),
+            3,
+            |(tree, pages), index| match index {
+                0 => {
+                    pages.touch();
+                    tree.below().refund(SURVIVOR);
+                }
+                1 => tree.close(tree.below()),
+                _ => _ = charge(tree.root(), CAP).then(|| pages.touch()),
+            },
+        );
     });
 }

@@ -3,6 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     rc::Rc,
+    sync::atomic::Ordering::Relaxed,
 };
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
 };
 use crate::{
     account::{Account, Ask, Host, Recalled, Reservation},
-    base::sync::{Mutex, atomics},
+    base::sync::{AtomicBool, Mutex, atomics},
 };
 
 #[test]
@@ -288,6 +289,32 @@ fn the_end_of_an_account_has_its_bookkeeping_recalled_for_a_waiter() {
             _ => waiter.tree.release(waiter.tree.below()),
         });
         waiter.assert_served();
+    });
+}
+
+/// The flag stands for whatever has become free to recall, and orders nothing.
+#[test]
+fn a_recall_that_has_counted_a_notice_sees_what_it_was_about() {
+    check(3, || {
+        let (tree, is_unused) = (Tree::new(CAP), Rc::new(AtomicBool::new(false)));
+        charge_for_bookkeeping(&tree);
+        let can_free = Rc::clone(&is_unused);
+        tree.on_recall(move |_, root, _| {
+            if can_free.load(Relaxed) {
+                refund_bookkeeping(root);
+            }
+            Recalled::AllThatCanBe
+        });
+        let shared = Rc::new((Waiter::new(&tree, tree.root(), fixed(CAP)), is_unused));
+        race(&shared, 2, |(waiter, is_unused), index| {
+            if index == 0 {
+                waiter.poll();
+            } else {
+                is_unused.store(true, Relaxed);
+                waiter.tree.root().refund(0);
+            }
+        });
+        shared.0.assert_served();
     });
 }
 
