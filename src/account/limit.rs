@@ -60,7 +60,8 @@ pub(crate) struct ByteLimit {
     /// How far the count may fall below zero. The rest of the maximum is prepaid.
     max_overflow_bytes: Gauge,
     loans: AtomicU64,
-    /// What is charged for the pool's bookkeeping. A recall frees some of that, once its buffers are gone.
+    /// What is charged for the pool's bookkeeping, or on a device for the root's segments. A recall frees some of
+    /// that, once its buffers are gone.
     reclaimable_bytes: Gauge,
     /// The count from which the queue wants to hear of refunds. It is signed.
     wanted_bytes: AtomicU64,
@@ -174,7 +175,7 @@ impl ByteLimit {
     }
 }
 
-/// Bookkeeping, which only the root is charged for.
+/// Reclaimable bytes, which only the root is charged for.
 impl ByteLimit {
     pub(crate) fn reclaimable_bytes(&self) -> u64 {
         self.reclaimable_bytes.get()
@@ -182,6 +183,10 @@ impl ByteLimit {
 
     pub(crate) fn add_reclaimable(&self, bytes: u64) {
         self.reclaimable_bytes.add(bytes);
+    }
+
+    pub(crate) fn remove_reclaimable(&self, bytes: u64) {
+        self.reclaimable_bytes.subtract(bytes);
     }
 
     /// Returns the bytes for the caller to refund.

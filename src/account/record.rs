@@ -55,6 +55,8 @@ pub(crate) struct Owner {
     pub(crate) pool: Address,
     /// Tells the pool's queue that the limit of one of its accounts may have room for a waiter.
     pub(crate) on_due: unsafe fn(&Account),
+    /// Whether its limits count whole segments, as `pool::whole_segments` explains.
+    pub(crate) counts_whole_segments: bool,
 }
 
 /// What stays the same from an account's start to its end.
@@ -176,6 +178,9 @@ impl Account {
         terms.first_limit =
             if own_bytes < UNLIMITED { Some(self.into()) } else { terms.next_limit };
         terms.kind = kind;
+        if self.owner.counts_whole_segments && terms.is_in_a_quota && terms.tenant == Tenant::ROOT {
+            terms.tenant = Tenant::ROOT_QUOTAS;
+        }
         // SAFETY: nobody has a reference.
         self.terms.with_mut(|old| unsafe { *old = terms });
         self.limit.start(own_bytes, max_bytes);
@@ -361,6 +366,21 @@ impl Account {
     #[inline(always)]
     pub(crate) fn is_limited(&self) -> bool {
         self.terms().first_limit.is_some()
+    }
+
+    /// Whether each of its runs and slabs is a whole segment.
+    pub(crate) fn has_own_segments(&self) -> bool {
+        self.owner.counts_whole_segments && self.is_limited() && !self.is_root()
+    }
+
+    /// Whether it is charged for its segments, and so not for their pages.
+    pub(crate) fn pays_for_segments(&self) -> bool {
+        self.owner.counts_whole_segments && self.is_limited() && self.is_root()
+    }
+
+    /// What it is charged for `bytes` of pages.
+    pub(crate) fn page_cost(&self, bytes: u64) -> u64 {
+        if self.pays_for_segments() { 0 } else { bytes }
     }
 
     pub(crate) fn has_children(&self) -> bool {

@@ -52,14 +52,14 @@ impl Reservation {
             // Nobody is short of them, and this spares a write that all threads share.
             self.add(bytes);
         } else {
-            root.refund_quietly(bytes);
+            root.refund_quietly(root.page_cost(bytes));
         }
     }
 
-    /// Opens a closed reservation, unless the root has a hold. With no budget, it starts full.
+    /// Opens a closed reservation, unless the root has a hold. If pages cost nothing, it starts full.
     pub(crate) fn open(&mut self, root: &Account) {
         self.is_open = root.start_loan();
-        if !root.is_limited() {
+        if self.is_open && pages_cost_nothing(root) {
             self.bytes = UNLIMITED;
         }
     }
@@ -73,9 +73,9 @@ impl Reservation {
 
     /// Gives up as much of `bytes` as there is, for the caller to spend or refund.
     pub(crate) fn withdraw(&mut self, root: &Account, bytes: u64) -> u64 {
-        if !root.is_limited() {
+        if pages_cost_nothing(root) {
             // Runs that other threads free would otherwise use it up in the end.
-            self.bytes = UNLIMITED;
+            self.bytes = if self.is_open { UNLIMITED } else { 0 };
             return bytes;
         }
         let is_unbounded = root.limit().max_bytes() == NO_BUDGET_YET;
@@ -91,9 +91,14 @@ impl Reservation {
     /// Ends the loan, for a thread whose bins are empty.
     pub(crate) fn close(&mut self, root: &Account) {
         if self.is_open {
-            root.refund_quietly(self.bytes);
+            root.refund_quietly(root.page_cost(self.bytes));
             root.end_loan();
             *self = Self::CLOSED;
         }
     }
+}
+
+/// Whether the root's pages count against no limit.
+fn pages_cost_nothing(root: &Account) -> bool {
+    !root.is_limited() || root.pays_for_segments()
 }

@@ -324,7 +324,8 @@ mod tests {
     use super::*;
     use crate::pages::Address;
 
-    const NO_POOL: Owner = Owner { pool: Address::NONE, on_due: |_| () };
+    const NO_POOL: Owner =
+        Owner { pool: Address::NONE, on_due: |_| (), counts_whole_segments: false };
 
     fn child<'a>(accounts: &'a Accounts, parent: &Account, max_bytes: u64) -> &'a Account {
         let kind = Kind::Child { name: String::new(), tenant: Tenant::ROOT, min_bytes: 0 };

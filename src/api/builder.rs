@@ -79,6 +79,13 @@ impl PoolBuilder {
         self
     }
 
+    /// Makes limits count whole segments, so that quotas hold on a fully committed storage.
+    #[cfg(any(feature = "wgpu-30", feature = "wgpu-31", loom))]
+    pub(crate) fn count_whole_segments(mut self) -> Self {
+        self.limits.counts_whole_segments = true;
+        self
+    }
+
     pub(super) fn start<S: Storage>(&self, pages: Pages<S>) -> Result<Handle<S>, AllocError> {
         let handle = Handle::new(pages, self.max_events)?;
         if let Some(period) = self.release_after {

@@ -281,6 +281,12 @@ impl<S: Storage> Allocation<S> {
         self.0.place()
     }
 
+    /// Whether its account is charged for all of its segment.
+    #[cfg(any(feature = "wgpu-30", feature = "wgpu-31", loom))]
+    pub(crate) fn has_own_segment(&self) -> bool {
+        self.0.has_own_segment()
+    }
+
     pub(crate) fn storage(&self) -> Option<&S> {
         Some(self.0.pages()?.storage())
     }

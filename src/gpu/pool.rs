@@ -215,9 +215,9 @@ impl GpuPool {
 
 /// Sharing a budget, as with a [`Pool`](crate::Pool).
 ///
-/// Here a quota limits and orders jobs, but promises nothing: all of a wgpu buffer counts against the
-/// budget, so a request that fits its quota is still refused if the free memory is in gaps that are too
-/// small. A tensor counts for as long as an encoder retains it.
+/// A wgpu buffer goes back only whole, so limits count whole buffers. Each tensor of a child or a quota has a buffer of
+/// its own, except that those of up to 2 KiB share one page. The pool's own tensors share buffers, and a quota is
+/// granted only from what those buffers leave. A tensor counts for as long as an encoder retains it.
 impl GpuPool {
     /// See [`Pool::child`](crate::Pool::child).
     pub fn child(&self, name: impl Into<String>, max_bytes: u64) -> Result<Self, GpuError> {
@@ -373,6 +373,6 @@ impl GpuPoolBuilder {
     pub fn build(self) -> Result<GpuPool, GpuError> {
         let mut storage = Buffers::new(self.settings)?;
         storage.prepay(self.max_bytes)?;
-        Ok(GpuPool(self.limits.build_offsets(storage)?, Arc::default()))
+        Ok(GpuPool(self.limits.count_whole_segments().build_offsets(storage)?, Arc::default()))
     }
 }

@@ -70,6 +70,10 @@ impl<S: Storage> Stream<S> {
     /// Frees one of the pool's allocations that only this stream's commands name, or hands it back if
     /// that has to wait for their submit.
     pub(crate) fn free(&mut self, allocation: Allocation<S>) -> Result<(), Allocation<S>> {
+        // Its segment would stay, although its account is no longer charged for it.
+        if allocation.has_own_segment() {
+            return Err(allocation);
+        }
         let segment = segment_of(&allocation);
         if !self.reserved_segments.contains(&segment) {
             if !self.pool.handle().pages().reserve_segment(segment, self.id) {

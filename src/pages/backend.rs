@@ -33,6 +33,8 @@ pub(crate) struct Limits {
     pub(crate) max_bytes: Option<u64>,
     pub(crate) max_idle_bytes: Option<u64>,
     pub(crate) huge_pages: HugePages,
+    /// Whether accounts are charged for whole segments. Only a pool of wgpu buffers does that.
+    pub(crate) counts_whole_segments: bool,
 }
 
 /// What a [`HostStorage`] adds to a storage, kept so that other code needs no such bound.

@@ -16,6 +16,8 @@ pub(crate) struct Budget {
     overhead_bytes: Gauge,
     /// A limit that no charge fails for. The pool releases idle pages to keep to it.
     soft_max_bytes: Gauge,
+    /// The segments that have gone since the root account, which paid for them whole, was last refunded.
+    released_root_bytes: AtomicU64,
 }
 
 /// Bytes charged ahead of a storage call. What is not kept is refunded, even in a panic.
@@ -32,6 +34,7 @@ impl Budget {
             peak: AtomicU64::new(0),
             overhead_bytes: Gauge::default(),
             soft_max_bytes: Gauge::default(),
+            released_root_bytes: AtomicU64::new(0),
         };
         budget.set_soft_max_bytes(u64::MAX);
         budget
@@ -91,6 +94,15 @@ impl Budget {
     pub(super) fn refund(&self, bytes: u64) {
         // Release: pairs with `charge`, and publishes that the memory is gone.
         self.reserved.fetch_sub(bytes, Release);
+    }
+
+    pub(super) fn add_released_root_bytes(&self, bytes: u64) {
+        // Release: pairs with the next function, so that whoever is granted these bytes finds them refunded here.
+        self.released_root_bytes.fetch_add(bytes, Release);
+    }
+
+    pub(super) fn take_released_root_bytes(&self) -> u64 {
+        self.released_root_bytes.swap(0, Acquire)
     }
 
     /// Takes over bytes that are already counted, to refund them when the charge drops.

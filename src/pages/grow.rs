@@ -152,11 +152,12 @@ impl<'a, S: Storage> Grower<'a, S> {
     }
 
     /// Adds a segment to `arena`, and claims its first `bytes`. A dedicated one has only those.
-    pub(super) fn add_segment(&self, bytes: u64, arena: Arena, tenant: Tenant) -> Granted<'a, S> {
-        let geometry = self.backend.geometry();
+    pub(super) fn add_segment(&self, bytes: u64, arena: Arena, scope: Scope<'_>) -> Granted<'a, S> {
+        let (geometry, tenant) = (self.backend.geometry(), scope.tenant);
         let mut segment_bytes = self.segment_bytes_for(bytes, arena, tenant);
         let new = loop {
-            match self.allocate(segment_bytes, bytes) {
+            let paid = scope.pay_for_segment.map_or(Ok(()), |pay| pay(segment_bytes));
+            match paid.and_then(|()| self.allocate(segment_bytes, bytes)) {
                 Err(refusal) if segment_bytes > bytes && refusal.is_shortage() => {
                     // The refusal may have shown a limit on address space, which lowers the usual size.
                     let smaller_bytes =

@@ -6,7 +6,10 @@
 
 use std::ops::Range;
 
-use super::{geometry::Geometry, segment::Segment, segment_table::SegmentTable, tenants::Tenant};
+use super::{
+    geometry::Geometry, request::Refusal, segment::Segment, segment_table::SegmentTable,
+    tenants::Tenant,
+};
 use crate::{
     base::{
         error::{AllocError, StorageError},
@@ -23,12 +26,14 @@ pub(crate) struct Scope<'a> {
     pub(crate) tenant: Tenant,
     /// The segments that it must not lie in.
     pub(crate) avoid: &'a [u32],
+    /// Is asked before a segment of so many bytes is added, and again for a smaller one if that fails.
+    pub(crate) pay_for_segment: Option<&'a dyn Fn(u64) -> Result<(), Refusal>>,
 }
 
 impl Scope<'_> {
     /// Any segment that `tenant` may use.
     pub(crate) const fn of(tenant: Tenant) -> Self {
-        Self { tenant, avoid: &[] }
+        Self { tenant, avoid: &[], pay_for_segment: None }
     }
 }
 
@@ -57,7 +62,7 @@ impl Isolation {
 
     pub(super) fn new_tenant(&self) -> Result<Tenant, AllocError> {
         let number = self.tenants.add(1);
-        if number >= Tenant::NOBODY.0 {
+        if number >= Tenant::ROOT_QUOTAS.0 {
             return Err(AllocError::InvalidConfig("the pool has had 2^48 children"));
         }
         Ok(Tenant(number))

@@ -158,7 +158,7 @@ impl<S: Storage> Pages<S> {
                 self.grower().commit_ahead(claim)?
             }
             Some(claim) => self.grower().commit(claim)?,
-            None => self.grower().add_segment(bytes, arena, scope.tenant)?,
+            None => self.grower().add_segment(bytes, arena, scope)?,
         };
         Ok(self.issue(grant))
     }
@@ -185,11 +185,11 @@ impl<S: Storage> Pages<S> {
         &self,
         bytes: u64,
         most_bytes: u64,
-        tenant: Tenant,
+        scope: Scope<'_>,
         source: Source,
     ) -> Result<Grant, Refusal> {
         let page_counts = self.geometry().pages(bytes)..self.geometry().pages(most_bytes) + 1;
-        let reused = match self.search(Scope::of(tenant), source).empty_segment(page_counts) {
+        let reused = match self.search(Scope::of(scope.tenant), source).empty_segment(page_counts) {
             Some(whole) if source != Source::Idle || whole.is_committed() => {
                 self.grower().commit(whole)
             }
@@ -198,7 +198,7 @@ impl<S: Storage> Pages<S> {
         let grant = match reused {
             Err(refusal) if refusal.is_shortage() => {
                 self.check_growth(bytes, source)?;
-                self.grower().add_segment(bytes, Arena::DEDICATED, tenant)?
+                self.grower().add_segment(bytes, Arena::DEDICATED, scope)?
             }
             result => result?,
         };
@@ -329,6 +329,16 @@ impl<S: Storage> Pages<S> {
     /// Releases `bytes` of idle memory if it can, the lowest first.
     pub(crate) fn release(&self, bytes: u64) -> u64 {
         self.releaser().release_up_to(bytes, Age::ANY)
+    }
+
+    /// Releases the empty segments of the root's tenant.
+    pub(crate) fn release_root_segments(&self) {
+        self.releaser().close_empty_of(Tenant::ROOT);
+    }
+
+    /// The bytes of the segments of the root's tenant that have been released since the last call.
+    pub(crate) fn take_released_root_bytes(&self) -> u64 {
+        self.backend.budget().take_released_root_bytes()
     }
 
     /// Unmaps the free runs of at least `least_bytes`, and says whether there was any.

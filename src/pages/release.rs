@@ -16,6 +16,7 @@ use super::{
     segment::{Claim, Segment},
     segment_table::SegmentTable,
     summary::Want,
+    tenants::Tenant,
 };
 use crate::{
     base::{containers::least_age, settings::decommit_step_bytes, sync::catch_panic},
@@ -75,6 +76,12 @@ impl<'a, S: Storage> Releaser<'a, S> {
             }
         }
         released_bytes
+    }
+
+    pub(super) fn close_empty_of(&self, tenant: Tenant) {
+        for segment in self.segments.shared().filter(|segment| segment.tenant() == tenant) {
+            self.close_if_empty(segment);
+        }
     }
 
     /// Unmaps the free runs of at least `least_pages`, and says whether there was any.
@@ -233,11 +240,15 @@ impl<'a, S: Storage> Releaser<'a, S> {
     ///
     /// The caller holds every page of `segment`, and gives them up.
     unsafe fn close(&self, segment: &Segment<S::Segment>) -> u64 {
+        let is_the_roots = segment.tenant() == Tenant::ROOT;
         // SAFETY: the caller holds every page, and gives them up.
         let closed = unsafe { self.segments.close(segment) };
         let Some((resource, committed_pages)) = closed else { return 0 };
         let bytes = self.backend.geometry().bytes(committed_pages);
         self.backend.release(resource, bytes);
+        if is_the_roots && self.backend.limits().counts_whole_segments {
+            self.backend.budget().add_released_root_bytes(bytes);
+        }
         bytes
     }
 }

@@ -15,6 +15,8 @@ pub(crate) struct Tenant(pub(super) u64);
 impl Tenant {
     /// The pool itself.
     pub(crate) const ROOT: Self = Self(0);
+    /// The root's quotas, in a pool where they share no segment with the root.
+    pub(crate) const ROOT_QUOTAS: Self = Self(Self::NOBODY.0 - 1);
     /// Stands for a tenant that is unknown or has ended. It is above every real one.
     pub(super) const NOBODY: Self = Self(u64::MAX >> WORD_PAGES);
 }

@@ -11,7 +11,7 @@ use super::{
     raw::{Packed, RawAllocation},
     refusal::refuse,
     request::{Form, Piece, Placement, Request, Taken},
-    room, soft,
+    room, soft, whole_segments,
 };
 use crate::{
     account::{Account, Charge},
@@ -53,7 +53,9 @@ impl<S: Storage> Handle<S> {
     ) -> Result<(Packed<S>, u64), AllocError> {
         let (core, account) = (self.core(), self.account());
         let request = request(core, account, bytes, placement);
-        let allocated = allocate(core, request, bytes, placement)
+        let allocated = allocate(core, request, bytes, placement);
+        whole_segments::settle(&core.caches());
+        let allocated = allocated
             .map_err(|refusal| refuse(core, account, bytes, least_cost(core, request), refusal))?;
         if let Form::Block(class) = request.form
             && !account.is_root()
@@ -153,7 +155,11 @@ pub(super) fn allocate<S: Storage>(
     // 1. Charge the account: for a run's pages, or for a new slab. A block of an open slab needs no charge.
     let (charge, cached) = if let Form::Block(class) = request.form {
         let (charge, cached) = find_block_or_charge_slab(core, request, class)?;
-        request.max_bytes = charge.bytes();
+        request.max_bytes = if account.pays_for_segments() {
+            core.classes().roomy_slab_bytes(class)
+        } else {
+            charge.bytes()
+        };
         (charge, cached)
     } else {
         let charge = charge_run(&caches, &mut request)?;
@@ -258,6 +264,9 @@ fn find_block_or_charge_slab<'a, S: Storage>(
         if let Some(taken) = Attempt::new(&caches, classes, request).take_cached() {
             return Ok((Charge::take_over(account, 0), Some(taken)));
         }
+        if account.pays_for_segments() {
+            return Ok((Charge::take_over(account, 0), None));
+        }
         // A large slab must not be what takes the last of the budget from another thread's request.
         let roomy_bytes = classes.roomy_slab_bytes(class);
         if account.is_root()
@@ -293,7 +302,7 @@ pub(super) fn charge<'a, S: Storage>(
     account: &'a Account,
     bytes: u64,
 ) -> Result<Charge<'a>, Refusal> {
-    let mut reserved_bytes = 0;
+    let (bytes, mut reserved_bytes) = (account.page_cost(bytes), 0);
     if account.is_root() {
         caches.with_own(|_, data| reserved_bytes = data.reservation.withdraw(account, bytes));
     }

@@ -3,7 +3,7 @@
 use super::{
     caches::Caches,
     request::{Form, Piece, Request, Taken},
-    room,
+    room, whole_segments,
 };
 use crate::{
     base::error::AllocError,
@@ -53,20 +53,25 @@ impl<'a, S: Storage> Attempt<'a, S> {
         match request.form {
             Form::Block(class) => self.open_slab(class, source),
             Form::Run => self.grow_cache(source),
-            Form::Unowned(arena) => {
-                self.make_unowned(pages.take(bytes, arena, request.scope(), source)?)
-            }
+            Form::Unowned(arena) => self.make_unowned(self.take(bytes, arena, source)?),
             Form::Segment => {
                 // An empty segment that is a little too large will do, if nobody has to pay for the rest.
                 let most_bytes = (bytes + bytes / 4).min(request.max_bytes);
-                self.make_unowned(pages.take_segment(
-                    bytes,
-                    most_bytes,
-                    request.account.tenant(),
-                    source,
-                )?)
+                self.make_unowned(self.take_segment(bytes, most_bytes, source)?)
             }
         }
+    }
+
+    fn take(&self, bytes: u64, arena: Arena, source: Source) -> Result<Grant, Refusal> {
+        whole_segments::take_and_pay(self.caches, self.request, bytes, |scope| {
+            self.caches.pages.take(bytes, arena, scope, source)
+        })
+    }
+
+    fn take_segment(&self, bytes: u64, most_bytes: u64, source: Source) -> Result<Grant, Refusal> {
+        whole_segments::take_and_pay(self.caches, self.request, bytes, |scope| {
+            self.caches.pages.take_segment(bytes, most_bytes, scope, source)
+        })
     }
 
     fn suits(&self, segment: u32) -> bool {
@@ -108,8 +113,11 @@ impl<S: Storage> Attempt<'_, S> {
             Source::Any => self.classes.least_slab_bytes(class),
             Source::Idle | Source::New => self.request.max_bytes,
         };
-        let Grant { memory: run, dirty_bytes, missed } =
-            pages.take(page_bytes, Arena::SLABS, self.request.scope(), source)?;
+        let Grant { memory: run, dirty_bytes, missed } = if account.has_own_segments() {
+            self.take_segment(page_bytes, page_bytes, source)?
+        } else {
+            self.take(page_bytes, Arena::SLABS, source)?
+        };
         // SAFETY: the run is this thread's. After an error it is never given back.
         unsafe { pages.hand_over(run.place(), page_bytes, dirty_bytes, account.tenant()) }?;
         let block = self.refill(class, |max, each| {
@@ -185,7 +193,7 @@ impl<S: Storage> Attempt<'_, S> {
         let is_small =
             !request.account.is_root() && request.bytes <= self.classes.max_block_bytes();
         let arena = if is_small { Arena::SLABS } else { self.caches.own_arena() };
-        let grant = pages.take(run_bytes, arena, request.scope(), source)?;
+        let grant = self.take(run_bytes, arena, source)?;
         if pages.is_in_a_growth_segment(&grant.memory) {
             // The cache would cut small runs from these pages, and each of those could keep the segment.
             return self.make_unowned(grant);

@@ -6,6 +6,7 @@ use super::{
     idle_cap::IdleCap,
     in_flight::InFlight,
     metadata::{self, MetadataPeak},
+    whole_segments,
 };
 use crate::{
     account::{Account, Accounts},
@@ -119,7 +120,7 @@ impl<S: Storage> Caches<'_, S> {
     pub(super) fn free_cached(&self, account: &Account, blocks: impl IntoIterator<Item = Block>) {
         let emptied_bytes = self.free_to_slabs(account, blocks);
         if emptied_bytes > 0 {
-            account.refund_quietly(emptied_bytes);
+            account.refund_quietly(account.page_cost(emptied_bytes));
         }
     }
 
@@ -222,15 +223,19 @@ impl<S: Storage> Caches<'_, S> {
 
 /// Recalling loans. Free runs stay where they are, since they are charged to nobody.
 impl<S: Storage> Caches<'_, S> {
-    /// Recalls the loans under a limit that has a hold, and frees the bookkeeping that it is charged for in vain.
+    /// Recalls the loans under a limit that has a hold, and frees the reclaimable bytes that are not in use.
     pub(super) fn recall(&self, full: &Account, waits: bool) {
         self.recall_loans(full, waits);
-        self.recall_bookkeeping(full);
+        self.recall_reclaimable(full);
     }
 
     /// Says whether it freed all that it could, or met a thread that was reading some.
-    pub(super) fn recall_bookkeeping(&self, full: &Account) -> bool {
+    pub(super) fn recall_reclaimable(&self, full: &Account) -> bool {
         if full.limit().reclaimable_bytes() == 0 {
+            return true;
+        }
+        if full.pays_for_segments() {
+            whole_segments::recall(self);
             return true;
         }
         // Free runs have records too.

@@ -219,7 +219,11 @@ impl<S: Storage> Core<S> {
         let core = unsafe { this.as_mut() };
         core.this = this;
         core.class_table.fill(&core.classes);
-        let owner = Owner { pool: Address(this.as_ptr().cast()), on_due: queue_host::on_due::<S> };
+        let owner = Owner {
+            pool: Address(this.as_ptr().cast()),
+            on_due: queue_host::on_due::<S>,
+            counts_whole_segments: core.pages.limits().counts_whole_segments,
+        };
         let max_bytes =
             if has_soft_limits { NO_BUDGET_YET } else { core.pages.budget().max_bytes() };
         core.root = core.accounts.open_root(owner, max_bytes)?.into();

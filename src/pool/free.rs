@@ -246,7 +246,7 @@ pub(super) unsafe fn free_slowly<S: Storage>(
             free_root_block_slowly(core, block, class).finish();
         }
         Piece::Run(run) => {
-            let mut charged_bytes = run.bytes();
+            let mut charged_bytes = account.page_cost(run.bytes());
             let result = match (core.threads().enter(), owner_of(&run)) {
                 (Some(section), Some(owner)) if ptr::eq(owner, section.thread()) => {
                     keep_root_run(section, run)
@@ -304,7 +304,8 @@ impl<S: Storage> Drop for Unfreed<'_, S> {
         match self.piece.take() {
             Some(Piece::Block { block, .. }) => {
                 let root = self.caches.accounts.root();
-                drop(Charge::take_over(root, self.caches.free_to_slabs(root, [block])));
+                let emptied_bytes = self.caches.free_to_slabs(root, [block]);
+                drop(Charge::take_over(root, root.page_cost(emptied_bytes)));
             }
             Some(Piece::Run(run)) => self.caches.free_to_map(run),
             None => {}

@@ -10,7 +10,7 @@ use super::{
     metadata,
     raw::RawAllocation,
     refusal::refuse,
-    room,
+    room, whole_segments,
 };
 use crate::{
     account::{Account, Charge, Kind},
@@ -26,7 +26,8 @@ pub(crate) struct Handle<S: Storage> {
     /// The pool's index in each thread's table of states. It is `NONE` for a child or a quota, so the inlined
     /// hits always fail for them.
     slot: QuickSlot,
-    /// The same index, for the hits of a child or a quota. It is `NONE` for the root.
+    /// The same index, for the hits of a child or a quota. It is `NONE` for the root, and for an account that
+    /// takes whole segments and so nothing from a thread's cache.
     account_slot: QuickSlot,
 }
 
@@ -137,7 +138,11 @@ impl<S: Storage> Handle<S> {
             core: self.core,
             account: account.into(),
             slot: QuickSlot::NONE,
-            account_slot: self.core().quick_slot(),
+            account_slot: if account.has_own_segments() {
+                QuickSlot::NONE
+            } else {
+                self.core().quick_slot()
+            },
         }
     }
 
@@ -236,7 +241,9 @@ impl<S: Storage> Handle<S> {
 
     /// Releases the idle pages for which the idle cap has no room.
     pub(crate) fn release_above_cap(&self) {
-        room::release_above_cap(&self.core().caches());
+        let caches = self.core().caches();
+        room::release_above_cap(&caches);
+        whole_segments::settle(&caches);
     }
 
     /// Gives back all idle memory and free address space, if that could let the system serve somebody

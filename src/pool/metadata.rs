@@ -133,11 +133,15 @@ fn refund_freed<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) {
     let owed_bytes =
         left_bytes.saturating_sub(allowance_bytes).next_multiple_of(METADATA_STEP_BYTES);
     let root = caches.accounts.root();
-    if freed_bytes < 2 * METADATA_STEP_BYTES && owed_bytes >= root.limit().reclaimable_bytes() {
+    let is_overpaid = owed_bytes < paid_bytes(root);
+    if freed_bytes < 2 * METADATA_STEP_BYTES && !is_overpaid {
         return;
     }
     release_free_heap();
     caches.metadata_peak.bytes.set(left_bytes);
+    if !is_overpaid {
+        return;
+    }
     let refund_bytes = root.limit().lower_reclaimable_to(owed_bytes);
     caches.pages.budget().remove_overhead(refund_bytes);
     drop(Charge::take_over(root, refund_bytes));
@@ -147,7 +151,12 @@ fn refund_freed<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) {
 pub(super) fn unpaid_bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
     let peak = &caches.metadata_peak.bytes;
     peak.raise_to(bytes(caches));
-    peak.get().saturating_sub(caches.accounts.root().limit().reclaimable_bytes())
+    peak.get().saturating_sub(paid_bytes(caches.accounts.root()))
+}
+
+/// What `account` has been charged for bookkeeping.
+pub(super) fn paid_bytes(account: &Account) -> u64 {
+    if account.pays_for_segments() { 0 } else { account.limit().reclaimable_bytes() }
 }
 
 /// Whether one more buffer could be among those that a quota or a minimum has promised. Each of those costs at

@@ -13,6 +13,7 @@
 //! | [`resize`], [`grow`] | changing a buffer's size |
 //! | [`quota`], [`queue_host`] | asking the queue for quotas, and what it asks in return |
 //! | [`soft`] | limits that never refuse, for the global allocator |
+//! | [`whole_segments`] | limits on a device, which takes back only whole segments |
 //!
 //! The rest are small, and are named for what they do.
 
@@ -42,6 +43,7 @@ mod room;
 mod soft;
 mod supply;
 mod timer;
+mod whole_segments;
 
 pub(crate) use self::{
     handle::Handle,

@@ -10,6 +10,7 @@ use super::{
     raw::RawAllocation,
     refusal::refuse,
     request::{Form, Piece, Request},
+    whole_segments,
 };
 use crate::{
     account::{Account, Charge},
@@ -79,6 +80,9 @@ struct Held<'a, S: Storage> {
 impl<S: Storage> Held<'_, S> {
     /// Takes these sizes as one run, which serves them in any order, or else as several.
     fn reserve(&mut self, sizes: &[u64], arena: Arena) -> Result<(), AllocError> {
+        if self.account.has_own_segments() && sizes.len() > 1 {
+            return sizes.chunks(1).try_for_each(|size| self.reserve(size, arena));
+        }
         let bytes = sizes.iter().fold(0_u64, |sum, &bytes| sum.saturating_add(bytes));
         if bytes == 0 {
             return Ok(());
@@ -127,5 +131,6 @@ impl<S: Storage> Drop for Held<'_, S> {
         for run in self.runs.iter().filter_map(|allocation| allocation.run()) {
             self.core.caches().free_to_map(run);
         }
+        whole_segments::settle(&self.core.caches());
     }
 }

@@ -22,12 +22,13 @@ pub(super) unsafe fn on_due<S: Storage>(account: &Account) {
     // SAFETY: the caller's promise, and an account keeps its pool alive.
     let core = unsafe { Core::<S>::at(account.pool()) };
     if let Some(soft_limits) = core.soft_limits() {
-        core.accounts().mark_due(account.id());
+        core.queue().note_due(core.accounts(), account);
         return soft_limits.wake_granter();
     }
     // Every waiter has a handle, so a closed pool has none.
     if let Some(handle) = Handle::upgrade(core) {
-        core.queue().serve_due(&handle, account);
+        core.queue().note_due(core.accounts(), account);
+        core.queue().serve_due(&handle);
     }
 }
 
@@ -52,7 +53,8 @@ impl<S: Storage> Host for Handle<S> {
         if full.limit().reclaimable_bytes() == 0 {
             return Recalled::All;
         }
-        if metadata::is_due_for_waiters(&caches) && !caches.recall_bookkeeping(full) {
+        let is_due = full.pays_for_segments() || metadata::is_due_for_waiters(&caches);
+        if is_due && !caches.recall_reclaimable(full) {
             yield_now();
             return Recalled::NotYet;
         }

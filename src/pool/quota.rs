@@ -125,7 +125,7 @@ impl<S: Storage> Waiting<S> {
     fn finish(&self, result: Result<Grant<'_>, Denial<'_>>) -> Result<Handle<S>, AllocError> {
         let core = self.handle.core();
         let Granted { quota, .. } = self.collect(result.map_err(|denial| self.refuse(denial))?);
-        if core.root().limit().reclaimable_bytes() > 0 {
+        if metadata::paid_bytes(core.root()) > 0 {
             // The queue may have charged for bookkeeping, which leaves less room for idle pages.
             core.supply().release_above_budget();
         }

@@ -302,6 +302,11 @@ impl<S: Storage> RawAllocation<S> {
         }
     }
 
+    #[cfg(any(feature = "wgpu-30", feature = "wgpu-31", loom))]
+    pub(crate) fn has_own_segment(&self) -> bool {
+        self.account().is_some_and(Account::has_own_segments)
+    }
+
     /// The allocation's pool and account.
     ///
     /// # Safety

@@ -1,6 +1,6 @@
 //! Telling the caller which limit refused a request, and where that limit's memory is.
 
-use super::{core::Core, report};
+use super::{core::Core, metadata, report};
 use crate::{
     account::{Account, Kind},
     base::error::{AllocError, Limit, Shortage},
@@ -83,7 +83,7 @@ pub(super) fn exhausted<S: Storage>(
         padding_bytes: readings.padded_bytes.saturating_sub(readings.live_bytes),
         pinned_bytes: free_bytes - unreachable_bytes,
         unreachable_bytes,
-        metadata_bytes: full.limit().reclaimable_bytes(),
+        metadata_bytes: metadata::paid_bytes(full),
         set_aside_bytes: readings.set_aside_bytes,
         held_back_bytes: readings.held_back_bytes,
         minimum_bytes: full.counts().minimum_bytes.get(),

@@ -37,11 +37,13 @@ pub(super) struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub(super) fn new(account: &'a Account, bytes: u64, form: Form) -> Self {
+        let is_run = matches!(form, Form::Run | Form::Unowned(_));
+        let form = if is_run && account.has_own_segments() { Form::Segment } else { form };
         Self { account, bytes, form, avoid: &[], max_bytes: u64::MAX }
     }
 
     pub(super) fn scope(&self) -> Scope<'a> {
-        Scope { tenant: self.account.tenant(), avoid: self.avoid }
+        Scope { avoid: self.avoid, ..Scope::of(self.account.tenant()) }
     }
 }
 

@@ -5,6 +5,7 @@ use super::{
     metadata,
     request::{Form, Request},
     retention::Retention,
+    whole_segments,
 };
 use crate::{
     base::{
@@ -233,7 +234,10 @@ impl<'a, S: Storage> Supply<'a, S> {
         if !pages.geometry().commits_on_demand {
             // A cached block is charged, so on any other storage it cannot be in a charged request's way.
             self.caches.stop_caching_within(self.caches.accounts.root(), |_| true);
-        } else if request.account.is_in_a_quota() && in_flight.may_wait() {
+        }
+        let can_keep_promise =
+            pages.geometry().commits_on_demand || request.account.has_own_segments();
+        if request.account.is_in_a_quota() && can_keep_promise && in_flight.may_wait() {
             // The memory was promised. Others can only be holding it for a moment, unless the storage keeps it.
             let failed_decommits = pages.failed_decommits();
             return wait_for(|| {
@@ -380,6 +384,7 @@ impl<S: Storage> Supply<'_, S> {
         if released_bytes > 0 {
             self.retention.forget_above(pages.budget().reserved());
         }
+        whole_segments::settle(&self.caches);
         pages.storage().flush();
         released_bytes
     }

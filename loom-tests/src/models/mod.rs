@@ -15,6 +15,7 @@ mod ring;
 mod runs;
 mod shader_ring;
 mod slabs;
+mod soft_limits;
 mod streams;
 mod table;
 mod tenants;
@@ -22,6 +23,7 @@ mod threads;
 mod tree;
 mod user;
 mod waiter;
+mod whole_segments;
 
 use std::{
     alloc::{self, GlobalAlloc, Layout},

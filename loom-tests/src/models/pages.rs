@@ -38,7 +38,7 @@ impl Map {
     }
 
     fn take_from(&self, pages: u64, source: Source, avoid: &[u32]) -> Option<Run> {
-        let scope = Scope { tenant: Tenant::ROOT, avoid };
+        let scope = Scope { avoid, ..Scope::of(Tenant::ROOT) };
         let grant = self.0.take(pages * PAGE, Arena::of_thread(0), scope, source).ok()?;
         Some(self.own(grant.memory))
     }
@@ -187,7 +187,12 @@ fn a_record_passes_to_a_larger_segment_under_a_paused_trim() {
         let dedicated = |map: &Map, pages| {
             map.own(
                 map.0
-                    .take_segment(pages * PAGE, pages * PAGE * 5 / 4, Tenant::ROOT, Source::New)
+                    .take_segment(
+                        pages * PAGE,
+                        pages * PAGE * 5 / 4,
+                        Scope::of(Tenant::ROOT),
+                        Source::New,
+                    )
                     .unwrap()
                     .memory,
             )
@@ -247,9 +252,14 @@ fn a_dedicated_segment_changes_hands() {
     check(3, || {
         let map = Map::new(false, 4, 64);
         let cycle = |map: &Map| {
-            map.free(map.own(
-                map.0.take_segment(2 * PAGE, 2 * PAGE, Tenant::ROOT, Source::New).unwrap().memory,
-            ))
+            map.free(
+                map.own(
+                    map.0
+                        .take_segment(2 * PAGE, 2 * PAGE, Scope::of(Tenant::ROOT), Source::New)
+                        .unwrap()
+                        .memory,
+                ),
+            )
         };
         cycle(&map);
         race(&map, 2, move |map, index| match index {

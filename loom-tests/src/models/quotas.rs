@@ -20,14 +20,20 @@ use crate::{
 };
 
 /// A task that waits for a quota, and is polled only when it has been woken.
-struct Task(Pin<Box<dyn Future<Output = Result<Quota, AllocError>>>>, Arc<Flag>);
+pub(super) struct Task<T = Quota>(Pin<Box<dyn Future<Output = Result<T, AllocError>>>>, Arc<Flag>);
 
 impl Task {
     fn new(user: &User, bytes: u64) -> Self {
-        Self(Box::pin(user.pool.quota(bytes)), Arc::new(Flag(true.into())))
+        Self::of(user.pool.quota(bytes))
+    }
+}
+
+impl<T> Task<T> {
+    pub(super) fn of(future: impl Future<Output = Result<T, AllocError>> + 'static) -> Self {
+        Self(Box::pin(future), Arc::new(Flag(true.into())))
     }
 
-    fn poll_if_woken(&mut self) -> Option<Quota> {
+    pub(super) fn poll_if_woken(&mut self) -> Option<T> {
         let waker = self.1.0.swap(false, Relaxed).then(|| Arc::clone(&self.1).into())?;
         match self.0.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(quota) => Some(quota.unwrap()),
@@ -36,7 +42,7 @@ impl Task {
     }
 
     /// Polls while `others` run and once more after, when the quota must have been granted.
-    fn finish(mut self, others: impl IntoIterator<Item = loom::thread::JoinHandle<()>>) {
+    pub(super) fn finish(mut self, others: impl IntoIterator<Item = loom::thread::JoinHandle<()>>) {
         let early = self.poll_if_woken().or_else(|| self.poll_if_woken());
         others.into_iter().for_each(|other| other.join().unwrap());
         atomics::allow_stale_loads(0);

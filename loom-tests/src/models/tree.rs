@@ -45,7 +45,11 @@ impl Tree {
             ended_children: Cell::new(0),
             recall: OnceCell::new(),
         });
-        let owner = Owner { pool: Address(Rc::as_ptr(&tree).cast_mut().cast()), on_due };
+        let owner = Owner {
+            pool: Address(Rc::as_ptr(&tree).cast_mut().cast()),
+            on_due,
+            counts_whole_segments: false,
+        };
         tree.accounts.open_root(owner, root_bytes).unwrap();
         tree
     }
@@ -155,7 +159,8 @@ impl Host for Tree {
 fn on_due(account: &Account) {
     // SAFETY: a tree is the pool of its accounts, and owns their records.
     let tree = unsafe { &*account.pool().0.cast::<Tree>() };
-    tree.queue.serve_due(tree, account);
+    tree.queue.note_due(tree.accounts(), account);
+    tree.queue.serve_due(tree);
 }
 
 /// Leaves `bytes` charged, and says whether they fitted.

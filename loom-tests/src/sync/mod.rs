@@ -9,7 +9,7 @@ pub(crate) mod locals;
 pub(crate) mod membarrier;
 mod mutex;
 
-use std::{cell::RefCell, io, time::Duration};
+use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
 use loom::thread::JoinHandle;
 pub(crate) use loom::{
@@ -74,13 +74,8 @@ std::thread_local! {
 }
 
 impl Timer {
-    pub(crate) fn start(period: Duration, mut work: impl FnMut() + 'static) -> io::Result<Self> {
-        let thread = loom::thread::spawn(move || {
-            work();
-            drop(work);
-            locals::destroy();
-        });
-        TIMERS.with_borrow_mut(|timers| timers.push(thread));
+    pub(crate) fn start(period: Duration, work: impl FnMut() + 'static) -> io::Result<Self> {
+        in_the_background(work);
         Ok(Self(period))
     }
 
@@ -93,10 +88,46 @@ impl Timer {
     pub(crate) fn stop(&self) {}
 
     pub(crate) fn join_all() {
-        for thread in TIMERS.take() {
+        while let Some(thread) = TIMERS.with_borrow_mut(Vec::pop) {
             thread.join().unwrap();
         }
     }
+}
+
+/// Does its work after each wake, on a new thread that the model joins when it ends.
+pub(crate) struct Worker(RefCell<Option<Rc<dyn Fn()>>>);
+
+// SAFETY: loom runs all of a model's threads on one of the system's.
+#[allow(unsafe_code)]
+unsafe impl Sync for Worker {}
+// SAFETY: as above.
+#[allow(unsafe_code)]
+unsafe impl Send for Worker {}
+
+impl Worker {
+    pub(crate) fn start(work: impl Fn() + 'static) -> io::Result<Self> {
+        Ok(Self(RefCell::new(Some(Rc::new(work)))))
+    }
+
+    pub(crate) fn wake(&self) {
+        let work = self.0.borrow().clone();
+        if let Some(work) = work {
+            in_the_background(move || work());
+        }
+    }
+
+    pub(crate) fn stop(&self) {
+        drop(self.0.take());
+    }
+}
+
+fn in_the_background(mut work: impl FnMut() + 'static) {
+    let thread = loom::thread::spawn(move || {
+        work();
+        drop(work);
+        locals::destroy();
+    });
+    TIMERS.with_borrow_mut(|timers| timers.push(thread));
 }
 
 /// Does nothing, so that a retry cannot count on another thread.

@@ -225,13 +225,16 @@ fn granted<'a>(host: &'a impl Host, outcome: Outcome) -> Result<Grant<'a>, Denia
 
 /// The lock.
 impl Queue {
-    /// Marks the limit of `account` as due, and grants what fits, unless another thread has the lock and so will. It
-    /// never waits.
-    pub(crate) fn serve_due(&self, host: &impl Host, account: &Account) {
+    /// Marks the limit of `account` as due. The caller sees to it that [`serve_due`](Self::serve_due) follows.
+    pub(crate) fn note_due(&self, accounts: &Accounts, account: &Account) {
         // Before the mark, so that whoever takes that sees the notice. Release: pairs with `finish`, for what the
         // caller has left to recall.
         self.notices.fetch_add(1, Release);
-        host.accounts().mark_due(account.id());
+        accounts.mark_due(account.id());
+    }
+
+    /// Grants what fits at the limits that are due, unless another thread has the lock and so will. It never waits.
+    pub(crate) fn serve_due(&self, host: &impl Host) {
         self.finish(host, Deferred::default(), false);
     }
 
@@ -273,7 +276,7 @@ impl Queue {
             deferred.wake.into_iter().for_each(wake);
             for id in deferred.recall {
                 let full = accounts.get(id);
-                // Acquire: pairs with `serve_due`.
+                // Acquire: pairs with `note_due`.
                 let notices = self.notices.load(Acquire);
                 if exhausted.get(&id) != Some(&notices) {
                     let recalled = host.recall(full, may_wait);

@@ -16,7 +16,7 @@ pub(crate) struct Worker {
 
 impl Worker {
     /// Starts a thread that calls `work` after each [`wake`](Self::wake), or once for several.
-    pub(crate) fn start(mut work: impl FnMut() + Send + 'static) -> io::Result<Self> {
+    pub(crate) fn start(work: impl Fn() + Send + 'static) -> io::Result<Self> {
         let is_stopped = Arc::new(AtomicBool::new(false));
         let shared = Arc::clone(&is_stopped);
         let run = move || {

@@ -3,6 +3,7 @@
 mod errors;
 mod footprint;
 mod programs;
+mod quotas;
 mod reuse;
 mod soak;
 mod tenants;

@@ -7,7 +7,7 @@ use testkit::random::Random;
 
 pub const TENANTS: [&str; 2] = ["interactive", "batch"];
 /// The most texts in one request.
-pub const MAX_TEXTS: usize = 8;
+pub const MAX_TEXTS: usize = 5;
 
 pub struct Request {
     /// An index into [`TENANTS`].
