@@ -90,6 +90,23 @@ fn a_vector_stays_in_the_account_that_paid_wherever_it_is_resized() {
 }
 
 #[test]
+fn shrinking_on_another_thread_needs_no_second_copy() {
+    let quota = quota(8 * MIB);
+    let mut bytes = quota.run(|| written(8 * MIB));
+    bytes.truncate(7 * MIB);
+    thread::scope(|scope| _ = scope.spawn(|| bytes.shrink_to_fit()));
+    assert_eq!((quota.has_overdrawn(), live(&quota)), (false, 7 * MIB));
+}
+
+#[test]
+fn growth_that_overdraws_counts_once() {
+    let quota = quota(2 * MIB);
+    let [mut first, _in_its_way] = quota.run(|| [written(MIB), written(MIB)]);
+    first.reserve_exact(MIB);
+    assert_eq!(quota.stats().overdrafts, 1);
+}
+
+#[test]
 fn entering_nests_and_survives_a_panic() {
     let (outer, inner) = (tenant(), tenant());
     let _held = outer.run(|| {
@@ -347,5 +364,29 @@ fn a_forked_child_stays_in_its_account_and_can_wait() {
             AllocAccount::run_outside(wait_for_a_free);
         };
         assert_eq!(tenant.run(|| testkit::process::in_a_child(in_the_child)), 0);
+    });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_forked_child_can_set_a_budget_whatever_a_thread_was_doing() {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    isolated(|| {
+        let (_open, is_done) = (quota(MIB), AtomicBool::new(false));
+        let in_the_child = || {
+            ALLOC.set_max_bytes(64 << 20).unwrap();
+            drop(ALLOC.try_quota(32 << 20).unwrap());
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    std::hint::black_box(Vec::<u8>::with_capacity(MIB));
+                }
+            });
+            let failures =
+                (0..100).filter(|_| testkit::process::in_a_child(in_the_child) != 0).count();
+            is_done.store(true, Relaxed);
+            assert_eq!(failures, 0);
+        });
     });
 }

@@ -249,14 +249,36 @@ fn if_membarrier_stops_working_a_cache_is_stranded_only_until_its_thread_ends() 
 }
 
 #[test]
+fn locked_pages_are_released_and_errno_stays_as_it_was() {
+    isolated_on_linux(|| {
+        let pool = Pool::new();
+        let _keeps_the_segment = pool.scratch(32 << 10).unwrap();
+        let buffer = pool.copied(&[9_u8; 128 << 10]).unwrap();
+        if !process::set_locked(buffer.as_ptr_range(), true) {
+            return skip("mlock is not allowed");
+        }
+        let error = std::fs::File::open("").unwrap_err();
+        drop(buffer);
+        let released_bytes = pool.trim();
+        assert_eq!(std::io::Error::last_os_error().raw_os_error(), error.raw_os_error());
+        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+        if release.split('.').map_while(|part| part.parse::<u32>().ok()).lt([5, 18]) {
+            return skip("Linux before 5.18 keeps locked pages");
+        }
+        assert_eq!(released_bytes, 128 << 10);
+        assert!(pool.zeroed_of::<u8>(128 << 10).unwrap() == [0; 128 << 10]);
+    });
+}
+
+#[test]
 fn pages_that_the_kernel_will_not_release_stay_counted_and_dirty() {
     isolated_on_linux(|| {
         let pool = Pool::new();
         let _keeps_the_segment = pool.scratch(32 << 10).unwrap();
         let buffer = pool.copied(&[9_u8; 128 << 10]).unwrap();
         let pages = buffer.as_ptr_range();
-        if !process::set_locked(pages.clone(), true) {
-            return skip("mlock is not allowed");
+        if !process::set_locked(pages.clone(), true) || !process::sandbox(Rule::NoLockedRelease) {
+            return skip("mlock or seccomp is not allowed");
         }
         drop(buffer);
         assert_eq!((pool.trim(), pool.stats().reserved_bytes), (0, 256 << 10));

@@ -58,7 +58,7 @@ impl Account {
             }
             next = account.next_limit();
         }
-        Ok(Charge { account: self, bytes })
+        Ok(Charge::take_over(self, bytes))
     }
 
     /// Ends a charge that has passed the limits below `last`, whose own count is too low. Returns the limit
@@ -194,7 +194,10 @@ impl Account {
 
 /// Overdrawing.
 impl Account {
-    /// Charges every limit, whether or not it has room, and counts an overdraft if one has none.
+    /// Charges every limit, whether or not it has room. If one has none, keeping the charge counts an overdraft.
+    ///
+    /// The lower limits go first here. A refund may then pass on an overflow a moment before its parent is charged for it,
+    /// which at worst lets a quota in early.
     pub(crate) fn force_charge(&self, bytes: u64) -> Charge<'_> {
         let (mut next, mut overdraws) = (self.first_limit().map(|account| (account, bytes)), false);
         while let Some((account, bytes)) = next {
@@ -203,12 +206,14 @@ impl Account {
             overdraws |= account.is_open() && !account.limit().has_room_at(before, bytes);
             next = account.pass_on(bytes, before.overflow_of_charge(bytes));
         }
-        if overdraws {
-            for account in self.ancestry() {
-                account.counts().overdrafts.add(1);
-            }
+        Charge { account: self, bytes, overdraws }
+    }
+
+    #[cold]
+    fn count_overdraft(&self) {
+        for account in self.ancestry() {
+            account.counts().overdrafts.add(1);
         }
-        Charge { account: self, bytes }
     }
 }
 
@@ -224,12 +229,14 @@ pub(super) struct Share<'a> {
 pub(crate) struct Charge<'a> {
     account: &'a Account,
     bytes: u64,
+    overdraws: bool,
 }
 
 impl<'a> Charge<'a> {
     /// Takes over `bytes` that `account` has been charged already.
+    #[inline(always)]
     pub(crate) fn take_over(account: &'a Account, bytes: u64) -> Self {
-        Self { account, bytes }
+        Self { account, bytes, overdraws: false }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -239,6 +246,7 @@ impl<'a> Charge<'a> {
     /// Adds another charge to the same account.
     pub(crate) fn join(&mut self, other: Self) {
         self.bytes += other.bytes;
+        self.overdraws |= other.overdraws;
         mem::forget(other);
     }
 
@@ -246,6 +254,9 @@ impl<'a> Charge<'a> {
     /// with no limit may keep more than it was charged.
     #[inline(always)]
     pub(crate) fn keep(mut self, bytes: u64) {
+        if self.overdraws {
+            self.account.count_overdraft();
+        }
         self.bytes = self.bytes.saturating_sub(bytes);
     }
 }

@@ -109,6 +109,8 @@ pub(crate) struct Account {
     children: Gauge,
     /// One if there has ever been any.
     has_had_children: SmallGauge,
+    /// One for a quota between its grant and its closing. The queue's lock guards it.
+    is_in_the_ledger: SmallGauge,
     /// Zero for the root.
     id: u32,
     owner: Owner,
@@ -139,6 +141,7 @@ impl Account {
             handles: AtomicU64::new(0),
             children: Gauge::default(),
             has_had_children: SmallGauge::default(),
+            is_in_the_ledger: SmallGauge::default(),
             limit: ByteLimit::new(),
             moves: Moves::new(),
             counts: Counts::default(),
@@ -437,6 +440,10 @@ impl Account {
     #[inline(always)]
     pub(crate) fn limit(&self) -> &ByteLimit {
         &self.limit
+    }
+
+    pub(super) fn is_in_the_ledger(&self) -> &SmallGauge {
+        &self.is_in_the_ledger
     }
 
     pub(crate) fn reserve(&self) -> &Reserve {

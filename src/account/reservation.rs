@@ -71,6 +71,14 @@ impl Reservation {
         }
     }
 
+    /// For the reservation of a thread that a `fork` has stopped in a critical section. What the thread had is lost, but a
+    /// budget that is set later must not count the vast rest.
+    pub(crate) fn refund_if_vast(&self, root: &Account) {
+        if root.limit().max_bytes() == NO_BUDGET_YET {
+            root.refund_quietly(self.bytes);
+        }
+    }
+
     /// Gives up as much of `bytes` as there is, for the caller to spend or refund.
     pub(crate) fn withdraw(&mut self, root: &Account, bytes: u64) -> u64 {
         if pages_cost_nothing(root) {

@@ -281,12 +281,10 @@ impl Accounts {
         }
     }
 
-    /// # Safety
-    ///
-    /// The process has one thread.
-    pub(super) unsafe fn for_each_open_quota(&self, each: impl FnMut(&Account)) {
-        let is_open_quota = |it: &&Account| it.is_alive() && it.is_quota() && it.is_open();
-        self.records.read().iter().filter(is_open_quota).for_each(each);
+    /// Calls `each` for the quotas that have been granted and not closed. The caller has the queue's lock, which
+    /// keeps them so.
+    pub(super) fn for_each_in_the_ledger(&self, each: impl FnMut(&Account)) {
+        self.records.read().iter().filter(|it| it.is_in_the_ledger().get() == 1).for_each(each);
     }
 
     /// Brings the sum up to date, after an account's bookkeeping has changed.

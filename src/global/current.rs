@@ -8,7 +8,7 @@ use crate::{base::sync::thread_local, pool::Handle, storage::SystemStorage};
 
 type Entered = Option<NonNull<Handle<SystemStorage>>>;
 
-// With no destructor, it allocates nothing and works while the thread is torn down.
+// With no destructor, it never calls the global allocator, and works while the thread is torn down.
 thread_local!(static CURRENT: Cell<Entered> = const { Cell::new(None) });
 
 /// Runs `work` with `account` as the thread's current one. The one before comes back afterwards, even in a panic,

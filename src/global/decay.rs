@@ -9,7 +9,7 @@ use crate::base::{
     sync::{AtomicU64, Clock, thread_local},
 };
 
-// With no destructors, these allocate nothing and work while the thread is torn down.
+// With no destructors, these never call the global allocator, and work while the thread is torn down.
 thread_local! {
     static CALLS_LEFT: Cell<u32> = const { Cell::new(0) };
     static LAST_POLL: Cell<u64> = const { Cell::new(0) };

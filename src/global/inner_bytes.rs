@@ -13,7 +13,7 @@ use crate::{
     storage::SystemStorage,
 };
 
-// With no destructor, it allocates nothing and works while the thread is torn down.
+// With no destructor, it never calls the global allocator, and works while the thread is torn down.
 thread_local!(static UNREPORTED: Cell<usize> = const { Cell::new(INNER_STEP_BYTES) });
 
 /// Counts a change, which wraps, and says whether the thread's changes add up to a step either way.

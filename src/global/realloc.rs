@@ -11,7 +11,7 @@ use super::{
 use crate::{
     base::settings::{CHARGED_BYTES, GIANT_BYTES, POOLED_BYTES, REMAP_BYTES},
     pages::Source,
-    pool::{move_to_own_segment, resize_in_place},
+    pool::{move_to_own_segment, resize_in_place, shrink_in_place},
     storage::sparse,
 };
 
@@ -76,7 +76,11 @@ impl Pooled {
         };
         // The pages that it gives up may be another allocation's at once, and start in the same window.
         found.entry.clear();
-        let is_resized = resize_in_place(&mut found.raw, bytes as u64, source).is_ok();
+        let is_resized = if (bytes as u64) < found.raw.requested_bytes() {
+            shrink_in_place(&mut found.raw, bytes as u64).is_ok()
+        } else {
+            resize_in_place(&mut found.raw, bytes as u64, source).is_ok()
+        };
         if is_resized {
             entry.set(start, found.raw.record());
             self.handle.release_above_soft_budget();

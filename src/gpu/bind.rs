@@ -20,7 +20,8 @@ use super::{
 /// tensor is an error, unless the dispatch has no workgroups.
 ///
 /// `Read` and `Write` are not checked against the shader, because wgpu does not expose which of them
-/// the shader declares.
+/// the shader declares. If it writes to a tensor that is bound as `Read`, its writes are kept. But the pool does not
+/// know of them, and so allows a direct read of that tensor before the commit.
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum Bind<'a> {

@@ -3,6 +3,7 @@
 //! The recording must last until that submit, and wgpu has no callback for it. It does have `map_buffer_on_submit`,
 //! which fails at once for a buffer that is mapped already, and says so only to its callback. So that callback runs
 //! within `Queue::submit`, and owns the recording. If the commands are dropped instead, wgpu drops the callback.
+//! wgpu's docs speak of a panic for such a buffer, so the manifest requires versions that the tests have checked.
 //!
 //! A callback for when the device is done would need somebody to poll. Until then it would keep the device alive.
 
@@ -145,8 +146,9 @@ impl DeferredRecording {
 impl Drop for DeferredRecording {
     fn drop(&mut self) {
         let recording = self.recording.take().expect(TAKEN_ONLY_IN_DROP);
-        // The upload fails only if the device is lost, and the pool's next call reports that.
-        _ = recording.upload_uniforms();
+        if let Err(error) = recording.upload_uniforms() {
+            recording.context().pass_on("the upload of a borrowed encoder's uniforms", &error);
+        }
         *self.handover.lock().unwrap_or_else(PoisonError::into_inner) = Some(recording);
     }
 }

@@ -14,7 +14,7 @@ use super::{
     scope::{self, Scopes},
     spares::Create,
     submit,
-    turns::{self, Turn},
+    turns::Turns,
     wgpu::{self, BufferSlice, BufferUsages, SubmissionIndex},
 };
 use crate::base::sync::{AtomicBool, AtomicU64, catch_panic};
@@ -40,8 +40,7 @@ pub(super) struct Context {
     submit_signal: OnceLock<wgpu::Buffer>,
     /// `Some` only on WebGPU, which reports errors asynchronously.
     pub(super) late: Option<Arc<LateErrors>>,
-    /// Whether uploads and submits must exclude each other: see `turns`.
-    takes_turns: bool,
+    turns: Turns,
     lost: AtomicBool,
     /// The bytes uploaded since the last submit.
     pending_bytes: AtomicU64,
@@ -56,7 +55,7 @@ impl Context {
             queue: queue.clone(),
             submit_signal: OnceLock::new(),
             late: (backend == wgpu::Backend::BrowserWebGpu).then(Arc::default),
-            takes_turns: turns::are_needed(backend),
+            turns: Turns::new(backend),
             lost: AtomicBool::new(false),
             pending_bytes: AtomicU64::new(0),
             buffers_created: AtomicU64::new(0),
@@ -122,12 +121,6 @@ impl Context {
         if self.late.is_some() { Ok(work()) } else { self.guard(work) }
     }
 
-    /// Runs an upload or a submit, excluding all others if the backend needs that.
-    fn in_turn<R>(&self, work: impl FnOnce() -> R) -> R {
-        let _turn = if self.takes_turns { Turn::take() } else { None };
-        work()
-    }
-
     pub(super) fn create_buffer(
         &self,
         label: &str,
@@ -153,16 +146,16 @@ impl Context {
 
     pub(super) fn submit_signal(&self) -> &wgpu::Buffer {
         let create = || self.create_mapped("tensorpool submit signal", wgpu::MAP_ALIGNMENT);
-        // In turn, so that no upload which started before the first borrow is still under way.
-        self.submit_signal
-            .get()
-            .unwrap_or_else(|| self.in_turn(|| self.submit_signal.get_or_init(create)))
+        // No upload that started before the first borrow may still be under way.
+        self.submit_signal.get().unwrap_or_else(|| {
+            self.turns.between_uploads(|| self.submit_signal.get_or_init(create))
+        })
     }
 
     /// Raises an error again that the pool's scopes have caught but that is the user's, so that it reaches their
     /// own scope or handler. wgpu has no call for that, so this makes an invalid buffer with the error as its name.
-    fn pass_on(&self, error: &GpuError) {
-        let label = format!("raised by a callback that ran in a submit of tensorpool: {error}");
+    pub(super) fn pass_on(&self, origin: &str, error: &GpuError) {
+        let label = format!("raised by {origin}: {error}");
         let usage = BufferUsages::empty();
         let invalid = wgpu::BufferDescriptor {
             label: Some(&label),
@@ -191,12 +184,14 @@ impl Context {
         let commands = self.guard(finish)?;
         let mut index = None;
         // A submit runs the user's callbacks, so a reported error need not mean that the submit failed.
-        let reported = self.guard(|| index = self.in_turn(|| submit(&self.queue, commands))).err();
+        let reported = self
+            .guard(|| index = self.turns.between_uploads(|| submit(&self.queue, commands)))
+            .err();
         if index.is_none() || has_failed(&self.device, reported.as_ref()) {
             return Err(reported.unwrap_or_else(|| self.mark_lost()));
         }
         if let Some(error) = reported {
-            self.pass_on(&error);
+            self.pass_on("a callback that ran in a submit of tensorpool", &error);
         }
         Ok(index)
     }
@@ -232,20 +227,18 @@ impl Context {
         bytes: &[u8],
     ) -> Result<Option<SubmissionIndex>, GpuError> {
         let Some(size) = wgpu::BufferSize::new(target.size()) else { return Ok(None) };
-        self.in_turn(|| {
-            // A borrowed encoder's submit takes no turn, so `Queue::write_buffer` is not safe beside it.
-            if self.takes_turns && self.submit_signal.get().is_some() {
-                return self.write_by_copy(target, bytes);
-            }
-            let written = self.guard_natively(|| {
-                let mut view =
-                    self.queue.write_buffer_with(target.buffer(), target.offset(), size)?;
-                view.slice(..bytes.len()).copy_from_slice(bytes);
-                view.slice(bytes.len()..).fill(0);
-                Some(())
-            })?;
-            written.ok_or_else(|| self.mark_lost())
-        })?;
+        let upload = || {
+            let mut view = self.queue.write_buffer_with(target.buffer(), target.offset(), size)?;
+            view.slice(..bytes.len()).copy_from_slice(bytes);
+            view.slice(bytes.len()..).fill(0);
+            Some(())
+        };
+        // The submit of a borrowed encoder takes no turn.
+        let has_borrowed = || self.submit_signal.get().is_some();
+        match self.turns.try_upload(has_borrowed, || self.guard_natively(upload)) {
+            Some(written) => written?.ok_or_else(|| self.mark_lost())?,
+            None => self.write_by_copy(target, bytes)?,
+        }
         let staged_bytes = size.get().max(MIN_UPLOAD_BYTES);
         let pending_bytes = self.pending_bytes.fetch_add(staged_bytes, Relaxed) + staged_bytes;
         if pending_bytes >= MAX_PENDING_BYTES { self.submit([]) } else { Ok(None) }
@@ -261,7 +254,7 @@ impl Context {
         self.guard(|| staging.unmap())?;
         let mut encoder = self.encoder("tensorpool upload");
         encoder.copy_buffer_to_buffer(&staging, 0, target.buffer(), target.offset(), target.size());
-        // As after `write_buffer`, the staging memory is held until the device is done.
+        // A long upload waits for the device whenever the count is full, so that its staging memory comes back.
         let pending_bytes = self.pending_bytes.load(Relaxed);
         self.submit([encoder])?;
         self.pending_bytes.store(pending_bytes, Relaxed);

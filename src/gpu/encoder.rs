@@ -14,6 +14,7 @@ use super::{
     cache::Layout,
     error::check_lengths,
     memory::Owner,
+    order::Access,
     pass::PassRecording,
     placed::Rule,
     recording::{NO_POOL, Recording, Source},
@@ -165,7 +166,7 @@ impl Encoder {
     }
 
     /// Retains a tensor up to the submit, and returns its range for any of wgpu's commands *on this
-    /// encoder*, or `None` if it is empty. A new [`Temp`] gets its memory.
+    /// encoder*, or `None` if it is empty. A new [`Temp`] gets its memory. For program order, the tensor counts as written.
     ///
     /// # Errors
     ///
@@ -175,7 +176,7 @@ impl Encoder {
         &mut self,
         tensor: &'t dyn AnyTensor,
     ) -> Result<Option<BufferSlice<'t>>, GpuError> {
-        self.recording.retain(tensor)
+        self.recording.retain(tensor, Access::Write)
     }
 
     /// Records a copy between any two tensors of one size, even if they share a buffer or overlap.
@@ -273,7 +274,7 @@ impl Encoder {
 
     /// Makes `tensor` *at least* `len` long, as for a KV cache. New elements are zero.
     ///
-    /// One that is too short moves to a [dedicated](super::GpuPool::dedicated) buffer, of twice its
+    /// One that is too short moves to a [dedicated](super::GpuPool::dedicated) buffer of this encoder's pool, of twice its
     /// length if the limits allow. So its length seldom changes, and its bind groups stay cached. The
     /// move is a recorded copy, so until the submit change the old elements with [`write`](Self::write).
     /// Other handles keep the old memory. If the encoder is dropped, the elements are as before it.
@@ -289,12 +290,13 @@ impl Encoder {
     ///
     /// # Errors
     ///
-    /// [`GpuError::Alloc`]; [`GpuError::Misaligned`] unless the tensor has a multiple of four bytes; or
-    /// as [`copy`](Self::copy). The tensor is then unchanged.
+    /// [`GpuError::Alloc`]; [`GpuError::Misaligned`] unless the tensor has a multiple of four bytes;
+    /// [`GpuError::OutOfOrder`] if another encoder is to write to it; or as [`copy`](Self::copy). The tensor is then unchanged.
     pub fn grow<T: Pod>(&mut self, tensor: &mut GpuTensor<T>, len: usize) -> Result<(), GpuError> {
         if len <= tensor.len() {
             return Ok(());
         }
+        self.recording.check_movable(tensor.region())?;
         let member = Arc::clone(&self.recording.member);
         let pool = &self.recording.source.recycler().ok_or(NO_POOL)?.stream.pool;
         // The length is a multiple of `unit`, so that the next move can copy whole 4-byte words.

@@ -4,6 +4,7 @@
 //! commands, and so would an encoder that is submitted first. Where that could change a result, the call is refused.
 
 use std::{
+    cell::Cell,
     ops::Range,
     ptr,
     sync::{Mutex, MutexGuard, PoisonError},
@@ -19,16 +20,19 @@ pub(super) const DIRECT_READ: GpuError = GpuError::OutOfOrder(
     "an encoder has recorded a write to the tensor, which this read would miss: \
      `commit` it first, or use its `commit_and_read`",
 );
+pub(super) const GROW: GpuError = GpuError::OutOfOrder(
+    "another encoder has recorded a write to the tensor's present memory: `commit` that one first",
+);
 pub(super) const COMMIT: GpuError = GpuError::OutOfOrder(
     "another encoder recorded commands on one of these tensors earlier: `commit` that one first",
 );
 
 /// What a command does to a tensor.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Access {
     Read,
     Write,
-    /// The user has its range, for any command.
+    /// A render pass has its range. That is for vertices or indices, unless the user binds it by hand.
     Unknown,
 }
 
@@ -47,22 +51,16 @@ struct Use {
     maybe_written: Range<u64>,
 }
 
-/// What noting an access has changed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Noted {
-    /// The encoder had not named the allocation before. It must now [`forget`](Uses::forget) it in the end.
-    First,
-    More,
-    Nothing,
-}
-
 impl Uses {
     fn lock(&self) -> MutexGuard<'_, Vec<Use>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Notes that `encoder` has recorded an `access` to `bytes`. Calls `must_follow` with each other encoder that
-    /// has to be submitted first. Only what one thread records has an order.
+    /// has to be submitted first. Only what one thread records has an order, so an async task keeps its own
+    /// encoders in order across an `await`.
+    ///
+    /// Says whether it is the encoder's first access. The encoder must then [`forget`](Self::forget) it in the end.
     #[inline]
     pub(super) fn note(
         &self,
@@ -70,7 +68,7 @@ impl Uses {
         access: Access,
         bytes: Range<u64>,
         mut must_follow: impl FnMut(StreamId),
-    ) -> Noted {
+    ) -> bool {
         let (mut uses, thread) = (self.lock(), thread_number());
         for other in uses.iter().filter(|other| other.encoder != encoder && other.thread == thread)
         {
@@ -84,10 +82,11 @@ impl Uses {
                 Use { encoder, thread, touched: 0..0, written: 0..0, maybe_written: 0..0 };
             own.add(access, &bytes);
             uses.push(own);
-            return Noted::First;
+            return true;
         };
         own.thread = thread;
-        if own.add(access, &bytes) { Noted::More } else { Noted::Nothing }
+        own.add(access, &bytes);
+        false
     }
 
     /// For an encoder that has been submitted or dropped.
@@ -97,6 +96,11 @@ impl Uses {
 
     pub(super) fn has(&self, encoder: StreamId) -> bool {
         self.lock().iter().any(|it| it.encoder == encoder)
+    }
+
+    /// Whether an encoder other than `own` may write to any of `bytes`.
+    pub(super) fn has_other_writer(&self, own: StreamId, bytes: &Range<u64>) -> bool {
+        self.lock().iter().any(|it| it.encoder != own && overlap(&it.maybe_written, bytes))
     }
 
     /// Fails if a direct `access` to `bytes` would overtake recorded commands. Those of other threads count only
@@ -118,17 +122,15 @@ impl Uses {
 }
 
 impl Use {
-    /// Says whether that changed anything.
     #[inline]
-    fn add(&mut self, access: Access, bytes: &Range<u64>) -> bool {
-        let mut has_changed = widen(&mut self.touched, bytes);
+    fn add(&mut self, access: Access, bytes: &Range<u64>) {
+        widen(&mut self.touched, bytes);
         if access != Access::Read {
-            has_changed |= widen(&mut self.maybe_written, bytes);
+            widen(&mut self.maybe_written, bytes);
         }
         if access == Access::Write {
-            has_changed |= widen(&mut self.written, bytes);
+            widen(&mut self.written, bytes);
         }
-        has_changed
     }
 }
 
@@ -136,20 +138,26 @@ fn overlap(first: &Range<u64>, second: &Range<u64>) -> bool {
     first.start.max(second.start) < first.end.min(second.end)
 }
 
-/// Makes `span` cover `bytes` too, and says whether it had to.
+/// Makes `span` cover `bytes` too.
 #[inline]
-fn widen(span: &mut Range<u64>, bytes: &Range<u64>) -> bool {
-    let wider = match (span.is_empty(), bytes.is_empty()) {
-        (_, true) => return false,
-        (true, false) => bytes.clone(),
-        (false, false) => span.start.min(bytes.start)..span.end.max(bytes.end),
-    };
-    std::mem::replace(span, wider) != *span
+fn widen(span: &mut Range<u64>, bytes: &Range<u64>) {
+    if span.is_empty() {
+        *span = bytes.clone();
+    } else if !bytes.is_empty() {
+        *span = span.start.min(bytes.start)..span.end.max(bytes.end);
+    }
 }
+
+/// Says whether another encoder has recorded on this thread since `encoder` last did.
+#[inline]
+pub(super) fn was_interrupted(encoder: StreamId) -> bool {
+    LAST_ENCODER.replace(encoder.get()) != encoder.get()
+}
+
+thread_local!(static LAST_ENCODER: Cell<u64> = const { Cell::new(0) });
 
 /// A number that no other running thread has. It costs less than a `ThreadId`.
 #[inline]
 fn thread_number() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| ptr::from_ref(mark).addr())
+    LAST_ENCODER.with(|local| ptr::from_ref(local).addr())
 }

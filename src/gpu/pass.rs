@@ -12,6 +12,7 @@ use super::{
     AnyTensor, Bind, GpuError, Temp,
     borrowed::DeferredRecording,
     cache::Layout,
+    order::Access,
     recording::{BoundTensor, Recording},
     wgpu::{self, BufferSlice},
 };
@@ -53,7 +54,9 @@ impl<'a, P> Pass<'a, P> {
     pub fn temp_of<T: Pod>(&mut self, len: usize) -> Temp<T> {
         self.recording().temp(len)
     }
+}
 
+impl<P: AnyPass> Pass<'_, P> {
     /// As [`Encoder::retain`](super::Encoder::retain), for indirect arguments, vertices or indices.
     ///
     /// # Errors
@@ -63,11 +66,10 @@ impl<'a, P> Pass<'a, P> {
         &mut self,
         tensor: &'t dyn AnyTensor,
     ) -> Result<Option<BufferSlice<'t>>, GpuError> {
-        self.recording().retain(tensor)
+        let access = if P::RUNS_IN_ORDER { Access::Write } else { Access::Unknown };
+        self.recording().retain(tensor, access)
     }
-}
 
-impl<P: AnyPass> Pass<'_, P> {
     /// Sets group `index` to these bindings, from the pool's cache. The tensors stay allocated while the
     /// group is set, or in a render pass up to the submit.
     ///

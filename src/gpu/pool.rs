@@ -215,8 +215,8 @@ impl GpuPool {
 
 /// Sharing a budget, as with a [`Pool`](crate::Pool).
 ///
-/// A wgpu buffer goes back only whole, so limits count whole buffers. Each tensor of a child or a quota has a buffer of
-/// its own, except that those of up to 2 KiB share one page. The pool's own tensors share buffers, and a quota is
+/// A wgpu buffer goes back only whole, so limits count whole buffers. Each tensor of a child or a quota under any
+/// limit has a buffer of its own, except that those of up to 2 KiB share one page. The pool's own tensors share buffers, and a quota is
 /// granted only from what those buffers leave. A tensor counts for as long as an encoder retains it.
 impl GpuPool {
     /// See [`Pool::child`](crate::Pool::child).

@@ -4,7 +4,7 @@
 //! submits after these commands. So dropping the recording releases the tensors, and no completion
 //! callback is needed.
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use bytemuck::Pod;
 
@@ -14,7 +14,7 @@ use super::{
     context::Context,
     member::Member,
     memory::{BlockStore, Memory},
-    order::{self, Access, Noted},
+    order::{self, Access},
     recycler::Recycler,
     region::Region,
     share::Share,
@@ -32,6 +32,8 @@ pub(super) struct Recording {
     retained: Vec<Arc<Memory>>,
     /// The encoders that must be submitted before this one, each with memory that both name.
     earlier: Vec<(StreamId, Arc<Memory>)>,
+    /// By address, the arenas whose blocks have been noted since another encoder last recorded on this thread.
+    noted_arenas: BTreeSet<(usize, Access)>,
     /// What the open pass has bound, which its later commands may still name.
     pub(super) bound: Vec<BoundTensor>,
     /// The cache keys of the group being bound. The vector is reused to avoid allocating.
@@ -90,6 +92,7 @@ impl Recording {
             id,
             retained: Vec::with_capacity(64),
             earlier: Vec::new(),
+            noted_arenas: BTreeSet::new(),
             bound: Vec::new(),
             keys: Vec::new(),
             uniforms: Uniforms::default(),
@@ -173,22 +176,33 @@ impl Recording {
         if memory.is_pending() {
             return Err(GpuError::Unsubmitted);
         }
-        if self.note_use(memory, access, region.span()) != Noted::Nothing {
-            for block in memory.blocks_in_use() {
-                self.note_use(block, access, 0..u64::MAX);
-            }
+        if order::was_interrupted(self.id) {
+            self.noted_arenas.clear();
+        }
+        self.note_use(memory, access, region.span());
+        if !memory.blocks_in_use().is_empty() {
+            self.note_blocks(memory, access);
         }
         Ok(())
     }
 
-    fn note_use(&mut self, memory: &Arc<Memory>, access: Access, bytes: Range<u64>) -> Noted {
-        let noted = memory.uses.note(self.id, access, bytes, |other| {
+    /// Notes an access to each block that an `arena` reaches. There may be thousands, so it skips a repeat.
+    fn note_blocks(&mut self, arena: &Arc<Memory>, access: Access) {
+        if self.noted_arenas.insert((Arc::as_ptr(arena).addr(), access)) {
+            for block in arena.blocks_in_use() {
+                self.note_use(block, access, 0..u64::MAX);
+            }
+        }
+    }
+
+    fn note_use(&mut self, memory: &Arc<Memory>, access: Access, bytes: Range<u64>) {
+        let is_first = memory.uses.note(self.id, access, bytes, |other| {
             if self.earlier.iter().all(|&(known, _)| known != other) {
                 self.earlier.push((other, Arc::clone(memory)));
             }
         });
-        if noted != Noted::First {
-            return noted;
+        if !is_first {
+            return;
         }
         let is_watched = match self.source.recycler() {
             Some(recycler) => recycler.watch(memory),
@@ -197,7 +211,16 @@ impl Recording {
         if !is_watched {
             self.retained.push(Arc::clone(memory));
         }
-        noted
+    }
+
+    /// Fails if another encoder is to write to `region`, which is about to move.
+    pub(super) fn check_movable(&self, region: &Region) -> Result<(), GpuError> {
+        match region.share.counted() {
+            Some(memory) if memory.uses.has_other_writer(self.id, &region.span()) => {
+                Err(order::GROW)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Fails if these commands would run before conflicting ones that another encoder recorded earlier.
@@ -250,9 +273,10 @@ impl Recording {
     pub(super) fn retain<'t>(
         &mut self,
         tensor: &'t dyn AnyTensor,
+        access: Access,
     ) -> Result<Option<BufferSlice<'t>>, GpuError> {
         let region = tensor.region();
-        self.hold_and_place(region, Access::Unknown, &[])?;
+        self.hold_and_place(region, access, &[])?;
         let slice = self.copyable(region)?;
         self.retained.extend(region.memory().cloned());
         Ok(slice)

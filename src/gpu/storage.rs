@@ -69,7 +69,28 @@ pub(crate) struct Buffers {
     decay: Option<(Duration, Mutex<Instant>)>,
     payer: Option<OffsetPool<Self>>,
     /// What the payer has set aside for this storage.
-    prepaid: Option<Quota<OffsetPool<Self>>>,
+    prepaid: Option<Prepaid>,
+}
+
+/// A quota whose bytes another pool spends. The quota's own pool must not keep idle buffers in their place.
+struct Prepaid {
+    quota: Quota<OffsetPool<Buffers>>,
+    bytes: u64,
+}
+
+impl Prepaid {
+    fn new(quota: Quota<OffsetPool<Buffers>>, bytes: u64) -> Self {
+        let bytes = if quota.handle().pages().limits().max_bytes.is_some() { bytes } else { 0 };
+        quota.handle().pages().budget().add_overhead(bytes);
+        quota.handle().release_above_budget();
+        Self { quota, bytes }
+    }
+}
+
+impl Drop for Prepaid {
+    fn drop(&mut self) {
+        self.quota.handle().pages().budget().remove_overhead(self.bytes);
+    }
 }
 
 pub(crate) struct Buffer {
@@ -161,8 +182,9 @@ impl Buffers {
         let Some(payer) = &self.payer else { return Ok(()) };
         let no_budget =
             "a sibling of a child or a quota needs `max_bytes`, which is set aside from that";
-        self.prepaid =
-            Some(payer.try_quota(max_bytes.ok_or(AllocError::InvalidConfig(no_budget))?)?);
+        let bytes = max_bytes.ok_or(AllocError::InvalidConfig(no_budget))?;
+        let quota = payer.try_quota(bytes)?;
+        self.prepaid = Some(Prepaid::new(quota, bytes));
         Ok(())
     }
 

@@ -11,7 +11,7 @@ pub(crate) struct Budget {
     max_bytes: u64,
     reserved: AtomicU64,
     peak: AtomicU64,
-    /// The part of the budget that goes to bookkeeping. A charge that races a rise may miss it, and the next
+    /// The part of the budget that goes to bookkeeping, or to a sibling pool. A charge that races a rise may miss it, and the next
     /// one then makes up for that.
     overhead_bytes: Gauge,
     /// A limit that no charge fails for. The pool releases idle pages to keep to it.

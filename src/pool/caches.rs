@@ -12,7 +12,7 @@ use crate::{
     account::{Account, Accounts},
     base::{
         settings::RETRIES,
-        sync::{wait_for, yield_now},
+        sync::{membarrier, wait_for, yield_now},
     },
     front_end::{Block, LiveRun, ThreadCache, UnownedRuns},
     pages::{Arena, Pages, Run},
@@ -162,19 +162,23 @@ impl<S: Storage> Caches<'_, S> {
         self.for_others(reach, |thread, data| self.deactivate(thread, data))
     }
 
-    pub(super) fn flush_own(&self) {
-        if self.is_open
-            && let Some(mut section) = self.threads.enter()
-        {
-            let thread = section.thread();
-            section.with(|data| self.deactivate(thread, data));
+    /// Says `false` if the cache was in use.
+    pub(super) fn flush_own(&self) -> bool {
+        if !self.is_open {
+            return true;
         }
+        let Some(mut section) = self.threads.enter() else { return self.threads.own().is_none() };
+        let thread = section.thread();
+        section.with(|data| self.deactivate(thread, data));
+        true
     }
 
-    /// Empties every cache that is not in use at this moment.
-    pub(super) fn flush_all(&self) {
-        self.flush_own();
-        self.flush_others(Reach::All);
+    /// Empties every cache that is not in use at this moment, and says whether that was all.
+    pub(super) fn flush_all(&self) -> bool {
+        let deactivate =
+            |thread: &ThreadState, data: &mut ThreadData| self.deactivate(thread, data);
+        let has_flushed_own = self.flush_own();
+        (!self.is_open || self.threads.flush_every_other(deactivate)) && has_flushed_own
     }
 
     pub(super) fn for_others(
@@ -235,8 +239,7 @@ impl<S: Storage> Caches<'_, S> {
             return true;
         }
         if full.pays_for_segments() {
-            whole_segments::recall(self);
-            return true;
+            return whole_segments::recall(self);
         }
         // Free runs have records too.
         self.flush_all();
@@ -300,10 +303,10 @@ impl<S: Storage> Caches<'_, S> {
         self.idle_cap.take_back(slots * self.pages.geometry().page_bytes);
     }
 
-    /// Has the queue recall the calling thread's loan, if it is waiting for one that no other thread can reach.
+    /// Has the queue recall the calling thread's loan, if that may have been out of other threads' reach until now.
     pub(super) fn offer_own_loan(&self) {
         let root = self.accounts.root();
-        if root.limit().is_watched() && root.limit().has_loans() && self.is_out_of_reach(root) {
+        if root.limit().is_watched() && root.limit().has_loans() && !membarrier::is_available() {
             root.notify();
         }
     }

@@ -28,10 +28,11 @@ pub(super) unsafe fn repair<S: Storage>(pool: NonNull<()>) {
     let has_lost_a_cache = unsafe {
         caches.unowned.forget_readers();
         caches.accounts.forget_other_threads();
-        core.queue().forget_waiters(caches.accounts);
-        caches
-            .threads
-            .forget_owners(|data: &mut ThreadData| data.reservation.count_again(core.root()))
+        core.queue().forget_waiters();
+        caches.threads.forget_owners(
+            |whole: &mut ThreadData| whole.reservation.count_again(core.root()),
+            |lost: &ThreadData| lost.reservation.refund_if_vast(core.root()),
+        )
     };
     caches.in_flight.forget_other_threads(has_lost_a_cache);
 }

@@ -11,7 +11,7 @@ use super::{
     raw::RawAllocation,
     refusal::refuse,
     request::{Form, Piece, Placement},
-    resize::{make_unowned, move_to_own_segment, resize_in_place},
+    resize::{move_to_own_segment, resize_in_place, shrink_in_place},
 };
 use crate::{
     account::{Account, Moving},
@@ -231,12 +231,8 @@ impl Resizer<'_> {
         {
             return;
         }
-        if bytes < self.raw.requested_bytes()
-            && resize_in_place(self.raw, bytes, Source::Idle).is_err()
-        {
-            // It may be of another thread's cache.
-            make_unowned(self.core, self.raw);
-            _ = resize_in_place(self.raw, bytes, Source::Idle);
+        if bytes < self.raw.requested_bytes() {
+            _ = shrink_in_place(self.raw, bytes);
         }
     }
 

@@ -246,6 +246,13 @@ impl<S: Storage> Handle<S> {
         whole_segments::settle(&caches);
     }
 
+    /// Releases the idle pages for which the budget has no room, after its overhead has risen.
+    #[cfg(any(feature = "wgpu-30", feature = "wgpu-31"))]
+    pub(crate) fn release_above_budget(&self) {
+        self.core().supply().release_above_budget();
+        whole_segments::settle(&self.core().caches());
+    }
+
     /// Gives back all idle memory and free address space, if that could let the system serve somebody
     /// else's request for `bytes`. Says whether any went.
     pub(crate) fn make_way_for(&self, bytes: u64) -> bool {

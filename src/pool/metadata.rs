@@ -83,6 +83,8 @@ pub(super) fn pay<S: Storage>(caches: &Caches<'_, S>, is_promised: bool) -> Resu
         root.try_charge(bytes).map_err(|_| bytes)?.keep(bytes);
         caches.pages.budget().add_overhead(bytes);
         root.limit().add_reclaimable(bytes);
+        // A refund since the charge has not seen that these bytes could be reclaimed for a waiter.
+        root.refund(0);
     }
     Ok(())
 }
@@ -117,7 +119,10 @@ pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
 /// Counts a request by the queue to free bookkeeping, and says whether it is time to.
 pub(super) fn is_due_for_waiters<S: Storage>(caches: &Caches<'_, S>) -> bool {
     let requests = &caches.metadata_peak.requests;
-    let is_due = requests.add(1) * ACCOUNTS_PER_QUEUE_EVENT >= caches.accounts.alive_count();
+    // With no quota left to end, there may never be another request.
+    let is_last_chance = caches.accounts.root().counts().set_aside_bytes.get() == 0;
+    let is_due = is_last_chance
+        || requests.add(1) * ACCOUNTS_PER_QUEUE_EVENT >= caches.accounts.alive_count();
     if is_due {
         requests.set(0);
     }

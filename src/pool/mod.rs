@@ -51,5 +51,5 @@ pub(crate) use self::{
     raw::{Packed, RawAllocation},
     report::{AccountView, Readings, Views},
     request::Placement,
-    resize::{move_to_own_segment, resize_in_place},
+    resize::{move_to_own_segment, resize_in_place, shrink_in_place},
 };

@@ -69,7 +69,8 @@ impl<S: Storage> Resize<'_, S> {
         raw.log_live(self.core);
         self.core.note_peak();
         self.charge.keep(u64::MAX);
-        drop(Charge::take_over(self.account, self.old_run_bytes.saturating_sub(self.run_bytes)));
+        let lost_bytes = self.old_run_bytes.saturating_sub(self.run_bytes);
+        drop(Charge::take_over(self.account, self.account.page_cost(lost_bytes)));
     }
 }
 
@@ -149,8 +150,21 @@ fn resize_in_cache<S: Storage>(
     result.map_err(|_| Refusal::NotFound)
 }
 
+/// Makes a run of any thread's cache shorter where it lies. It may then have another record.
+pub(crate) fn shrink_in_place<S: Storage>(
+    raw: &mut RawAllocation<S>,
+    bytes: u64,
+) -> Result<(), Refusal> {
+    resize_in_place(raw, bytes, Source::Idle).or_else(|refusal| {
+        // SAFETY: the allocation keeps its pool alive.
+        let (core, _) = unsafe { raw.home() }.ok_or(refusal)?;
+        make_unowned(core, raw);
+        resize_in_place(raw, bytes, Source::Idle)
+    })
+}
+
 /// Takes a run out of its thread's cache, so that any thread can resize it.
-pub(super) fn make_unowned<S: Storage>(core: &Core<S>, raw: &mut RawAllocation<S>) {
+fn make_unowned<S: Storage>(core: &Core<S>, raw: &mut RawAllocation<S>) {
     let caches = core.caches();
     if let Some(run) = raw.run().filter(|run| !run.is_unowned())
         && let Ok(record) = caches.unowned.take(run.home().pool)

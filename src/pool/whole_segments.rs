@@ -50,15 +50,17 @@ pub(super) fn take_and_pay<S: Storage>(
     Ok(grant)
 }
 
-/// Releases the root's empty segments, for a request that finds the budget full.
-pub(super) fn recall<S: Storage>(caches: &Caches<'_, S>) {
-    caches.flush_all();
+/// Releases the root's empty segments, for a request that finds the budget full. Says `false` if a thread's cache was in
+/// use, and may hold one more.
+pub(super) fn recall<S: Storage>(caches: &Caches<'_, S>) -> bool {
+    let has_flushed_all = caches.flush_all();
     caches.pages.release_root_segments();
     let bytes = take_released_bytes(caches);
     drop(Charge::take_over(caches.accounts.root(), bytes));
+    has_flushed_all
 }
 
-/// Ends each slow path. It refunds the segments that have been released, and tells any waiter to look for empty ones.
+/// For the end of a slow path. It refunds the segments that have been released, and tells any waiter to look for empty ones.
 pub(super) fn settle<S: Storage>(caches: &Caches<'_, S>) {
     let root = caches.accounts.root();
     if root.pays_for_segments() {

@@ -266,12 +266,17 @@ impl Threads {
 /// After a `fork`.
 impl Threads {
     /// Treats every thread as one that has exited, the calling one too, so that its next operation is a slow one.
-    /// Calls `each` for the data that is whole, and says whether any other had to be given up.
+    /// Calls `each` for the data that is whole, and `lost` for any that may be half changed and is given up. Says whether
+    /// there was any of that.
     ///
     /// # Safety
     ///
     /// The process has one thread.
-    pub(crate) unsafe fn forget_owners(&self, mut each: impl FnMut(&mut ThreadData)) -> bool {
+    pub(crate) unsafe fn forget_owners(
+        &self,
+        mut each: impl FnMut(&mut ThreadData),
+        lost: impl Fn(&ThreadData),
+    ) -> bool {
         self.slot.forget();
         // SAFETY: the caller's promise.
         unsafe { self.states.forget_readers() };
@@ -282,6 +287,8 @@ impl Threads {
                 // A thread may have stopped between a remote free and this.
                 self.activate(thread.id());
             } else {
+                // SAFETY: the caller's promise.
+                unsafe { thread.read_after_fork(&lost) };
                 self.states.hide(thread.id());
                 self.shared_counters.absorb(thread.counters());
                 self.deactivate(thread);
@@ -331,6 +338,20 @@ impl Threads {
                 && unsafe { thread.try_flush(|data| work(thread, data)) }.is_some();
         });
         has_flushed
+    }
+
+    /// Calls `work` on the data of each other active thread, and says whether none was in use.
+    pub(crate) fn flush_every_other(
+        &self,
+        mut work: impl FnMut(&ThreadState, &mut ThreadData),
+    ) -> bool {
+        let (states, mut was_any_in_use) = (self.read(), false);
+        for_each_fenced(states.others().map(|thread| self.request_flush(thread)), |thread| {
+            // SAFETY: the owner is out, and will see the request.
+            was_any_in_use |= !thread.is_quiet()
+                || unsafe { thread.try_flush(|data| work(thread, data)) }.is_none();
+        });
+        !was_any_in_use
     }
 
     /// Calls `work` on the data of every thread, the calling one too, and waits for those that are in use.

@@ -191,6 +191,16 @@ impl ThreadState {
         is_whole
     }
 
+    /// Shows `work` data that may be half changed. It may read plain numbers only.
+    ///
+    /// # Safety
+    ///
+    /// The process has one thread, which is in no critical section.
+    pub(super) unsafe fn read_after_fork(&self, work: impl FnOnce(&ThreadData)) {
+        // SAFETY: whoever was using the data will never run again.
+        self.data.with(|data| work(unsafe { &*data }));
+    }
+
     /// # Safety
     ///
     /// The pool has closed, and is done with the state.

@@ -195,12 +195,17 @@ fn wait_for_the_budget(pool: &Pool, meanwhile: impl FnOnce()) {
 
 #[test]
 fn a_waiter_is_woken_by_the_end_of_children_that_held_only_bookkeeping() {
-    let pool = with_budget(16 * MIB);
-    let children: Vec<_> = (0..2000).map(|_| pool.child("child", 1 << 20).unwrap()).collect();
-    for child in &children {
-        drop(written(child, 64));
+    // With many accounts, the queue does not free bookkeeping after every refund.
+    for staying in [0, 500, 600, 700] {
+        let pool = with_budget(16 * MIB);
+        let child = |_| pool.child("child", 1 << 20).unwrap();
+        let _staying: Vec<_> = (0..staying).map(child).collect();
+        let children: Vec<_> = (0..2000).map(child).collect();
+        for child in &children {
+            drop(written(child, 64));
+        }
+        wait_for_the_budget(&pool, || drop(children));
     }
-    wait_for_the_budget(&pool, || drop(children));
 }
 
 #[test]

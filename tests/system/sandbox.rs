@@ -30,6 +30,7 @@ const POOL_CALLS: &[c_long] = &[
     SYS_prlimit64,
     SYS_membarrier,
     SYS_futex,
+    SYS_restart_syscall,
     SYS_sched_yield,
     SYS_clock_gettime,
     SYS_clock_nanosleep,

@@ -85,3 +85,35 @@ async fn an_encoder_writes_to_intermediates_to_blocks_and_more_than_a_binding_of
     encoder.write(&block, &values).unwrap();
     assert!(encoder.commit_and_read(&block).await.unwrap() == values);
 }
+
+#[async_test]
+async fn a_range_that_is_retained_counts_as_written() {
+    let (_, _, pool) = pool_or_skip!();
+    let [x, y] = [(); 2].map(|()| pool.zeroed(1).unwrap());
+    let [mut first, mut second] = [pool.encoder(), pool.encoder()];
+    first.retain(&x).unwrap();
+    second.copy(&x, &y).unwrap();
+    assert_says(second.commit(), "`commit`");
+}
+
+#[async_test]
+async fn a_tensor_does_not_move_away_from_another_encoders_write() {
+    let (_, _, pool) = pool_or_skip!();
+    let (mut x, mut first) = (pool.zeroed_of::<u32>(1).unwrap(), pool.encoder());
+    first.write(&x, &[7]).unwrap();
+    assert_says(pool.encoder().grow(&mut x, 2), "`commit`");
+    assert_eq!(first.commit_and_read(&x).await.unwrap(), [7]);
+}
+
+#[async_test]
+async fn each_use_of_an_arena_follows_what_was_recorded_on_its_blocks() {
+    let (_, _, pool) = pool_or_skip!();
+    let blocks = pool.sibling_blocks(32).build(1).unwrap();
+    let page = blocks.claim().unwrap();
+    let (all, output) = (blocks.arena([&page]).unwrap(), pool.scratch(8).unwrap());
+    let [mut first, mut second] = [pool.encoder(), pool.encoder()];
+    first.copy(&all, &output).unwrap();
+    second.zero(&page).unwrap();
+    first.copy(&all, &output).unwrap();
+    assert_says(first.commit(), "`commit`");
+}

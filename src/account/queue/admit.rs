@@ -163,6 +163,7 @@ impl Clerk<'_> {
             parent.refund_prepaid(bytes);
             return Ok(Outcome::Failed(NoBookkeeping::Heap));
         };
+        quota.is_in_the_ledger().set(1);
         self.count_quotas(parent, 1, bytes.into());
         Ok(Outcome::Opened(quota.id()))
     }

@@ -187,6 +187,7 @@ impl Clerk<'_> {
     pub(super) fn close(&mut self, account: &Account) {
         let parent = parent_of(account);
         if account.is_quota() {
+            account.is_in_the_ledger().set(0);
             self.change_need(parent, account.need_bytes(), 0);
             self.count_quotas(parent, -1, -i128::from(account.limit().max_bytes()));
         } else {

@@ -1,6 +1,6 @@
 //! All that the queue's lock guards, and how a change at one account reaches the nodes above it.
 
-use std::{collections::BTreeMap, sync::Arc, task::Waker};
+use std::{collections::BTreeMap, mem, sync::Arc, task::Waker};
 
 use super::{
     Host,
@@ -19,6 +19,8 @@ pub(super) struct Ledger {
     nodes: BTreeMap<u32, Box<Node>>,
     /// By ticket.
     pub(super) waiters: BTreeMap<u64, Waiter>,
+    /// Whether it has yet to enter the quotas that an earlier ledger has granted.
+    lacks_quotas: bool,
 }
 
 pub(super) struct Waiter {
@@ -90,13 +92,22 @@ impl Ledger {
         self.pass_up(parent);
     }
 
-    /// Enters a quota that an earlier ledger has granted.
-    pub(super) fn count_again(&mut self, quota: &Account) {
-        let parent = quota.parent().expect("a quota has a parent");
-        for account in parent.limits() {
-            self.node(account).replace_need(0, quota.need_bytes());
+    pub(super) fn after_fork() -> Self {
+        Self { lacks_quotas: true, ..Self::default() }
+    }
+
+    /// Enters the quotas that the parent process had granted, unless that has been done.
+    pub(super) fn recount_after_fork(&mut self, accounts: &Accounts) {
+        if !mem::take(&mut self.lacks_quotas) {
+            return;
         }
-        self.count_quotas(parent, 1, quota.limit().max_bytes().into());
+        accounts.for_each_in_the_ledger(|quota| {
+            let parent = quota.parent().expect("a quota has a parent");
+            for account in parent.limits() {
+                self.node(account).replace_need(0, quota.need_bytes());
+            }
+            self.count_quotas(parent, 1, quota.limit().max_bytes().into());
+        });
     }
 
     /// Brings the nodes above `account` up to date with it.

@@ -252,6 +252,7 @@ impl Queue {
         host: &impl Host,
         change: impl FnOnce(&mut Clerk<'_>) -> R,
     ) -> (R, Deferred) {
+        ledger.recount_after_fork(host.accounts());
         let mut clerk = Clerk {
             ledger: &mut ledger,
             accounts: host.accounts(),
@@ -296,7 +297,8 @@ impl Queue {
             if !accounts.has_due() {
                 return;
             }
-            // That listing may have hidden another thread's mark for a moment, and so counts as making it.
+            // `has_due` can hide another thread's mark for a moment while it tidies the set. That counts as making
+            // the mark, and so needs the same fence.
             fence(SeqCst);
             let ledger = match self.mutex().try_lock() {
                 Ok(ledger) => ledger,
@@ -313,16 +315,15 @@ impl Queue {
         self.ledger.with(|ledger| unsafe { &*ledger })
     }
 
-    /// Starts a new ledger with a new lock, and the open quotas. A waiter that is polled again takes a place again.
+    /// Starts a new ledger with a new lock. A waiter that is polled again takes a place again. This allocates nothing,
+    /// since a fork handler must not call the global allocator.
     ///
     /// # Safety
     ///
     /// The process has one thread, which does not have the lock.
     #[allow(unsafe_code)]
-    pub(crate) unsafe fn forget_waiters(&self, accounts: &Accounts) {
-        let mut ledger = Ledger::default();
-        // SAFETY: the caller's promise.
-        unsafe { accounts.for_each_open_quota(|quota| ledger.count_again(quota)) };
+    pub(crate) unsafe fn forget_waiters(&self) {
+        let ledger = Ledger::after_fork();
         // SAFETY: nobody will use the old ledger. It may be half changed, so it is not dropped.
         self.ledger.with_mut(|old| unsafe { old.write(Mutex::new(ledger)) });
     }

@@ -3,11 +3,14 @@
 //! `mincore` would tell, but systemd's `@system-service` filter kills the process for it. So would a
 //! filter that forbids opening files, for `/proc/self/pagemap`.
 
-use std::{ffi::c_int, mem::MaybeUninit};
+use std::{ffi::c_int, mem::MaybeUninit, sync::atomic::Ordering::Relaxed};
 
-use super::page_bytes;
+use super::{Mapping, linux::keeping_errno, page_bytes};
 use crate::{
-    base::settings::{DENSE_STEP_PAGES, PROBE_STRIDE_PAGES},
+    base::{
+        settings::{DENSE_STEP_PAGES, PROBE_STRIDE_PAGES},
+        sync::AtomicBool,
+    },
     storage::sparse::is_zero,
 };
 
@@ -65,16 +68,39 @@ pub(crate) fn brings_in_pages(_start: *mut u8, _bytes: usize, write: impl FnOnce
 ///
 /// A page that was only read is the shared page of zeros, and also takes a fault to become writable.
 pub(super) fn was_written(start: *mut u8) -> Option<bool> {
+    if !can_tell() {
+        return None;
+    }
+    takes_no_fault(start)
+}
+
+/// Whether a new page shows as unwritten. Some vendors' older kernels gave the advice's number another meaning.
+fn can_tell() -> bool {
+    /// Once it has been seen. It only steers.
+    static CAN_TELL: AtomicBool = AtomicBool::new(false);
+    let try_it = || {
+        let page = Mapping::reserve(page_bytes()).ok()?;
+        page.commit(0..page_bytes() as u64).ok()?;
+        takes_no_fault(page.start().as_ptr())
+    };
+    if !CAN_TELL.load(Relaxed) && try_it() == Some(false) {
+        CAN_TELL.store(true, Relaxed);
+    }
+    CAN_TELL.load(Relaxed)
+}
+
+fn takes_no_fault(start: *mut u8) -> Option<bool> {
     let before = faults()?;
     // SAFETY: this advice changes no contents. Linux before 5.14 rejects it, as does gVisor.
-    let is_done = unsafe { libc::madvise(start.cast(), page_bytes(), MADV_POPULATE_WRITE) } == 0;
+    let is_done =
+        keeping_errno(|| unsafe { libc::madvise(start.cast(), page_bytes(), MADV_POPULATE_WRITE) })
+            == 0;
     is_done.then(|| faults_of(RUSAGE_THREAD) == before)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::storage::os::Mapping;
 
     /// Runs `check` on 1,000 new pages of which some are written. Other tests can cause a stray fault
     /// in this thread, so it has a few tries.

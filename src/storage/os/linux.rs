@@ -18,6 +18,7 @@ use crate::{
 
 // The `libc` crate has these for some Linux targets only.
 const MADV_COLD: c_int = 20;
+const MADV_DONTNEED_LOCKED: c_int = 24;
 const MREMAP_MAYMOVE: c_int = 1;
 unsafe extern "C" {
     pub(super) fn mremap(
@@ -30,7 +31,7 @@ unsafe extern "C" {
 }
 
 /// What one page of 8-byte page-table entries covers: 2 MiB with pages of 4 KiB, 32 MiB with 16 KiB, and
-/// 512 MiB with 64 KiB.
+/// 512 MiB with 64 KiB. POWER has smaller huge pages than that, and merely gets fewer.
 fn frame_bytes() -> usize {
     page_bytes() / 8 * page_bytes()
 }
@@ -54,7 +55,33 @@ pub(super) fn skip_bytes(address: usize) -> usize {
 /// For advice that changes no contents, and that a kernel may not know.
 pub(super) fn advise(start: *mut c_void, bytes: usize, advice: c_int) {
     // SAFETY: no caller's advice changes what any address holds.
-    unsafe { libc::madvise(start, bytes, advice) };
+    keeping_errno(|| unsafe { libc::madvise(start, bytes, advice) });
+}
+
+/// For calls that fail as a matter of course. Like `free`, a drop must leave `errno` as the program had it.
+pub(super) fn keeping_errno<R>(call: impl FnOnce() -> R) -> R {
+    #[cfg(target_os = "android")]
+    use libc::__errno as errno_location;
+    #[cfg(target_os = "linux")]
+    use libc::__errno_location as errno_location;
+    // SAFETY: the C library gives each thread an `errno` for as long as it runs.
+    unsafe {
+        let errno = errno_location().read();
+        let result = call();
+        errno_location().write(errno);
+        result
+    }
+}
+
+/// Releases pages, which then read as zero, and says whether it could. Linux before 5.18 keeps locked ones.
+///
+/// # Safety
+///
+/// They are whole pages of a [`Mapping`], and nothing else refers to them.
+pub(super) unsafe fn release(start: *mut c_void, bytes: usize) -> bool {
+    // SAFETY: nothing else refers to the pages, so their contents may go.
+    let succeeds = |advice: c_int| unsafe { libc::madvise(start, bytes, advice) } == 0;
+    keeping_errno(|| succeeds(MADV_DONTNEED) || succeeds(MADV_DONTNEED_LOCKED))
 }
 
 /// Tries `MADV_DONTNEED` once. Old versions of qemu report success for it, and do nothing.
@@ -142,14 +169,14 @@ impl Mapping {
     ) -> Option<Self> {
         let (start, bytes) = self.span(range);
         let new_bytes = usize::try_from(rest.end).ok()?;
-        if !rest.is_empty() && is_growth_charged(start) {
+        if !rest.is_empty() && keeping_errno(|| is_growth_charged(start)) {
             return None;
         }
         // Only a range with the same advice throughout can grow.
         self.is_advised.fetch_or(huge, Relaxed);
         advise(start, bytes, if huge { MADV_HUGEPAGE } else { MADV_NOHUGEPAGE });
         // SAFETY: nothing refers to the old pages, and the kernel chooses the address, so nothing is replaced.
-        let moved = unsafe { mremap(start, bytes, new_bytes, MREMAP_MAYMOVE) };
+        let moved = keeping_errno(|| unsafe { mremap(start, bytes, new_bytes, MREMAP_MAYMOVE) });
         if moved == libc::MAP_FAILED {
             return None;
         }

@@ -99,15 +99,14 @@ fn advice_clears() -> bool {
 ///
 /// They are whole committed pages of a [`Mapping`], and nothing else refers to them.
 pub(crate) unsafe fn discard(start: *mut u8, bytes: usize) -> Released {
-    if !advice_clears() {
-        // SAFETY: they are whole pages of a mapping, and nothing else refers to them.
-        return unsafe { replace(start.cast(), bytes, WRITABLE) };
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    if advice_clears() {
+        // SAFETY: the caller's promise.
+        let has_released = unsafe { linux::release(start.cast(), bytes) };
+        return if has_released { Released::Yes } else { Released::No };
     }
-    // SAFETY: nothing else refers to the pages, so their contents may go.
-    match unsafe { libc::madvise(start.cast(), bytes, libc::MADV_DONTNEED) } {
-        0 => Released::Yes,
-        _ => Released::No,
-    }
+    // SAFETY: they are whole pages of a mapping, and nothing else refers to them.
+    unsafe { replace(start.cast(), bytes, WRITABLE) }
 }
 
 /// Maps new pages over old ones. POSIX lets a failure leave the range unmapped.
@@ -123,7 +122,7 @@ unsafe fn replace(start: *mut c_void, bytes: usize, access: c_int) -> Released {
     }
 }
 
-/// Here only a system call that fails changes `errno`, as with `malloc`.
+/// Here only a system call that fails changes `errno`, and those that are expected to fail restore it.
 #[inline(always)]
 pub(crate) fn keeping_last_error<R>(work: impl FnOnce() -> R) -> R {
     work()

@@ -161,7 +161,9 @@ impl Program<'_> {
         let (mut device, mut elements) =
             (tenant.tensors[index].device.clone(), tenant.tensors[index].get());
         let (old_len, job) = (device.len(), &mut tenant.jobs[job]);
-        job.encoder.grow(&mut device, old_len + UNIT).unwrap();
+        if self.unless_refused(job.encoder.grow(&mut device, old_len + UNIT)).is_none() {
+            return;
+        }
         elements.resize(device.len(), Some(0.0));
         tenant.tensors[index] = Tensor::new(device, elements);
         job.written.push((tenant.tensors[index].model.clone(), 0..old_len));

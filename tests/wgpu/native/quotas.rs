@@ -145,3 +145,14 @@ fn quotas_and_minimums_are_served_whatever_their_neighbours_do() {
     drop(protected);
     assert!(take(&pool.try_quota(SMALL_BUDGET).unwrap(), SMALL_BUDGET).is_ok());
 }
+
+#[test]
+fn idle_buffers_make_way_for_a_sibling_of_a_quota() {
+    let pool = budgeted(BUDGET);
+    let quota = pool.try_quota(60 << 20).unwrap();
+    drop(take(&quota, 60 << 20).unwrap());
+    let sibling = quota.sibling().max_bytes(60 << 20).build().unwrap();
+    assert_eq!(pool.stats().reserved_bytes, 0);
+    drop(sibling);
+    assert!(take(&quota, 60 << 20).is_ok());
+}

@@ -179,3 +179,26 @@ fn four_threads_reuse_intermediates_with_no_wrong_result() {
         assert_eq!(pool.stats().reserved_bytes, 0, "{way}");
     }
 }
+
+#[test]
+fn an_upload_does_not_wait_for_another_threads_callback() {
+    testkit::threads::without_hanging(|| {
+        let (device, queue) = gpu::noop(32);
+        let pool = GpuPool::new(&device, &queue).unwrap();
+        let x = pool.zeroed(1).unwrap();
+        let (has_started, started) = std::sync::mpsc::channel();
+        let (has_written, written) = std::sync::mpsc::channel();
+        let encoder = pool.encoder();
+        encoder.on_submitted_work_done(move || {
+            has_started.send(()).unwrap();
+            written.recv().unwrap()
+        });
+        std::thread::scope(|scope| {
+            scope.spawn(|| encoder.commit().and(pool.encoder().commit()).unwrap());
+            started.recv().unwrap();
+            x.write(&[1.0]).unwrap();
+            has_written.send(()).unwrap();
+        });
+        assert_eq!(x.read().unwrap(), [1.0]);
+    });
+}

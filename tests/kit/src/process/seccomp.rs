@@ -11,6 +11,8 @@ pub enum Rule<'a> {
     IgnoreMadvise,
     /// `MADV_POPULATE_WRITE` is rejected, as by gVisor and by Linux before 5.14.
     NoPopulate,
+    /// `MADV_DONTNEED_LOCKED` is rejected, as by Linux before 5.18.
+    NoLockedRelease,
     /// `getrusage` reports no page faults, as under gVisor.
     NoFaultCounts,
     /// The calls with these numbers kill the process.
@@ -50,6 +52,16 @@ pub fn sandbox(rule: Rule<'_>) -> bool {
         steps.push(answer(for_others));
         steps
     };
+    let reject_advice = |advice: u32| {
+        vec![
+            load(NUMBER),
+            skip_unless(libc::SYS_madvise as u32, 3),
+            load(THIRD_ARGUMENT),
+            skip_unless(advice, 1),
+            answer(errno(libc::EINVAL)),
+            answer(SECCOMP_RET_ALLOW),
+        ]
+    };
     let mut steps = match rule {
         Rule::NoMembarrier => {
             choose(&[libc::SYS_membarrier], errno(libc::ENOSYS), SECCOMP_RET_ALLOW)
@@ -58,14 +70,8 @@ pub fn sandbox(rule: Rule<'_>) -> bool {
         Rule::NoFaultCounts => choose(&[libc::SYS_getrusage], errno(0), SECCOMP_RET_ALLOW),
         Rule::KillFor(calls) => choose(calls, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW),
         Rule::KillForAllBut(calls) => choose(calls, SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS),
-        Rule::NoPopulate => vec![
-            load(NUMBER),
-            skip_unless(libc::SYS_madvise as u32, 3),
-            load(THIRD_ARGUMENT),
-            skip_unless(MADV_POPULATE_WRITE, 1),
-            answer(errno(libc::EINVAL)),
-            answer(SECCOMP_RET_ALLOW),
-        ],
+        Rule::NoPopulate => reject_advice(MADV_POPULATE_WRITE),
+        Rule::NoLockedRelease => reject_advice(MADV_DONTNEED_LOCKED),
     };
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     // SAFETY: the kernel copies the program, which only restricts what this thread may do.
@@ -74,3 +80,4 @@ pub fn sandbox(rule: Rule<'_>) -> bool {
             && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) == 0
     }
 }
+const MADV_DONTNEED_LOCKED: u32 = 24;
