@@ -15,6 +15,7 @@ use std::{
 
 use crossbeam_utils::CachePadded;
 use foldhash::fast::FixedState;
+use smallvec::SmallVec;
 
 use super::{
     GpuError,
@@ -77,7 +78,8 @@ impl Key {
 
 struct Cached {
     layout: Layout<'static>,
-    keys: Box<[Key]>,
+    /// In the entry for most groups, which spares a lookup a cache miss.
+    keys: SmallVec<[Key; 4]>,
     group: wgpu::BindGroup,
 }
 
@@ -136,7 +138,7 @@ impl Buffers {
         let (hash, shard) = self.bind_groups.hash_and_shard(layout, keys);
         let shard = shard.lock();
         let cached = shard.get(&hash)?;
-        if cached.layout == *layout && cached.keys.iter().eq(keys) {
+        if cached.layout == *layout && *cached.keys == *keys {
             Some(cached.group.clone())
         } else {
             None
