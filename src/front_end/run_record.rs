@@ -46,27 +46,28 @@ pub(crate) struct RunView {
     pub(crate) account_id: u32,
 }
 
+/// The fields that another thread's free touches come first, so that as few cache lines as can be pass between the two.
 #[repr(C)]
 pub(crate) struct RunRecord {
+    home: Home,
+    /// Zero once the holder has taken the pages for itself. A snapshot reads it at any time.
+    pub(super) requested_bytes: Gauge,
+    /// The next record in whichever list this one is on.
+    pub(crate) next: Cell<Option<RunRef>>,
+    pub(super) start: Cell<Place>,
+    pub(super) end: Cell<Place>,
     pub(super) state: Cell<u16>,
     /// How far into the run its buffer starts.
     pub(super) skip_bytes: Cell<u32>,
-    pub(super) start: Cell<Place>,
-    pub(super) end: Cell<Place>,
     pub(super) left: Cell<RunRef>,
     pub(super) right: Cell<RunRef>,
-    /// The next record in whichever list this one is on.
-    pub(crate) next: Cell<Option<RunRef>>,
     pub(super) previous: Cell<Option<RunRef>>,
     /// The pages of a free run from here on have not been used since the last decay.
     pub(super) unused_from: Cell<Place>,
     /// The address that a place in this segment is added to.
     pub(super) origin: Cell<Address>,
-    /// Zero once the holder has taken the pages for itself. A snapshot reads it at any time.
-    pub(super) requested_bytes: Gauge,
     /// Who had the run while it was last live.
     pub(super) tenant: Cell<Tenant>,
-    home: Home,
     /// The child or quota that pays for a live run.
     account: Cell<Address>,
     /// That account's number, or else zero. A snapshot reads it at any time.
