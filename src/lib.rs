@@ -74,6 +74,7 @@ struct Recipes;
 
 #[cfg(all(doctest, feature = "std"))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guarantees.md")]
 #[doc = include_str!("../docs/libraries.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/serving.md")]

@@ -12,8 +12,9 @@ mod linux {
         alloc::{GlobalAlloc, Layout},
         pin::pin,
         ptr::NonNull,
-        sync::Mutex,
+        sync::{Mutex, OnceLock},
         task::{Context, Waker},
+        thread,
         time::Duration,
     };
 
@@ -21,7 +22,7 @@ mod linux {
     use tensorpool::{BlockPool, Pool, PoolAlloc};
     use testkit::{
         balance::assert_empty,
-        freeze::{TRIALS, trials},
+        freeze::{trial_count, trials},
         process::isolated,
         random::Random,
     };
@@ -31,7 +32,7 @@ mod linux {
         isolated(|| {
             let pool = BlockPool::new(64, 4).unwrap();
             let outcome = trials(|_| drop([(); 2].map(|()| pool.claim().unwrap())));
-            assert_eq!((outcome.trials, outcome.stuck, pool.available()), (TRIALS, 0, 4));
+            assert_eq!((outcome.trials, outcome.stuck, pool.available()), (trial_count(), 0, 4));
         });
     }
 
@@ -54,7 +55,7 @@ mod linux {
             pool.trim();
             assert_eq!(
                 (outcome.trials, outcome.stuck, pool.stats().reserved_bytes),
-                (TRIALS, 0, 0)
+                (trial_count(), 0, 0)
             );
         });
     }
@@ -64,7 +65,7 @@ mod linux {
         isolated(|| {
             let pool = Pool::builder().max_bytes(2 << 20).build().unwrap();
             let outcome = trials(|random| _ = churn(&pool, random));
-            assert_eq!((outcome.trials, outcome.stuck), (TRIALS, 0));
+            assert_eq!((outcome.trials, outcome.stuck), (trial_count(), 0));
             assert!(pool.stats().failures > 0 && pool.stats().live_buffers == 0);
         });
     }
@@ -82,7 +83,7 @@ mod linux {
             pool.trim();
             assert_eq!(
                 (outcome.trials, outcome.stuck, pool.stats().reserved_bytes),
-                (TRIALS, 0, 0)
+                (trial_count(), 0, 0)
             );
         });
     }
@@ -95,7 +96,7 @@ mod linux {
             let mut waiting = pin!(pool.quota(8 << 20));
             assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
             let outcome = trials(|random| _ = churn(&child, random));
-            assert_eq!((outcome.trials, outcome.stuck), (TRIALS, 0));
+            assert_eq!((outcome.trials, outcome.stuck), (trial_count(), 0));
             assert!(child.stats().failures > 0 && child.stats().live_buffers == 0);
         });
     }
@@ -110,7 +111,7 @@ mod linux {
             let mut waiting = pin!(child.quota(64 << 20));
             assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
             let outcome = trials(|_| drop(child.scratch(50_000).unwrap()));
-            assert_eq!((outcome.trials, outcome.stuck), (TRIALS, 0));
+            assert_eq!((outcome.trials, outcome.stuck), (trial_count(), 0));
         });
     }
 
@@ -127,7 +128,7 @@ mod linux {
                 }
                 caches[0].shrink_to_fit();
             });
-            assert_eq!((outcome.trials, outcome.stuck), (TRIALS, 0));
+            assert_eq!((outcome.trials, outcome.stuck), (trial_count(), 0));
             assert_empty(&pool);
         });
     }
@@ -140,27 +141,75 @@ mod linux {
             assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
             // Far from its size, a request has nothing to wait for.
             let outcome = trials(|random| assert_eq!(churn(&quota, random), 24));
-            assert_eq!((outcome.trials, outcome.stuck, quota.stats().live_buffers), (TRIALS, 0, 0));
+            assert_eq!(
+                (outcome.trials, outcome.stuck, quota.stats().live_buffers),
+                (trial_count(), 0, 0)
+            );
         });
     }
 
     #[test]
+    fn frees_go_on_beside_a_thread_that_has_the_queues_lock() {
+        isolated(|| {
+            let pool = Pool::builder().max_bytes(1 << 40).build().unwrap();
+            let tenant = pool.child_with_minimum("tenant", 1 << 30, 1 << 40).unwrap();
+            let quota = tenant.growing_quota_blocking(1 << 29, 1 << 30, Duration::ZERO).unwrap();
+            // It has every free within the minimum tell the queue.
+            let mut waiting = pin!(tenant.quota(1 << 40));
+            assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            let first_thread = OnceLock::new();
+            let outcome = trials(|random| {
+                // Only the thread that gets frozen resizes the quota, which may wait.
+                if *first_thread.get_or_init(|| thread::current().id()) == thread::current().id() {
+                    quota.try_grow(quota.shrink(1 << 20)).unwrap();
+                }
+                drop(
+                    [&*quota, &tenant]
+                        .map(|account| account.scratch(random.log_uniform(16, 100_000)).unwrap()),
+                );
+            });
+            assert_eq!((outcome.trials, outcome.stuck), (trial_count(), 0));
+        });
+    }
+
     #[allow(unsafe_code)]
+    fn reallocate(allocator: &PoolAlloc, random: &mut Random) {
+        let [old, new] = [(); 2].map(|()| random.log_uniform(64 << 10, 8 << 20));
+        let layout = |bytes| Layout::array::<u8>(bytes).unwrap();
+        // SAFETY: each call has the allocation of the one before, and its layout.
+        unsafe {
+            let start = NonNull::new(allocator.alloc(layout(old))).unwrap();
+            let start = NonNull::new(allocator.realloc(start.as_ptr(), layout(old), new));
+            allocator.dealloc(start.unwrap().as_ptr(), layout(new));
+        }
+    }
+
+    #[test]
     fn a_global_allocator_goes_on_while_its_timer_releases_memory() {
         static ALLOC: PoolAlloc = PoolAlloc::new();
         isolated(|| {
             ALLOC.release_after(Duration::from_millis(1)).unwrap();
-            let outcome = trials(|random| {
-                let [old, new] = [(); 2].map(|()| random.log_uniform(64 << 10, 8 << 20));
-                let layout = |bytes| Layout::array::<u8>(bytes).unwrap();
-                // SAFETY: each call has the allocation of the one before, and its layout.
-                unsafe {
-                    let start = NonNull::new(ALLOC.alloc(layout(old))).unwrap();
-                    let start = NonNull::new(ALLOC.realloc(start.as_ptr(), layout(old), new));
-                    ALLOC.dealloc(start.unwrap().as_ptr(), layout(new));
-                }
-            });
-            assert_eq!((outcome.trials, outcome.stuck, ALLOC.stats().live_buffers), (TRIALS, 0, 0));
+            let outcome = trials(|random| reallocate(&ALLOC, random));
+            assert_eq!(
+                (outcome.trials, outcome.stuck, ALLOC.stats().live_buffers),
+                (trial_count(), 0, 0)
+            );
+        });
+    }
+
+    #[test]
+    fn a_global_allocator_goes_on_in_a_quota_that_it_overdraws_while_another_waits() {
+        isolated(|| {
+            let allocator = PoolAlloc::new();
+            allocator.set_max_bytes(4 << 20).unwrap();
+            let (quota, mut waiting) =
+                (allocator.try_quota(2 << 20).unwrap(), pin!(allocator.quota(4 << 20)));
+            assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            let outcome = trials(|random| quota.run(|| reallocate(&allocator, random)));
+            assert_eq!(
+                (outcome.trials, outcome.stuck, quota.has_overdrawn()),
+                (trial_count(), 0, true)
+            );
         });
     }
 

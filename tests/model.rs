@@ -26,6 +26,11 @@ proptest! {
     }
 
     #[test]
+    fn accounts_of_the_global_allocator(input in vec(any::<u8>(), 0..1500)) {
+        model::check_global(&input);
+    }
+
+    #[test]
     fn offset_pool_over_a_failing_storage(input in vec(any::<u8>(), 0..1500)) {
         model::check_offsets(&input);
     }

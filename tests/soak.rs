@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tensorpool::{Buffer, Pool, PoolAlloc};
+use tensorpool::{AllocAccount, Buffer, Pool, PoolAlloc};
 use testkit::{balance::assert_empty, process::resident_bytes, random::Random};
 
 const THREADS: usize = 64;
@@ -17,6 +17,7 @@ const PHASES: u32 = 10;
 const MIB: u64 = 1 << 20;
 const MAX_LEN: usize = 200_000;
 const BUDGET: u64 = 128 * MIB;
+const PATIENCE: Duration = Duration::from_secs(60);
 
 #[global_allocator]
 static ALLOC: PoolAlloc = PoolAlloc::new();
@@ -63,7 +64,7 @@ fn trade(pool: &Pool, exchange: &Exchange, seed: u32) {
 fn serve(pool: &Pool, seed: u32) {
     let steps = Random(seed.into()).log_uniform(2, 300);
     let cost = 2 * pool.cost_of(steps as u64 * 4000);
-    let quota = pool.quota_blocking(cost, Duration::from_secs(60)).unwrap();
+    let quota = pool.quota_blocking(cost, PATIENCE).unwrap();
     let mut caches = [(); 2].map(|()| quota.with_capacity(1000).unwrap());
     for step in 0..2 * steps {
         caches[step % 2].try_extend([seed; 1000]).unwrap();
@@ -73,26 +74,50 @@ fn serve(pool: &Pool, seed: u32) {
     }
 }
 
+/// Starts small, and grows a cache in steps that may wait.
+fn serve_growing(pool: &Pool, seed: u32) {
+    let steps = Random(seed.into()).log_uniform(2, 600);
+    let quota =
+        pool.growing_quota_blocking(0, pool.cost_of(steps as u64 * 4000), PATIENCE).unwrap();
+    let mut cache = quota.growing_buffer().unwrap();
+    for _ in 0..steps {
+        cache.extend_from_slice_blocking(&[seed; 1000]).unwrap();
+    }
+    check(Some(cache.into_buffer()));
+}
+
+/// Waits for a quota of the global allocator, and at times overdraws it.
+fn serve_vectors(tenant: &AllocAccount, seed: u32) {
+    let mut random = Random(seed.into());
+    let quota = tenant.quota_blocking(2 * MIB, PATIENCE).unwrap();
+    let mut values = quota.run(|| vec![seed; random.log_uniform(2000, MAX_LEN)]);
+    values.resize(random.log_uniform(2000, 4 * MAX_LEN), seed);
+    assert!(values.iter().all(|&value| value == seed));
+}
+
 fn is_trimmed(pool: &Pool) -> bool {
     thread::sleep(Duration::from_millis(1));
     pool.trim();
     pool.stats().reserved_bytes == 0
 }
 
-/// A pool with no limit, one with all of them, and a child of that one.
-struct Pools([Pool; 3]);
+/// A pool with no limit, one with all of them, and a child of that one; and a child of the global allocator.
+struct Pools([Pool; 3], AllocAccount);
 
 impl Pools {
     fn new() -> Self {
         let limits = Pool::builder().max_bytes(BUDGET).max_idle_bytes(BUDGET / 4);
         let limited = limits.release_after(Duration::from_millis(50)).build().unwrap();
-        Self([Pool::new(), limited.child("tenant", BUDGET / 16).unwrap(), limited])
+        let tenant = limited.child_with_minimum("tenant", MIB, BUDGET / 16).unwrap();
+        Self([Pool::new(), tenant, limited], ALLOC.child("vectors", 8 * MIB).unwrap())
     }
 
     fn work(&self, exchange: &Exchange, seed: u32) {
-        match self.0.get(seed as usize % 4) {
-            Some(pool) => trade(pool, exchange, seed),
-            None => serve(&self.0[2], seed),
+        match seed as usize % 6 {
+            3 => serve(&self.0[2], seed),
+            4 => serve_growing(&self.0[2], seed),
+            5 => serve_vectors(&self.1, seed),
+            index => trade(&self.0[index], exchange, seed),
         }
     }
 }
@@ -101,7 +126,7 @@ impl Pools {
 fn memory_stays_flat() {
     let seconds = env::var("TENSORPOOL_SOAK_SECONDS").map_or(3, |seconds| seconds.parse().unwrap());
     let (pools, exchange) = (&Pools::new(), &[const { Mutex::new(None) }; 256]);
-    let (Pools([pool, tenant, limited]), mut seeds) = (pools, 0..);
+    let (Pools([pool, tenant, limited], vectors), mut seeds) = (pools, 0..);
     let mut phase = |number: u32| {
         let (end, mut peak) = (Instant::now() + Duration::from_secs(seconds) / PHASES, 0);
         thread::scope(|scope| {
@@ -128,6 +153,7 @@ fn memory_stays_flat() {
             limited.snapshot()
         );
         assert_eq!((limited.stats().set_aside_bytes, tenant.stats().reserved_bytes), (0, 0));
+        assert_eq!((limited.stats().held_back_bytes, vectors.stats().live_bytes), (0, 0));
         ALLOC.trim();
         let (stats, resting) = (pool.stats(), resident_bytes().unwrap_or(0));
         let metadata_bytes = stats.metadata_bytes + limited.stats().metadata_bytes;

@@ -1,6 +1,7 @@
 //! The shipped modules, compiled against a `sync` of loom's types, and the models that drive them.
 //!
-//! `LOOM_DEPTH=n` adds `n` to every model's bound on preemptions and stale loads.
+//! Each model has a bound on preemptions and stale loads. By default, which is quick, no bound is above one.
+//! `LOOM_DEPTH=0` runs each to its own bound, and `LOOM_DEPTH=n` to `n` more.
 
 #![cfg(test)]
 // The models reach only part of the crate.

@@ -100,6 +100,13 @@ impl Account {
 
 /// Refunding. Unless a call is quiet, it may grant waiters and run their wakers, which may use the pool. So it
 /// is not for a critical section.
+///
+/// | call | refunds | repays a reserve first | tells the queue |
+/// | --- | --- | --- | --- |
+/// | `refund` | every limit that a charge reaches | above a prepaid account | yes |
+/// | `refund_quietly` | the same | above a prepaid account | no |
+/// | `refund_prepaid` | the same | at every limit | yes |
+/// | `refund_here` | this limit, and any overflow of it | above a prepaid account | yes |
 impl Account {
     #[inline(always)]
     pub(crate) fn refund(&self, bytes: u64) {

@@ -1,5 +1,6 @@
 //! The statistics of one account, with those of all accounts below it.
 
+use super::record::Account;
 use crate::base::sync::Gauge;
 
 /// The root does not keep the first six. For it they are sums over threads, so that tenants share no counter.
@@ -52,5 +53,68 @@ impl Counts {
             count.set(0);
         }
         self.reset_peak();
+    }
+}
+
+/// Counting.
+impl Account {
+    /// Counts the start or the end of a minimum directly below this account. The change wraps.
+    pub(super) fn count_minimum(&self, more_bytes: u64) {
+        for account in self.limits() {
+            account.counts().minimum_bytes.add(more_bytes);
+        }
+    }
+
+    pub(crate) fn count_failure(&self) {
+        for account in self.ancestry() {
+            account.counts().failures.add(1);
+        }
+    }
+
+    /// Counts a new buffer of a child or a quota, and the pages that it added to the account if it did.
+    #[inline(always)]
+    pub(crate) fn count_allocation(
+        &self,
+        requested_bytes: u64,
+        page_bytes: Option<u64>,
+        missed: bool,
+    ) {
+        self.for_each_count(|counts| {
+            let requests = if missed { &counts.misses } else { &counts.hits };
+            requests.add(1);
+            counts.live_bytes.add(requested_bytes);
+            if let Some(bytes) = page_bytes {
+                counts.add_pages(bytes);
+            }
+        });
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_free(&self, requested_bytes: u64, page_bytes: Option<u64>) {
+        self.for_each_count(|counts| {
+            counts.frees.add(1);
+            counts.live_bytes.subtract(requested_bytes);
+            if let Some(bytes) = page_bytes {
+                counts.page_bytes.subtract(bytes);
+            }
+        });
+    }
+
+    /// Both changes wrap.
+    pub(crate) fn count_resize(&self, more_requested_bytes: u64, more_page_bytes: u64) {
+        self.for_each_count(|counts| {
+            counts.live_bytes.add(more_requested_bytes);
+            counts.add_pages(more_page_bytes);
+        });
+    }
+
+    #[inline(always)]
+    fn for_each_count(&self, each: impl Fn(&Counts)) {
+        let mut account = self;
+        loop {
+            each(account.counts());
+            let Some(parent) = account.counted_parent() else { return };
+            account = parent;
+        }
     }
 }

@@ -29,6 +29,7 @@ mod record;
 mod reservation;
 mod reserve;
 mod tree;
+mod walk;
 
 pub(crate) use self::{
     charge::{Charge, Moving},

@@ -9,7 +9,6 @@
 #![allow(unsafe_code)]
 
 use std::{
-    iter,
     ptr::{self, NonNull},
     sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
@@ -398,31 +397,10 @@ impl Account {
         self.follow(self.terms().parent)
     }
 
-    /// This account and those above it, up to the root.
-    pub(crate) fn ancestry(&self) -> impl Iterator<Item = &Self> {
-        iter::successors(Some(self), |account| account.parent())
-    }
-
-    /// Whether this account is `top` or is below it.
-    pub(crate) fn is_within(&self, top: &Self) -> bool {
-        self.ancestry().any(|account| account.id == top.id)
-    }
-
-    /// This account and those above it, up to the nearest quota or else the root.
-    pub(super) fn payers(&self) -> impl Iterator<Item = &Self> {
-        iter::successors(Some(self), |account| account.parent().filter(|_| !account.is_quota()))
-    }
-
-    /// The [`payers`](Self::payers) that have a limit.
-    pub(crate) fn all_limits(&self) -> impl Iterator<Item = &Self> {
-        iter::successors(self.first_limit(), |account| {
-            account.parent().filter(|_| !account.is_quota())?.first_limit()
-        })
-    }
-
-    /// The limits that every charge counts against: those up to the nearest prepaid account.
-    pub(crate) fn limits(&self) -> impl Iterator<Item = &Self> {
-        iter::successors(self.first_limit(), |account| account.next_limit())
+    /// The parent, unless that is the root, whose counts the threads keep.
+    #[inline(always)]
+    pub(super) fn counted_parent(&self) -> Option<&Self> {
+        self.follow(self.terms().counted_parent)
     }
 
     /// The first of the [`limits`](Self::limits).
@@ -474,10 +452,7 @@ impl Account {
             Blocks::new(self.address(), classes, class_count)
         })
     }
-}
 
-/// Statistics.
-impl Account {
     pub(crate) fn metadata_bytes(&self) -> u64 {
         let block_bytes = self.blocks().map_or(0, Blocks::metadata_bytes);
         match self.kind() {
@@ -489,65 +464,5 @@ impl Account {
 
     pub(crate) fn counts(&self) -> &Counts {
         &self.counts
-    }
-
-    /// Counts the start or the end of a minimum directly below this account. The change wraps.
-    pub(super) fn count_minimum(&self, more_bytes: u64) {
-        for account in self.limits() {
-            account.counts.minimum_bytes.add(more_bytes);
-        }
-    }
-
-    pub(crate) fn count_failure(&self) {
-        for account in self.ancestry() {
-            account.counts.failures.add(1);
-        }
-    }
-
-    /// Counts a new buffer of a child or a quota, and the pages that it added to the account if it did.
-    #[inline(always)]
-    pub(crate) fn count_allocation(
-        &self,
-        requested_bytes: u64,
-        page_bytes: Option<u64>,
-        missed: bool,
-    ) {
-        self.for_each_count(|counts| {
-            let requests = if missed { &counts.misses } else { &counts.hits };
-            requests.add(1);
-            counts.live_bytes.add(requested_bytes);
-            if let Some(bytes) = page_bytes {
-                counts.add_pages(bytes);
-            }
-        });
-    }
-
-    #[inline(always)]
-    pub(crate) fn count_free(&self, requested_bytes: u64, page_bytes: Option<u64>) {
-        self.for_each_count(|counts| {
-            counts.frees.add(1);
-            counts.live_bytes.subtract(requested_bytes);
-            if let Some(bytes) = page_bytes {
-                counts.page_bytes.subtract(bytes);
-            }
-        });
-    }
-
-    /// Both changes wrap.
-    pub(crate) fn count_resize(&self, more_requested_bytes: u64, more_page_bytes: u64) {
-        self.for_each_count(|counts| {
-            counts.live_bytes.add(more_requested_bytes);
-            counts.add_pages(more_page_bytes);
-        });
-    }
-
-    #[inline(always)]
-    fn for_each_count(&self, each: impl Fn(&Counts)) {
-        let mut account = self;
-        loop {
-            each(&account.counts);
-            let Some(parent) = account.follow(account.terms().counted_parent) else { return };
-            account = parent;
-        }
     }
 }

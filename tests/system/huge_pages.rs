@@ -59,6 +59,22 @@ fn buffers_that_grow_in_small_steps_get_them() {
     });
 }
 
+#[test]
+fn a_buffer_that_doubles_gets_them() {
+    with_huge_pages(|| {
+        let (pool, before) = (Pool::new(), page_faults().unwrap());
+        // Each is in the other's way, so both move to segments of their own.
+        let mut buffers = [(); 2].map(|()| pool.with_capacity(1).unwrap());
+        for _ in 0..2560 {
+            for buffer in &mut buffers {
+                buffer.extend_from_slice(&[1_u8; 100 * KIB]).unwrap();
+            }
+        }
+        let faults = (page_faults().unwrap() - before) as usize;
+        assert!(faults < 2 * 2560 * 100 / 4 / 10, "{faults} faults");
+    });
+}
+
 /// This one leaves holes, so that the pool grows at the bound of the retention rule.
 #[test]
 fn a_model_s_first_pass_gets_them() {

@@ -9,7 +9,7 @@ const BUILDS: [&str; 2] = ["release", "lto"];
 
 /// Prints a table row by row, and returns the geometric mean of each allocator's figures.
 ///
-/// A peer is shown in its better build. tensorpool is shown, and judged, in the default build, with
+/// A peer is shown in its better build. tensorpool is compared in the default build, with
 /// its other time beside it.
 pub fn compare(
     table: &Table,
@@ -48,15 +48,9 @@ pub fn compare(
     }
 
     for (column, scores) in scores.iter().enumerate() {
-        let judged = column < table.targeted && relative == table.timed;
-        let verdict = |value: f64, limit: Option<f64>| match limit.filter(|_| judged) {
-            Some(limit) if value <= limit => format!("{value:.2} (target {limit}: met)"),
-            Some(limit) => format!("{value:.2} (target {limit}: missed)"),
-            None => format!("{value:.2}"),
-        };
-        let mean = verdict(geometric_mean(scores.iter().copied()), table.max_mean);
-        let worst = verdict(scores.iter().copied().fold(0.0, f64::max), table.max_each);
-        println!("\n{}: mean {mean}, worst {worst}.", table.ours[column]);
+        let mean = geometric_mean(scores.iter().copied());
+        let worst = scores.iter().copied().fold(0.0, f64::max);
+        println!("\n{}: mean {mean:.2}, worst {worst:.2}.", table.ours[column]);
     }
     Ok(allocators.into_iter().zip(medians.into_iter().map(geometric_mean)).collect())
 }

@@ -3,7 +3,9 @@
 use std::{
     alloc::System,
     cell::UnsafeCell,
+    collections::HashMap,
     hint::{black_box, spin_loop},
+    sync::Mutex,
     sync::atomic::{
         AtomicBool, AtomicUsize,
         Ordering::{Acquire, Relaxed, Release},
@@ -18,7 +20,11 @@ use peers::{
     back_free_memory, on_threads,
 };
 use tensorpool::{HugePages, Pool, PoolAlloc};
-use testkit::{process::ResidentPeak, random::Random, trace::Trace};
+use testkit::{
+    process::ResidentPeak,
+    random::Random,
+    trace::{Event, Trace},
+};
 
 use crate::timing::{time, time_first};
 
@@ -33,6 +39,7 @@ pub enum Workload {
     NewThreads { trace: &'static str, threads: usize },
     Cold { trace: &'static str, after_trim: bool },
     Footprint { trace: &'static str, threads: usize, passes: usize },
+    Stealing { trace: &'static str },
     HandOff { bytes: usize },
     Replace { threads: usize, live: usize, max_bytes: usize },
     FirstReplacements { live: usize, max_bytes: usize },
@@ -87,6 +94,7 @@ impl Workload {
             Self::Footprint { trace, threads, passes } => {
                 footprint(allocator, &Trace::recorded(trace), threads, passes)
             }
+            Self::Stealing { trace } => stealing(allocator, &Trace::recorded(trace)),
             Self::HandOff { bytes } => hand_off(allocator, bytes),
             Self::Replace { threads, live, max_bytes } => time(threads, |index| {
                 let mut replacer = Replacer::new(allocator, index, live, max_bytes).settled();
@@ -189,6 +197,35 @@ fn footprint<A: Allocator>(
         });
     });
     vec![resident.bytes().expect("this needs /proc") as f64 / peak.into_inner() as f64]
+}
+
+/// The same for one job, each of whose steps runs on a random one of four threads, as under work stealing.
+fn stealing<A: Allocator>(allocator: &'static A, trace: &Trace) -> Vec<f64> {
+    const EVENTS_PER_STEP: usize = 16;
+    let mut random = Random(1);
+    let steps = trace.events.chunks(EVENTS_PER_STEP);
+    let steps: Vec<(usize, &[Event])> =
+        steps.clone().chain(steps).map(|events| (random.below(4), events)).collect();
+    let (next_step, live) = (AtomicUsize::new(0), Mutex::new(HashMap::new()));
+    let resident = ResidentPeak::start();
+    on_threads(4, |worker| {
+        for (index, (_, events)) in steps.iter().enumerate().filter(|(_, step)| step.0 == worker) {
+            while next_step.load(Acquire) != index {
+                thread::yield_now();
+            }
+            let mut live = live.lock().unwrap();
+            for &event in *events {
+                match event {
+                    Event::Allocate { slot, bytes } => {
+                        live.insert(slot, written(allocator, bytes, 4096))
+                    }
+                    Event::Free { slot } => live.remove(&slot),
+                };
+            }
+            next_step.store(index + 1, Release);
+        }
+    });
+    vec![resident.bytes().expect("this needs /proc") as f64 / trace.peak_live_bytes as f64]
 }
 
 /// A queue from one thread to one other, with no read-modify-write of its own to count.

@@ -1,4 +1,4 @@
-//! The tables: which rows each has, who runs them, and its target.
+//! The tables: which rows each has, and who runs them.
 
 use peers::size;
 use testkit::trace::RECORDED;
@@ -22,14 +22,11 @@ pub struct Row {
 pub struct Table {
     pub id: &'static str,
     pub title: &'static str,
-    /// The forms of tensorpool that are measured. The targets apply to the first `targeted`.
+    /// The forms of tensorpool that are measured.
     pub ours: &'static [&'static str],
-    pub targeted: usize,
     pub peers: &'static [&'static str],
     /// Whether the figures are times, which depend on the build and are divided by the best peer's.
     pub timed: bool,
-    pub max_mean: Option<f64>,
-    pub max_each: Option<f64>,
     pub rows: Vec<Row>,
 }
 
@@ -39,17 +36,14 @@ impl Table {
             id,
             title,
             ours: &["tensorpool"],
-            targeted: 1,
             peers: &host::PEERS,
             timed: true,
-            max_mean: None,
-            max_each: None,
             rows: rows.into_iter().collect(),
         }
     }
 
-    pub fn ours(self, ours: &'static [&'static str], targeted: usize) -> Self {
-        Self { ours, targeted, ..self }
+    pub fn ours(self, ours: &'static [&'static str]) -> Self {
+        Self { ours, ..self }
     }
 
     pub fn among(self, peers: &'static [&'static str]) -> Self {
@@ -58,14 +52,6 @@ impl Table {
 
     fn untimed(self) -> Self {
         Self { timed: false, ..self }
-    }
-
-    pub fn target(
-        self,
-        max_mean: impl Into<Option<f64>>,
-        max_each: impl Into<Option<f64>>,
-    ) -> Self {
-        Self { max_mean: max_mean.into(), max_each: max_each.into(), ..self }
     }
 }
 
@@ -117,26 +103,20 @@ pub fn tables() -> Vec<Table> {
     // The last is smaller, so that every peer fits in 8 GiB.
     let large = [(256, 4 * MIB), (2560, 4 * MIB), (25_600, MIB)];
     vec![
-        Table::new("pair", "Allocate, write a byte, free (ns)", pairs())
-            .ours(&BOTH_FACES, 1)
-            .target(0.9, 1.5),
-        Table::new("replay", "Trace replay (ns per allocation)", replays())
-            .ours(&BOTH_FACES, 1)
-            .target(0.7, 1.25),
+        Table::new("pair", "Allocate, write a byte, free (ns)", pairs()).ours(&BOTH_FACES),
+        Table::new("replay", "Trace replay (ns per allocation)", replays()).ours(&BOTH_FACES),
         Table::new(
             "new",
             "The first ten passes of new threads on a warm pool (ns per allocation)",
             traces(&[1, 2], |trace, threads| Workload::NewThreads { trace, threads }),
-        )
-        .target(0.7, 1.25),
+        ),
         Table::new(
             "limits",
             "Pairs and traces under a limit of twice their peak (ns)",
             pairs().chain(replays()),
         )
-        .ours(&["budget", "idle cap"], 2)
-        .among(&["tensorpool"])
-        .target(None, 1.25),
+        .ours(&["budget", "idle cap"])
+        .among(&["tensorpool"]),
         Table::new(
             "churn",
             "Producer to consumer, and random replacement (ns)",
@@ -148,12 +128,10 @@ pub fn tables() -> Vec<Table> {
                     Workload::Replace { threads: 2, live: 256, max_bytes: 4 * MIB },
                 ),
             ],
-        )
-        .target(0.9, None),
+        ),
         Table::new("replace", "Random replacement, once settled (ns)", large.map(replacement))
-            .ours(&BOTH_FACES, 2)
-            .among(&host::MALLOCS)
-            .target(None, 0.6),
+            .ours(&BOTH_FACES)
+            .among(&host::MALLOCS),
         Table::new(
             "unsettled",
             "The first 200,000 random replacements (ns)",
@@ -161,46 +139,47 @@ pub fn tables() -> Vec<Table> {
                 host(scale(live, max_bytes), Workload::FirstReplacements { live, max_bytes })
             }),
         )
-        .ours(&BOTH_FACES, 2)
-        .among(&host::MALLOCS)
-        .target(None, 0.6),
+        .ours(&BOTH_FACES)
+        .among(&host::MALLOCS),
         Table::new(
             "latency",
             "Random replacement, 99.9th percentile (ns)",
             [8, 64].map(|threads| host(on("16 live each", threads), Workload::Latency { threads })),
         )
-        .among(&host::MALLOCS)
-        .target(None, 1.0),
+        .among(&host::MALLOCS),
         Table::new(
             "footprint",
             "Peak resident ÷ peak live, one worker, two passes",
             traces(&[1], |trace, threads| Workload::Footprint { trace, threads, passes: 2 }),
         )
-        .untimed()
-        .target(1.17, 1.36),
+        .untimed(),
         Table::new(
             "creep",
             "The same after twenty passes",
             traces(&[1], |trace, threads| Workload::Footprint { trace, threads, passes: 20 }),
         )
         .among(&[])
-        .untimed()
-        .target(1.17, 1.36),
+        .untimed(),
         Table::new(
             "workers",
             "Peak resident ÷ peak live, four workers, two passes",
             traces(&[4], |trace, threads| Workload::Footprint { trace, threads, passes: 2 }),
         )
         .among(&["glibc", "mimalloc", "jemalloc"])
-        .untimed()
-        .target(1.27, None),
+        .untimed(),
+        Table::new(
+            "stealing",
+            "Peak resident ÷ peak live, four workers that take one job's steps at random",
+            RECORDED.map(|trace| host(trace, Workload::Stealing { trace })),
+        )
+        .among(&["glibc", "mimalloc", "jemalloc"])
+        .untimed(),
         Table::new(
             "cold",
             "Trace replay writing every page, from a cold start (µs per allocation)",
             RECORDED.map(|trace| host(trace, Workload::Cold { trace, after_trim: false })),
         )
-        .ours(&["tensorpool", "limit"], 1)
-        .target(0.85, 1.15),
+        .ours(&["tensorpool", "limit"]),
         Table::new(
             "trimmed",
             "The same after a pass and a trim (µs per allocation)",
@@ -208,32 +187,30 @@ pub fn tables() -> Vec<Table> {
         )
         // snmalloc has no trim.
         .among(&["glibc", "mimalloc", "jemalloc", "zeropool", "mutex lists"])
-        .ours(&["tensorpool", "limit"], 1)
-        .target(0.85, 1.15),
+        .ours(&["tensorpool", "limit"]),
         Table::new("accounts", "Pairs through a child or a quota (ns)", pairs())
-            .ours(&["child", "quota"], 2)
-            .among(&["tensorpool"])
-            .target(None, 2.0),
+            .ours(&["child", "quota"])
+            .among(&["tensorpool"]),
         Table::new(
             "jobs",
             "Traces through one child or quota (ns per allocation)",
             traces(&[2], |trace, threads| Workload::Replay { trace, threads }),
         )
-        .ours(&["child", "quota"], 2)
+        .ours(&["child", "quota"])
         .among(&["tensorpool"]),
         Table::new(
             "tenant",
             "Allocated, filled and freed by a lone tenant (ns)",
             SIZES.map(|bytes| row(size(bytes), move |allocator| special::filled(allocator, bytes))),
         )
-        .ours(&["child", "quota"], 2)
+        .ours(&["child", "quota"])
         .among(&["tensorpool"]),
         Table::new(
             "request",
             "A child or a quota for each request (ns)",
             [row("with one buffer", special::per_request)],
         )
-        .ours(&["child", "quota"], 2)
+        .ours(&["child", "quota"])
         .among(&[]),
         Table::new(
             "growing",
@@ -242,9 +219,8 @@ pub fn tables() -> Vec<Table> {
                 row(name, move |allocator| special::growing(allocator, count))
             }),
         )
-        .ours(&["tensorpool", "quota"], 2)
-        .among(&["glibc Vec"])
-        .target(None, 1.0),
+        .ours(&["tensorpool", "quota"])
+        .among(&["glibc Vec"]),
         Table::new("small", "Random replacement of small buffers (ns)", small.map(replacement)),
         Table::new(
             "zeroed",

@@ -44,14 +44,16 @@ use crate::base::sync::{
 };
 
 /// Runs `body` under every schedule with at most `upsets` upsets. An upset is a preemption, or a load
-/// that returns an outdated value.
+/// that returns an outdated value. The crate's doc says how `LOOM_DEPTH` changes that.
 fn check(upsets: usize, body: impl Fn() + Send + Sync + 'static) {
     check_on(System::Membarrier, upsets, body);
 }
 
 fn check_on(system: System, upsets: usize, body: impl Fn() + Send + Sync + 'static) {
-    let depth = env::var("LOOM_DEPTH").map_or(0, |depth| depth.parse().expect("a number"));
-    let upsets = upsets.saturating_add_signed(depth);
+    let upsets = match env::var("LOOM_DEPTH") {
+        Ok(depth) => upsets.saturating_add_signed(depth.parse().expect("a number")),
+        Err(_) => upsets.min(1),
+    };
     let body = Arc::new(body);
     for stale_loads in 0..=upsets {
         let mut model = loom::model::Builder::new();

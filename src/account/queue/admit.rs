@@ -3,6 +3,8 @@
 //! The next waiter is the first, in its tenant's turn, that would fit if all the open quotas ended. If it does
 //! not fit yet, it holds back all later ones at the limit that is full, so it cannot be starved. A waiter that
 //! would not fit even then is passed over, and keeps its place.
+//!
+//! In the names here, *later* means "if all the open quotas ended".
 
 use super::{
     ledger::{Clerk, to_bytes},

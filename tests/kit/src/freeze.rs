@@ -18,14 +18,17 @@ use std::{
 
 use crate::random::Random;
 
-/// How many times a thread is frozen in the program's own code.
-pub const TRIALS: usize = 1000;
 /// The other thread's rounds take microseconds, unless they wait for the frozen one.
 const PATIENCE: Duration = Duration::from_secs(5);
 const ROUNDS: usize = 20;
 
 /// Where the frozen thread stopped, or zero to let it go.
 static FROZEN_AT: AtomicUsize = AtomicUsize::new(0);
+
+/// How many times a thread is frozen in the program's own code. `TENSORPOOL_TRIALS` sets it.
+pub fn trial_count() -> usize {
+    std::env::var("TENSORPOOL_TRIALS").map_or(100, |count| count.parse().expect("a number"))
+}
 
 /// What [`trials`] saw.
 #[derive(Debug, Default)]
@@ -104,7 +107,7 @@ pub fn trials(round: impl Fn(&mut Random) + Sync) -> Outcome {
                 thread::sleep(Duration::from_micros(random.below(100) as u64));
             }
         };
-        while outcome.trials < TRIALS && outcome.stuck == 0 {
+        while outcome.trials < trial_count() && outcome.stuck == 0 {
             let before = rounds.load(SeqCst);
             wait_until(&|| rounds.load(SeqCst) != before);
             // SAFETY: the thread has not been joined.

@@ -1,6 +1,7 @@
 //! Sequences of operations held against simple models, for the fuzzers and for proptest.
 
 mod blocks;
+mod global;
 mod host;
 mod offsets;
 mod serving;
@@ -11,7 +12,8 @@ use arbitrary::{Arbitrary, Unstructured};
 use tensorpool::{AllocError, Snapshot, Stats};
 
 pub use self::{
-    blocks::check_blocks, host::check_pool, offsets::check_offsets, serving::check_serving,
+    blocks::check_blocks, global::check_global, host::check_pool, offsets::check_offsets,
+    serving::check_serving,
 };
 
 /// Reads a setup, and then operations until the input ends.

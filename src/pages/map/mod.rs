@@ -2,6 +2,10 @@
 
 #![allow(unsafe_code)]
 
+mod on_host;
+mod releasing;
+mod tenants;
+
 use std::{num::NonZeroU64, ops::Range};
 
 use crossbeam_utils::CachePadded;
@@ -9,15 +13,12 @@ use crossbeam_utils::CachePadded;
 use super::{
     arena::Arena,
     backend::{Backend, Limits},
-    bitmap::Age,
     budget::Budget,
     geometry::Geometry,
     grow::Grower,
     holders::Holders,
     inspect::SegmentView,
-    isolation::{Handover, Isolation, Scope},
-    release::Releaser,
-    relocate::{Move, Moved, Mover},
+    isolation::{Isolation, Scope},
     request::{Grant, Refusal, Source},
     run::{Place, Run},
     search::Search,
@@ -27,12 +28,8 @@ use super::{
     tenants::Tenant,
 };
 use crate::{
-    base::{
-        error::{AllocError, StorageError},
-        settings::MIN_UNMAP_BYTES,
-        sync::AtomicU64,
-    },
-    storage::{AsPaging, HostStorage, Storage},
+    base::{error::AllocError, sync::AtomicU64},
+    storage::Storage,
 };
 
 pub(crate) struct Pages<S: Storage> {
@@ -309,57 +306,6 @@ impl<S: Storage> Pages<S> {
     }
 }
 
-/// Releasing idle memory to the storage. Each method that returns a number returns the bytes that went.
-impl<S: Storage> Pages<S> {
-    /// Releases every idle page that it can.
-    pub(crate) fn trim(&self) -> u64 {
-        self.release_aged(0)
-    }
-
-    /// Releases the pages that have been idle since the last call.
-    pub(crate) fn release_unused(&self) -> u64 {
-        self.release_aged(self.segments.restart_decay())
-    }
-
-    /// Releases `bytes` of idle memory if it can, the oldest first.
-    pub(crate) fn release_oldest(&self, bytes: u64) -> u64 {
-        self.releaser().release_oldest(bytes)
-    }
-
-    /// Releases `bytes` of idle memory if it can, the lowest first.
-    pub(crate) fn release(&self, bytes: u64) -> u64 {
-        self.releaser().release_up_to(bytes, Age::ANY)
-    }
-
-    /// Releases the empty segments of the root's tenant.
-    pub(crate) fn release_root_segments(&self) {
-        self.releaser().close_empty_of(Tenant::ROOT);
-    }
-
-    /// The bytes of the segments of the root's tenant that have been released since the last call.
-    pub(crate) fn take_released_root_bytes(&self) -> u64 {
-        self.backend.budget().take_released_root_bytes()
-    }
-
-    /// Unmaps the free runs of at least `least_bytes`, and says whether there was any.
-    pub(crate) fn unmap_free(&self, least_bytes: u64) -> bool {
-        self.releaser().unmap_free(self.geometry().pages(least_bytes))
-    }
-
-    fn release_aged(&self, least_age: u32) -> u64 {
-        let released_bytes = self.releaser().release_aged(least_age);
-        // Under a limit on address space, the rest of the process may need the addresses too.
-        if self.idle_bytes() == 0 && self.address_limit().is_some() {
-            self.unmap_free(MIN_UNMAP_BYTES);
-        }
-        released_bytes
-    }
-
-    fn releaser(&self) -> Releaser<'_, S> {
-        Releaser::new(&self.backend, &self.segments)
-    }
-}
-
 /// Pins, which keep a pool alive as a taken page does.
 impl<S: Storage> Pages<S> {
     /// Adds a pin, for a caller that holds a page or has a pin already.
@@ -381,97 +327,6 @@ impl<S: Storage> Pages<S> {
     /// since another thread may free the map before this call returns.
     pub(crate) fn unpin(pins: &AtomicU64) -> bool {
         Holders::unpin(pins)
-    }
-}
-
-/// Tenants.
-impl<S: Storage> Pages<S> {
-    pub(crate) fn new_tenant(&self) -> Result<Tenant, AllocError> {
-        self.isolation.new_tenant()
-    }
-
-    /// Whether the pool has ever had a tenant beside the root. A thread that holds a page which such a
-    /// tenant once had is sure to be told `true`.
-    #[inline(always)]
-    pub(crate) fn has_tenants(&self) -> bool {
-        self.isolation.has_tenants()
-    }
-
-    /// Notes that `tenant` will make no more requests.
-    pub(crate) fn end_tenant(&self, tenant: Tenant) {
-        self.isolation.end_tenant(&self.segments, tenant);
-    }
-
-    /// Whether a segment was kept for a tenant that has ended, and so can serve nobody.
-    pub(crate) fn is_abandoned(&self, segment: u32) -> bool {
-        self.segments[segment].tenant() == Tenant::NOBODY
-    }
-
-    /// Whether a segment is within `scope`. The answer is exact for a caller that holds one of its pages.
-    #[inline]
-    pub(crate) fn suits(&self, segment: u32, scope: Scope<'_>) -> bool {
-        self.isolation.suits(&self.segments, segment, scope)
-    }
-
-    /// Makes the `bytes` of pages at `place` fit for `tenant` to read, by clearing those that another
-    /// tenant had last. Only the first `dirty_bytes` may hold anything that needs clearing.
-    ///
-    /// # Errors
-    ///
-    /// The system lost some of the pages, which must never be used or given back.
-    ///
-    /// # Safety
-    ///
-    /// The caller holds these pages, and nothing refers to their first `dirty_bytes`.
-    pub(crate) unsafe fn hand_over(
-        &self,
-        place: Place,
-        bytes: u64,
-        dirty_bytes: u64,
-        tenant: Tenant,
-    ) -> Result<(), StorageError> {
-        // SAFETY: the caller's promises.
-        unsafe { self.hand_over_with(place, bytes, dirty_bytes, tenant, &|| self.is_paged(place)) }
-    }
-
-    /// Like [`hand_over`](Self::hand_over), for pages that are about to be written anyway. It clears them with
-    /// plain writes, and so cannot fail.
-    ///
-    /// # Safety
-    ///
-    /// As there.
-    pub(crate) unsafe fn hand_over_by_writing(
-        &self,
-        place: Place,
-        bytes: u64,
-        dirty_bytes: u64,
-        tenant: Tenant,
-    ) {
-        // SAFETY: the caller's promises.
-        let result = unsafe { self.hand_over_with(place, bytes, dirty_bytes, tenant, &|| false) };
-        result.expect("plain writes lose no page");
-    }
-
-    /// # Safety
-    ///
-    /// As for [`hand_over`](Self::hand_over).
-    #[inline]
-    unsafe fn hand_over_with(
-        &self,
-        place: Place,
-        bytes: u64,
-        dirty_bytes: u64,
-        tenant: Tenant,
-        is_paged: &dyn Fn() -> bool,
-    ) -> Result<(), StorageError> {
-        if !self.isolation.needs_clearing() {
-            return Ok(());
-        }
-        let pages = self.page_range(place, bytes);
-        let dirty_end = place.offset() + dirty_bytes.min(bytes);
-        let handover = Handover { pages, dirty_end, is_paged, tenant };
-        // SAFETY: only host memory needs clearing, and the caller vouches for the pages.
-        unsafe { handover.carry_out(&self.segments[place.segment()], self.geometry()) }
     }
 }
 
@@ -498,41 +353,6 @@ impl<S: Storage> Pages<S> {
     /// The id and the bytes of each segment that requests can share.
     pub(crate) fn segment_sizes(&self) -> impl Iterator<Item = (u32, u64)> {
         self.segments.shared().map(|segment| (segment.id(), self.geometry().bytes(segment.pages())))
-    }
-}
-
-/// What needs real addresses.
-impl<S: HostStorage<Segment: AsPaging>> Pages<S> {
-    /// Like [`new`](Self::new), for runs that have addresses.
-    pub(crate) fn on_host(storage: S, limits: Limits) -> Result<Self, AllocError> {
-        Backend::on_host(storage, limits).map(Self::on_backend)
-    }
-
-    /// Moves a run's contents to the start of a new segment, and returns the new run. The budget is
-    /// charged only for the difference. After an error nothing has changed.
-    ///
-    /// The new run has no tenant on record. In a pool with tenants, the caller passes it to
-    /// [`hand_over`](Self::hand_over) with no dirty bytes.
-    ///
-    /// # Safety
-    ///
-    /// The caller holds the run, which is the operating system's memory, and nothing refers to it. On success
-    /// the caller passes it to [`end_move`](Self::end_move), and never reads it again.
-    pub(crate) unsafe fn move_run(&self, run: Move) -> Result<(Run, Moved), Refusal> {
-        // SAFETY: the caller holds the run throughout this call, and `end_move` retires or decommits it.
-        let mover =
-            unsafe { Mover::new(&self.backend, self.grower(), self.segment(run.place), run) };
-        let (claim, moved) = mover.finish()?;
-        Ok((self.run_of(claim), moved))
-    }
-
-    /// Gives up the run that [`move_run`](Self::move_run) has moved.
-    pub(crate) fn end_move(&self, old: Run, moved: Moved) {
-        let claim = self.claim_of(old);
-        match moved {
-            Moved::Remapped => self.releaser().end_remapped(claim),
-            Moved::Copied => self.releaser().end_copied(claim),
-        }
     }
 }
 
