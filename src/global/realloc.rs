@@ -32,9 +32,6 @@ impl Pooled {
         let is_small = old_bytes < REMAP_BYTES || found.raw.is_unowned();
         let source = if is_small { Source::New } else { Source::Idle };
         if self.resize_in_place(&mut found, layout.size(), source) {
-            if bytes > old_bytes {
-                found.raw.expect_writes_if_full(old_bytes);
-            }
             return Some(start);
         }
 

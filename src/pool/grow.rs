@@ -144,12 +144,8 @@ impl Resizer<'_> {
     fn grow_run(&mut self, bytes: u64) -> Result<(), Refusal> {
         // 1. In place. If the account has no room for the difference, no other way can serve it either.
         match resize_in_place(self.raw, bytes, Source::New) {
-            Ok(()) => {
-                self.raw.expect_writes_if_full(self.used_bytes);
-                return Ok(());
-            }
             Err(Refusal::NotFound) => {}
-            Err(refusal) => return Err(refusal),
+            result => return result,
         }
 
         // 2. A small one is copied, if there is room for both.

@@ -14,7 +14,6 @@ use super::{
 };
 use crate::{
     account::Account,
-    base::settings::HUGE_VECTOR_BYTES,
     front_end::{Block, CLASSES, LiveRun, RunRef},
     pages::{Address, Pages, Place},
     storage::Storage,
@@ -329,21 +328,6 @@ impl<S: Storage> RawAllocation<S> {
     pub(crate) fn segment(&self) -> Option<&S::Segment> {
         // SAFETY: the allocation's pages stay taken while it is borrowed.
         Some(unsafe { self.pages()?.segment(self.place()?) })
-    }
-
-    /// For a run that has grown where it lies, and has `used_bytes` of contents. In a segment of its own it has earned few
-    /// huge pages, so a vector that was full would otherwise fill a large step in small ones.
-    #[cold]
-    pub(crate) fn expect_writes_if_full(&self, used_bytes: u64) {
-        let (Some(pages), Some(place)) = (self.pages(), self.place()) else { return };
-        // SAFETY: the allocation holds these pages, and its owner has written the contents.
-        let is_full = || unsafe {
-            pages.is_paged(place)
-                && pages.limits().huge_pages.suits_moved_vector(self.address(), used_bytes)
-        };
-        if self.is_unowned() && self.capacity() - used_bytes >= HUGE_VECTOR_BYTES && is_full() {
-            self.expect_writes();
-        }
     }
 
     /// Says that all of it is about to be written, so that it may as well have huge pages.
