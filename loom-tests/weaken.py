@@ -105,7 +105,9 @@ def build() -> tuple[str, list[Mutant]]:
 def passes(program: str, model: str, switch: int, depth: int) -> bool:
     settings = {"WEAKEN": str(switch), "LOOM_DEPTH": str(depth), "RUST_BACKTRACE": "0"}
     command = [program, "--exact", model]
-    run = subprocess.run(command, env={"LOOM_DEPTH": "0"} | os.environ | settings, capture_output=True, check=False)
+    run = subprocess.run(
+        command, env={"LOOM_DEPTH": "0"} | os.environ | settings, capture_output=True, check=False
+    )
     return run.returncode == 0
 
 
