@@ -25,6 +25,8 @@ pub(crate) struct Accounts {
     vacant: IdSet,
     /// The accounts that may have cached blocks.
     caching: IdSet,
+    /// The accounts that may have records of retired slabs.
+    shrinkable: IdSet,
     /// The accounts whose limits may have room for a waiter, and that the queue has yet to look at.
     due: IdSet,
     /// Those of them at which a recall has met another thread. No free may come to try again, so a waiter has to.
@@ -34,7 +36,6 @@ pub(crate) struct Accounts {
     listings: Moves,
     /// The sum of all accounts' own bookkeeping.
     metadata_bytes: Gauge,
-    alive_count: Gauge,
 }
 
 impl Accounts {
@@ -44,11 +45,11 @@ impl Accounts {
             records: Records::new(),
             vacant: IdSet::new(),
             caching: IdSet::new(),
+            shrinkable: IdSet::new(),
             due: IdSet::new(),
             stalled: IdSet::new(),
             listings: Moves::new(),
             metadata_bytes: Gauge::default(),
-            alive_count: Gauge::default(),
         }
     }
 
@@ -71,7 +72,6 @@ impl Accounts {
         // SAFETY: as in `open_root`.
         unsafe { account.open(Some(parent), kind, max_bytes) };
         self.count_metadata(account);
-        self.alive_count.add(1);
         Ok(account)
     }
 
@@ -82,6 +82,7 @@ impl Accounts {
         self.records.add(|id| {
             self.vacant.reserve(id)?;
             self.caching.reserve(id)?;
+            self.shrinkable.reserve(id)?;
             self.due.reserve(id)?;
             self.stalled.reserve(id)?;
             Ok(Account::new(id, owner))
@@ -99,11 +100,6 @@ impl Accounts {
         // SAFETY: the callers in this folder have a reference, or a waiter whose future has one. The root's
         // record is never vacant.
         unsafe { self.records.held(id) }
-    }
-
-    /// How many children and quotas have a handle or a buffer.
-    pub(crate) fn alive_count(&self) -> u64 {
-        self.alive_count.get()
     }
 
     pub(crate) fn mark_due(&self, id: u32) {
@@ -127,8 +123,8 @@ impl Accounts {
         self.stalled.remove(id)
     }
 
-    /// Ends an account, and those above it that nothing else keeps. A child's end is told to `tenant_ended`. Says whether the root has lost its last
-    /// reference too.
+    /// Ends an account, and those above it that nothing else keeps. A child's end is told to `tenant_ended`. Says
+    /// whether the root has lost its last reference too.
     ///
     /// # Safety
     ///
@@ -144,17 +140,11 @@ impl Accounts {
             if let Kind::Child { tenant, .. } = account.kind() {
                 tenant_ended(*tenant);
             }
-            self.alive_count.subtract(1);
             self.metadata_bytes.subtract(account.counts().metadata_bytes.replace(0));
             // SAFETY: the last reference is gone, and the parent is borrowed from its own record.
             unsafe { account.end() };
             self.vacant.insert(account.id());
-            // A waiter may need the bytes that the root has been charged for this account's bookkeeping.
-            if self.root().limit().reclaimable_bytes() > 0 {
-                // An empty refund either finds the watch, or lets the watcher's recall find this record vacant. A
-                // load could do neither.
-                self.root().refund(0);
-            }
+            self.offer_bookkeeping();
             // SAFETY: the account had this reference.
             if !unsafe { Account::release(parent.into()) } {
                 return false;
@@ -295,16 +285,36 @@ impl Accounts {
         }
     }
 
-    /// Frees the records of the slabs and the accounts that have ended, and says whether it could free all.
+    /// Notes that `account` has retired a slab, whose record [`shrink`](Self::shrink) can free.
+    pub(crate) fn mark_shrinkable(&self, account: &Account) {
+        self.shrinkable.insert(account.id());
+    }
+
+    /// Tells the queue that some bookkeeping could be freed. A waiter may need what the root was charged for it.
+    pub(crate) fn offer_bookkeeping(&self) {
+        if self.root().limit().reclaimable_bytes() > 0 {
+            // An empty refund either finds the watch, or lets the watcher's recall find that bookkeeping. A load
+            // could do neither.
+            self.root().refund(0);
+        }
+    }
+
+    /// Frees the records of the slabs and the accounts that have ended, and says whether it could free all. It takes
+    /// no time for the others, so the queue can afford it after every refund.
     pub(crate) fn shrink(&self, tenant_ended: impl Fn(Tenant)) -> bool {
         let mut has_freed_all = true;
         let shrink = |account: &Account| {
-            if let Some(blocks) = account.blocks() {
-                has_freed_all &= blocks.slabs().shrink();
-                self.count_metadata(account);
+            let Some(blocks) = account.blocks() else { return };
+            if !blocks.slabs().shrink() {
+                has_freed_all = false;
+                self.mark_shrinkable(account);
             }
+            self.count_metadata(account);
         };
-        self.for_each(shrink, tenant_ended);
+        let records = self.records.read();
+        let ids = self.shrinkable.iter().filter(|&id| self.shrinkable.remove(id));
+        self.while_retained(ids.filter_map(|id| records.get(id)), shrink, tenant_ended);
+        drop(records);
         // SAFETY: a vacant record has no references, so nobody else holds it.
         has_freed_all &= unsafe { self.records.remove_all(&self.vacant, |_| ()) };
         has_freed_all
@@ -313,7 +323,7 @@ impl Accounts {
     pub(crate) fn metadata_bytes(&self) -> u64 {
         // Racing changes can run the sum below zero for a moment.
         let own_bytes = self.metadata_bytes.get().cast_signed().max(0).cast_unsigned();
-        own_bytes + self.records.metadata_bytes() + 4 * self.records.id_set_bytes()
+        own_bytes + self.records.metadata_bytes() + 5 * self.records.id_set_bytes()
     }
 }
 
@@ -368,11 +378,12 @@ mod tests {
         let accounts = Accounts::new();
         let outer = child(&accounts, accounts.open_root(NO_POOL, 100).unwrap(), 100);
         for account in [outer, child(&accounts, outer, 100)] {
-            assert_eq!(accounts.alive_count(), 2);
+            accounts.shrink(|_| ());
+            assert_eq!(accounts.records.count(), 3);
             // SAFETY: the reference of the account's handle.
             unsafe { accounts.release(account.into(), |_| ()) };
         }
         accounts.shrink(|_| ());
-        assert_eq!((accounts.alive_count(), accounts.records.count()), (0, 1));
+        assert_eq!(accounts.records.count(), 1);
     }
 }

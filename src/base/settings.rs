@@ -137,10 +137,6 @@ pub(crate) fn quota_step_bytes(size_bytes: u64) -> u64 {
     size_bytes / 16
 }
 
-/// Freeing bookkeeping visits every account. So for waiters it is done only once in as many events as there are
-/// accounts, divided by this. Otherwise each of thousands of tiny quotas would visit all the others as it ends.
-pub(crate) const ACCOUNTS_PER_QUEUE_EVENT: u64 = 64;
-
 // ---- Bookkeeping under a budget ----
 
 /// The bookkeeping that a pool may have beside its budget. With none, a budget could never be filled exactly.

@@ -8,6 +8,7 @@
 
 mod bins;
 mod by_size;
+mod record_chunks;
 mod record_store;
 mod run_cache;
 mod run_index;

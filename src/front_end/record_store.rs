@@ -2,15 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use std::{iter, ptr::NonNull};
+use std::iter;
 
-use super::run_record::{Home, RunRecord, RunRef, state};
+use super::{
+    record_chunks::RecordChunks,
+    run_record::{Home, RunRecord, RunRef},
+};
 use crate::{
-    base::{
-        containers::{Array, boxed, unbox},
-        error::AllocError,
-        settings::METADATA_STEP_BYTES,
-    },
+    base::{error::AllocError, settings::METADATA_STEP_BYTES},
     pages::Address,
 };
 
@@ -22,14 +21,9 @@ pub(super) struct RecordStore {
     home: Home,
     spare: Option<RunRef>,
     count: usize,
-    chunks: Option<NonNull<Chunk>>,
+    chunks: RecordChunks,
     /// Giving up a run takes records too, and must work when the system has no memory for more.
     held_back: Option<RunRef>,
-}
-
-struct Chunk {
-    records: Array<RunRecord>,
-    older: Option<NonNull<Chunk>>,
 }
 
 impl RecordStore {
@@ -37,7 +31,7 @@ impl RecordStore {
         home: Home { pool: Address::NONE, thread: Address::NONE },
         spare: None,
         count: 0,
-        chunks: None,
+        chunks: RecordChunks::EMPTY,
         held_back: None,
     };
 
@@ -48,22 +42,26 @@ impl RecordStore {
 
     /// Makes sure of enough spare records for one change to the index.
     pub(super) fn reserve(&mut self) -> Result<(), AllocError> {
-        let mut spare = iter::successors(self.spare, |record| record.next.get());
-        if spare.nth(RECORDS_FOR_A_CHANGE - 1).is_some() {
-            return Ok(());
+        let records = |first| iter::successors(first, |record: &RunRef| record.next.get());
+        while records(self.spare).nth(RECORDS_FOR_A_CHANGE - 1).is_none() {
+            let Some(returned) = self.chunks.take_returned() else { return self.add_chunk() };
+            match records(self.spare).last() {
+                Some(last) => last.next.set(Some(returned)),
+                None => self.spare = Some(returned),
+            }
         }
+        Ok(())
+    }
+
+    fn add_chunk(&mut self) -> Result<(), AllocError> {
         let len = (self.count / 2).clamp(8, MAX_CHUNK_RECORDS);
         let extra = if self.held_back.is_none() { RECORDS_FOR_A_CHANGE } else { 0 };
-        let records = Array::new(len + extra, |_| RunRecord::new(self.home))?;
-        let first = records.start();
-        self.chunks = Some(boxed(Chunk { records, older: self.chunks })?);
-        self.count += len;
-        for index in (0..len + extra).rev() {
-            // SAFETY: within the array, which stays while any of its records is in use.
-            let record = unsafe { RunRef::from_ptr(first.add(index)) };
-            let list = if index < len { &mut self.spare } else { &mut self.held_back };
+        self.chunks.add((len + extra) as u16, self.home, |record| {
+            let is_extra = usize::from(record.index_in_chunk) >= len;
+            let list = if is_extra { &mut self.held_back } else { &mut self.spare };
             record.next.set(list.replace(record));
-        }
+        })?;
+        self.count += len;
         Ok(())
     }
 
@@ -88,30 +86,11 @@ impl RecordStore {
         record.next.set(self.spare.replace(record));
     }
 
-    /// Frees the chunks whose records are all spare.
+    /// Frees the chunks in which no record is in use.
     pub(super) fn shrink(&mut self) {
         while let Some(record) = self.take() {
-            record.state.set(state::SPARE);
-        }
-        let is_spare = |record: &RunRecord| record.state.get() == state::SPARE;
-        let mut next = self.chunks.take();
-        while let Some(mut pointer) = next {
-            // SAFETY: the chunks are this value's own.
-            let chunk = unsafe { pointer.as_mut() };
-            next = chunk.older;
-            if chunk.records.iter().all(is_spare) {
-                self.count -= chunk.records.len();
-                // SAFETY: it is on no list, and none of its records is in use.
-                unsafe { unbox(pointer) };
-                continue;
-            }
-            chunk.older = self.chunks.replace(pointer);
-            for (index, _) in
-                chunk.records.iter().enumerate().filter(|(_, record)| is_spare(record))
-            {
-                // SAFETY: within the array, which stays while any of its records is in use.
-                self.put(unsafe { RunRef::from_ptr(chunk.records.start().add(index)) });
-            }
+            // SAFETY: it was spare, and all the records of a cache come from its chunks.
+            self.count -= unsafe { self.chunks.give_back(record) };
         }
     }
 
@@ -122,17 +101,5 @@ impl RecordStore {
 
     pub(super) fn metadata_bytes(&self) -> u64 {
         (self.count * size_of::<RunRecord>()) as u64
-    }
-}
-
-impl Drop for RecordStore {
-    fn drop(&mut self) {
-        while let Some(chunk) = self.chunks {
-            // SAFETY: the chunks are this value's own, and their cache is ending.
-            unsafe {
-                self.chunks = chunk.as_ref().older;
-                unbox(chunk);
-            }
-        }
     }
 }

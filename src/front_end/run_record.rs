@@ -20,9 +20,7 @@ use crate::{
 /// What a record stands for. Any lower number means a free run, and is that of the list which it is on.
 pub(super) mod state {
     /// Free, at the top of the cache, and on no list.
-    pub(in super::super) const TOP: u16 = 0xFFFB;
-    /// Not in use. It is marked so only while its store looks for chunks to free.
-    pub(in super::super) const SPARE: u16 = 0xFFFC;
+    pub(in super::super) const TOP: u16 = 0xFFFC;
     /// Allocated, or freed and not yet coalesced.
     pub(in super::super) const LIVE: u16 = 0xFFFD;
     /// The sentinel before a span.
@@ -57,6 +55,8 @@ pub(crate) struct RunRecord {
     pub(super) start: Cell<Place>,
     pub(super) end: Cell<Place>,
     pub(super) state: Cell<u16>,
+    /// How many records come before it in its allocation.
+    pub(super) index_in_chunk: u16,
     /// How far into the run its buffer starts.
     pub(super) skip_bytes: Cell<u32>,
     pub(super) left: Cell<RunRef>,
@@ -81,8 +81,9 @@ pub(crate) struct RunRecord {
 const _: () = assert!(size_of::<RunRecord>() <= 120);
 
 impl RunRecord {
-    pub(super) fn new(home: Home) -> Self {
+    pub(super) fn new(home: Home, index_in_chunk: u16) -> Self {
         Self {
+            index_in_chunk,
             state: Cell::new(state::LIVE),
             skip_bytes: Cell::new(0),
             start: Cell::new(Place(0)),

@@ -37,7 +37,7 @@ impl UnownedRuns {
             Some(id) => unsafe { self.entries.held(id) },
             None => self.entries.add(|id| {
                 self.vacant.reserve(id)?;
-                Ok(Entry { record: RunRecord::new(Home { pool, thread: Address::NONE }), id })
+                Ok(Entry { record: RunRecord::new(Home { pool, thread: Address::NONE }, 0), id })
             })?,
         };
         // SAFETY: an entry starts with its record, and lives until it is vacant again.

@@ -113,6 +113,9 @@ impl<S: Storage> Caches<'_, S> {
             }
             self.pages.give_back(pages);
         });
+        if emptied_bytes > 0 {
+            self.accounts.mark_shrinkable(account);
+        }
         emptied_bytes
     }
 
@@ -230,7 +233,10 @@ impl<S: Storage> Caches<'_, S> {
     /// Recalls the loans under a limit that has a hold, and frees the reclaimable bytes that are not in use.
     pub(super) fn recall(&self, full: &Account, waits: bool) {
         self.recall_loans(full, waits);
-        self.recall_reclaimable(full);
+        if !self.recall_reclaimable(full) {
+            // The queue may have looked while this thread had the rest in hand.
+            self.accounts.offer_bookkeeping();
+        }
     }
 
     /// Says whether it freed all that it could, or met a thread that was reading some.

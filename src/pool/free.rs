@@ -10,6 +10,7 @@ use super::{
     caches::{Caches, owner_of},
     core::{Core, Reference},
     handle::KeepAlive,
+    metadata,
     raw::{Parts, RawAllocation, tag},
     request::Piece,
     room,
@@ -109,25 +110,64 @@ pub(super) unsafe fn free_account_run<S: Storage>(
     let account = unsafe { leave_account(&run) };
     section.tally().run_freed(run_bytes, requested_bytes);
     account.count_free(requested_bytes, Some(run_bytes));
-    if let Some(older) = section.with_quickly(|data| data.cache.put_last(run, run_bytes)) {
-        section = coalesce(section, older);
-    }
-    let flagged = section.leave_after_free();
-    account.refund(run_bytes);
-    // SAFETY: the run had this reference. The thread owns the state that it has left.
+    let older = section.with_quickly(|data| data.cache.put_last(run, run_bytes));
+    // SAFETY: the run had the charge and a reference.
     unsafe {
-        // It drops last, since freeing the pool on this thread would free the thread's state too.
-        let _reference = Reference::<S>::take_over(account);
-        if let Some(thread) = flagged {
-            ThreadState::empty_if_closed(thread);
+        match older {
+            Some(older) => coalesce_and_refund::<S>(section, older, account, run_bytes),
+            None => drop(refund_run::<S>(section, account, run_bytes)),
         }
     }
 }
 
+/// Ends the free of a run that is in the thread's cache. Returns the run's reference to its account, which must drop
+/// last, since freeing the pool on this thread would free the thread's state too.
+///
+/// # Safety
+///
+/// The caller has that reference and a charge of `run_bytes`, in a pool of this type.
+#[inline(always)]
+unsafe fn refund_run<S: Storage>(
+    section: CriticalSection<'_>,
+    account: &Account,
+    run_bytes: u64,
+) -> Reference<S> {
+    let flagged = section.leave_after_free();
+    account.refund(run_bytes);
+    // SAFETY: the caller's promise. The thread owns the state that it has left.
+    unsafe {
+        let reference = Reference::take_over(account);
+        if let Some(thread) = flagged {
+            ThreadState::empty_if_closed(thread);
+        }
+        reference
+    }
+}
+
+/// # Safety
+///
+/// As for [`refund_run`].
 #[inline(never)]
-fn coalesce(mut section: CriticalSection<'_>, run: LiveRun) -> CriticalSection<'_> {
-    section.with_quickly(|data| data.cache.coalesce(run));
-    section
+unsafe fn coalesce_and_refund<S: Storage>(
+    mut section: CriticalSection<'_>,
+    older: LiveRun,
+    account: &Account,
+    run_bytes: u64,
+) {
+    section.with_quickly(|data| data.cache.coalesce(older));
+    // SAFETY: the caller's promise, and the reference keeps the pool alive.
+    let (_reference, core) =
+        unsafe { (refund_run::<S>(section, account, run_bytes), Core::<S>::at(account.pool())) };
+    offer_bookkeeping_of(core, account);
+}
+
+/// Follows a free that may have left records unused. The root pays for those, and hears nothing of a refund that ends
+/// at a quota or a minimum.
+#[inline(always)]
+fn offer_bookkeeping_of<S: Storage>(core: &Core<S>, account: &Account) {
+    if metadata::paid_bytes(core.root()) > 0 && account.limits().all(|it| !it.is_root()) {
+        core.accounts().offer_bookkeeping();
+    }
 }
 
 /// # Safety
@@ -143,6 +183,7 @@ unsafe fn free_account_run_slowly<S: Storage>(run: LiveRun) {
     let _reference = unsafe { Reference::<S>::take_over(account) };
     let charge = Charge::take_over(account, run.bytes());
     free_run_slowly(core, run, charge).finish();
+    offer_bookkeeping_of(core, account);
 }
 
 /// # Safety
@@ -195,6 +236,7 @@ fn free_to_account_slab<S: Storage>(
     let emptied_bytes = core.caches().free_to_slabs(account, [block]);
     if emptied_bytes > 0 {
         account.refund(emptied_bytes);
+        offer_bookkeeping_of(core, account);
         KeepAlive::new(core).finish();
     }
     reference

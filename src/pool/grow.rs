@@ -179,6 +179,7 @@ impl Resizer<'_> {
             caches.unowned.put(record);
             return None;
         };
+        caches.accounts.mark_shrinkable(self.account);
         let tally = self.core.threads().tally();
         tally.block_freed(class, bytes);
         tally.run_hit(pages.bytes(), bytes);

@@ -12,10 +12,7 @@ use crate::{
     account::{Account, Charge},
     base::{
         containers::release_free_heap,
-        settings::{
-            ACCOUNTS_PER_QUEUE_EVENT, METADATA_STEP_BYTES, metadata_allowance_bytes,
-            promised_allowance_bytes,
-        },
+        settings::{METADATA_STEP_BYTES, metadata_allowance_bytes, promised_allowance_bytes},
         sync::Gauge,
     },
     pages::Refusal,
@@ -27,8 +24,6 @@ use crate::{
 pub(super) struct MetadataPeak {
     /// The most bookkeeping since the heap was last told to release what is free. The heap may keep that much.
     bytes: Gauge,
-    /// How often the queue has asked for bookkeeping to be freed, since that was last done for it.
-    requests: Gauge,
 }
 
 /// The bookkeeping that follows the buffers and the accounts, and so can be charged and refunded.
@@ -116,35 +111,20 @@ pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
     has_freed_accounts && has_freed_runs
 }
 
-/// Counts a request by the queue to free bookkeeping, and says whether it is time to.
-pub(super) fn is_due_for_waiters<S: Storage>(caches: &Caches<'_, S>) -> bool {
-    let requests = &caches.metadata_peak.requests;
-    // With no quota left to end, there may never be another request.
-    let is_last_chance = caches.accounts.root().counts().set_aside_bytes.get() == 0;
-    let is_due = is_last_chance
-        || requests.add(1) * ACCOUNTS_PER_QUEUE_EVENT >= caches.accounts.alive_count();
-    if is_due {
-        requests.set(0);
-    }
-    is_due
-}
-
 /// Has the heap release what has been freed, if that is worth a call, and refunds it.
 fn refund_freed<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) {
     let left_bytes = bytes(caches);
     let freed_bytes =
         caches.metadata_peak.bytes.get().saturating_sub(left_bytes) + freed_state_bytes;
+    if freed_bytes >= METADATA_STEP_BYTES {
+        release_free_heap();
+        caches.metadata_peak.bytes.set(left_bytes);
+    }
     let allowance_bytes = budget_bytes(caches).map_or(u64::MAX, metadata_allowance_bytes);
     let owed_bytes =
         left_bytes.saturating_sub(allowance_bytes).next_multiple_of(METADATA_STEP_BYTES);
     let root = caches.accounts.root();
-    let is_overpaid = owed_bytes < paid_bytes(root);
-    if freed_bytes < 2 * METADATA_STEP_BYTES && !is_overpaid {
-        return;
-    }
-    release_free_heap();
-    caches.metadata_peak.bytes.set(left_bytes);
-    if !is_overpaid {
+    if owed_bytes >= paid_bytes(root) {
         return;
     }
     let refund_bytes = root.limit().lower_reclaimable_to(owed_bytes);
@@ -152,11 +132,13 @@ fn refund_freed<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) {
     drop(Charge::take_over(root, refund_bytes));
 }
 
-/// What the heap may hold for the pool, less what the root has been charged for that.
+/// What the heap may hold for the pool, less what the root has been charged for that. Up to a step of what has been
+/// freed is left out, since [`refund_freed`] refunds that much without a call to the heap.
 pub(super) fn unpaid_bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
-    let peak = &caches.metadata_peak.bytes;
-    peak.raise_to(bytes(caches));
-    peak.get().saturating_sub(paid_bytes(caches.accounts.root()))
+    let (peak, bytes) = (&caches.metadata_peak.bytes, bytes(caches));
+    peak.raise_to(bytes);
+    let held_bytes = peak.get().saturating_sub(METADATA_STEP_BYTES).max(bytes);
+    held_bytes.saturating_sub(paid_bytes(caches.accounts.root()))
 }
 
 /// What `account` has been charged for bookkeeping.

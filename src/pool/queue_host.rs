@@ -53,8 +53,7 @@ impl<S: Storage> Host for Handle<S> {
         if full.limit().reclaimable_bytes() == 0 {
             return Recalled::All;
         }
-        let is_due = full.pays_for_segments() || metadata::is_due_for_waiters(&caches);
-        if is_due && !caches.recall_reclaimable(full) {
+        if !caches.recall_reclaimable(full) {
             yield_now();
             return Recalled::NotYet;
         }

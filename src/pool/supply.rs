@@ -380,7 +380,10 @@ impl<S: Storage> Supply<'_, S> {
         // A device's callbacks may free buffers first, and it destroys released segments only afterwards.
         pages.storage().flush();
         let released_bytes = release();
-        metadata::shrink(&self.caches);
+        if !metadata::shrink(&self.caches) {
+            // The queue may have looked while this thread had the rest in hand.
+            self.caches.accounts.offer_bookkeeping();
+        }
         if released_bytes > 0 {
             self.retention.forget_above(pages.budget().reserved());
         }

@@ -195,16 +195,45 @@ fn wait_for_the_budget(pool: &Pool, meanwhile: impl FnOnce()) {
 
 #[test]
 fn a_waiter_is_woken_by_the_end_of_children_that_held_only_bookkeeping() {
-    // With many accounts, the queue does not free bookkeeping after every refund.
-    for staying in [0, 500, 600, 700] {
+    for (staying, session_bytes) in [(0, 0), (500, 0), (600, 1 << 20), (700, 1 << 20)] {
         let pool = with_budget(16 * MIB);
+        let _session = pool.try_quota(session_bytes).unwrap();
         let child = |_| pool.child("child", 1 << 20).unwrap();
         let _staying: Vec<_> = (0..staying).map(child).collect();
         let children: Vec<_> = (0..2000).map(child).collect();
         for child in &children {
             drop(written(child, 64));
         }
-        wait_for_the_budget(&pool, || drop(children));
+        let mut waiter = Task::pending(pool.quota((16 << 20) - session_bytes));
+        drop(children);
+        assert!(waiter.run().is_some_and(|quota| quota.is_ok()), "{}", pool.stats());
+    }
+}
+
+#[test]
+fn a_waiter_is_woken_by_the_last_job_to_end_among_many_idle_accounts() {
+    let pool = with_budget(64 * MIB);
+    let _tenants: Vec<_> = (0..500).map(|_| pool.child("tenant", 1 << 20).unwrap()).collect();
+    let _session = pool.try_quota(1 << 20).unwrap();
+    let job = pool.try_quota(60 << 20).unwrap();
+    let held: Vec<_> = iter::from_fn(|| written(&job, 4 * KIB)).collect();
+    let mut waiter = Task::pending(pool.quota(63 << 20));
+    drop((held, job));
+    assert!(waiter.run().is_some_and(|quota| quota.is_ok()), "{}", pool.stats());
+}
+
+#[test]
+fn a_waiter_is_woken_when_a_quota_that_stays_open_frees_its_buffers() {
+    for (session_bytes, buffer_bytes) in [(32 * MIB, 64), (128 * MIB, 4 * KIB)] {
+        let pool = with_budget(2 * session_bytes);
+        let session = pool.try_quota(session_bytes as u64).unwrap();
+        let mut held: Vec<_> = iter::from_fn(|| written(&session, buffer_bytes)).collect();
+        let mut waiter = Task::pending(pool.quota(session_bytes as u64));
+        // This gives the thread its cache back, after the waiter's recall.
+        held.pop();
+        held.extend(written(&session, buffer_bytes));
+        drop(held);
+        assert!(waiter.run().is_some_and(|quota| quota.is_ok()), "{}", pool.stats());
     }
 }
 

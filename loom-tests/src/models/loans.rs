@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Payload, check,
-    memory::{Memory, PAGE},
+    memory::Memory,
     race,
     tree::{CAP, Tree, assert_nothing_charged, charge},
     user::BLOCK,
@@ -19,6 +19,17 @@ use crate::{
     front_end::{Block, SizeClasses},
     pages::{Address, Pages, Place, Run},
 };
+
+/// Gives `account` a slab of `blocks` blocks with no memory behind it, and passes them to `each`.
+#[allow(unsafe_code)]
+pub(super) fn open_slab(account: &Account, blocks: usize, each: impl FnMut(Block)) {
+    let memory = Memory::new(true, 4, 64);
+    let classes = SizeClasses::new(Pages::new(memory.clone(), memory.limits()).unwrap().geometry());
+    // SAFETY: nothing follows the address.
+    let run = unsafe { Run::from_held(Place::new(0, 0), Address::NONE, blocks as u64 * BLOCK) };
+    let slabs = account.get_or_make_blocks(&classes).unwrap().slabs();
+    slabs.open(run, 0, BLOCK, blocks, each).unwrap();
+}
 
 /// A reservation that has all of `account`'s bytes, as after a free.
 pub(super) fn full_reservation(account: &Account) -> Reservation {
@@ -77,21 +88,14 @@ struct Slot {
 }
 
 impl Slot {
-    #[allow(unsafe_code)]
     fn disabled() -> Rc<Self> {
-        let memory = Memory::new(true, 4, 64);
-        let classes =
-            SizeClasses::new(Pages::new(memory.clone(), memory.limits()).unwrap().geometry());
         let slot = Self {
             tree: Tree::with_a_child(CAP),
             payloads: [Payload::new(), Payload::new()],
             in_use: Default::default(),
             freed: Cell::new(0),
         };
-        // SAFETY: nothing follows the address.
-        let run = unsafe { Run::from_held(Place::new(0, 0), Address::NONE, PAGE) };
-        let slabs = slot.child().get_or_make_blocks(&classes).unwrap().slabs();
-        slabs.open(run, 0, BLOCK, 2, |block| slot.start_using(block)).unwrap();
+        open_slab(slot.child(), 2, |block| slot.start_using(block));
         Rc::new(slot)
     }
 

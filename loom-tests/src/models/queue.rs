@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Payload, check,
-    loans::full_reservation,
+    loans::{full_reservation, open_slab},
     race,
     tree::{CAP, Tree, assert_nothing_charged, charge, charged_bytes, fixed, named},
     waiter::Waiter,
@@ -250,8 +250,12 @@ fn refund_bookkeeping(root: &Account) {
 fn with_bookkeeping() -> Rc<Tree> {
     let [tree, unshrunk] = [(); 2].map(|()| Tree::with_a_child(CAP));
     unshrunk.release(unshrunk.below());
-    let unshrunk_bytes = unshrunk.accounts.metadata_bytes();
-    charge_for_bookkeeping(&tree);
+    charge_until_below(&tree, unshrunk.accounts.metadata_bytes());
+    tree
+}
+
+fn charge_until_below(tree: &Tree, unshrunk_bytes: u64) {
+    charge_for_bookkeeping(tree);
     tree.on_recall(move |tree, root, _| {
         let has_freed_all = tree.shrink();
         if tree.accounts.metadata_bytes() < unshrunk_bytes {
@@ -259,7 +263,6 @@ fn with_bookkeeping() -> Rc<Tree> {
         }
         if has_freed_all { Recalled::AllThatCanBe } else { Recalled::NotYet }
     });
-    tree
 }
 
 /// The refund alone is too little for the waiter.
@@ -289,6 +292,29 @@ fn the_end_of_an_account_has_its_bookkeeping_recalled_for_a_waiter() {
             _ => waiter.tree.release(waiter.tree.below()),
         });
         waiter.assert_served();
+    });
+}
+
+/// No refund reaches the root, as when the slab is a quota's.
+#[test]
+fn the_end_of_a_slab_has_its_record_recalled_for_a_waiter() {
+    check(2, || {
+        let (tree, block) = (Tree::with_a_child(CAP), Cell::new(None));
+        open_slab(tree.below(), 1, |only| block.set(Some(only)));
+        tree.accounts.count_metadata(tree.below());
+        charge_until_below(&tree, tree.accounts.metadata_bytes());
+        let shared = Rc::new((Waiter::new(&tree, tree.root(), fixed(CAP)), block));
+        race(&shared, 2, |(waiter, block), index| {
+            if index == 0 {
+                _ = waiter.poll();
+                return;
+            }
+            let (accounts, child) = (&waiter.tree.accounts, waiter.tree.below());
+            child.blocks().unwrap().slabs().free(block.take(), |_| ());
+            accounts.mark_shrinkable(child);
+            accounts.offer_bookkeeping();
+        });
+        shared.0.assert_served();
     });
 }
 

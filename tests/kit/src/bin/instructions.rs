@@ -42,7 +42,7 @@ enum Limit {
 /// A name, what to run for some number of times, and that number.
 struct Case(&'static str, fn(u64), u64, Limit);
 
-const CASES: [Case; 29] = [
+const CASES: [Case; 31] = [
     Case("256 B", |count| pairs(&Pool::new(), 256, count), 10_000, Limit::Hit(72)),
     Case("256 B under a budget", |count| pairs(&budget(8192), 256, count), 10_000, Limit::Hit(72)),
     Case("256 B under a cap", |count| pairs(&cap(512), 256, count), 10_000, Limit::Hit(72)),
@@ -74,6 +74,8 @@ const CASES: [Case; 29] = [
         Limit::None,
     ),
     Case("the same beside 10,000", |count| beside_waiters(10_000, count), 1000, Limit::Times(1.1)),
+    Case("a free beside a waiter for bookkeeping", |count| full(256, count), 500, Limit::None),
+    Case("the same in a pool of 1 GiB", |count| full(1024, count), 500, Limit::Times(1.5)),
     Case(
         "256 B from the system's allocator",
         |count| raw_pairs(&System, 256, count),
@@ -192,6 +194,17 @@ fn beside_waiters(waiting: usize, count: u64) {
     for _ in 0..count {
         drop(other.try_quota(1 << 20).unwrap());
     }
+}
+
+/// The pool is full of runs of one page, whose records take more of the budget than the waiter asks for.
+fn full(mib: u64, count: u64) {
+    let pool = budget(mib << 20);
+    let child = pool.child("tenant", mib << 20).unwrap();
+    let mut held = Vec::from_iter(std::iter::from_fn(|| child.scratch(1024).ok()));
+    let mut waiter = Task::pending(pool.quota((mib << 20) / 52));
+    held.truncate(held.len() - count as usize);
+    assert!(waiter.run().is_none());
+    std::mem::forget((waiter, held));
 }
 
 fn without_membarrier(count: u64) {
