@@ -110,7 +110,8 @@ async fn each_use_of_an_arena_follows_what_was_recorded_on_its_blocks() {
     let (_, _, pool) = pool_or_skip!();
     let blocks = pool.sibling_blocks(32).build(1).unwrap();
     let page = blocks.claim().unwrap();
-    let (all, output) = (blocks.arena([&page]).unwrap(), pool.scratch(8).unwrap());
+    let all = blocks.arena([&page]).unwrap();
+    let output = pool.scratch(all.len()).unwrap();
     let [mut first, mut second] = [pool.encoder(), pool.encoder()];
     first.copy(&all, &output).unwrap();
     second.zero(&page).unwrap();
