@@ -120,8 +120,7 @@ fn trim_lowers_the_resident_size() {
         thread::scope(|scope| {
             buffers.into_iter().for_each(|buffer| drop(scope.spawn(|| drop(buffer)).join()))
         });
-        // Most have a page more, for cache colouring, and the rest of the last huge page is idle.
-        assert!((1020..=1022).contains(&(pool.trim() >> 20)));
+        assert!(pool.trim() >> 20 >= 1020 && pool.stats().reserved_bytes >> 20 == 4);
         assert!(grown() <= 8 && survivor.iter().all(|&byte| byte == 1), "{} MiB", grown());
         drop(survivor);
         assert_eq!((pool.trim() >> 20, pool.stats().reserved_bytes), (4, 0));

@@ -230,11 +230,11 @@ fn workers_that_take_turns_pass_one_thread_cache_along() {
 
 #[test]
 fn slab_records_serve_every_size_class() {
-    let pool = Pool::builder().max_bytes(16 << 20).build().unwrap();
+    // So small that its bookkeeping is never charged, and so no refusal frees any.
+    let pool = Pool::builder().max_bytes(8 << 20).build().unwrap();
     let mut metadata_bytes = Vec::new();
     for bytes in (6..16).flat_map(|log| (4..8).map(move |quarters| quarters << log >> 2)) {
         drop(std::iter::from_fn(|| pool.scratch_of::<u8>(bytes).ok()).collect::<Vec<_>>());
-        pool.trim();
         metadata_bytes.push(pool.stats().metadata_bytes);
     }
     assert!(metadata_bytes.last().unwrap() < &(metadata_bytes[0] * 9 / 8), "{metadata_bytes:?}");

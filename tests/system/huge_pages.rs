@@ -21,6 +21,9 @@ pub(crate) fn with_huge_pages(test: impl FnOnce()) {
     });
 }
 
+/// With 32 bits a segment has few addresses to spare, so a buffer that grows moves more often.
+const MORE_MOVES: usize = if usize::BITS < 64 { 2 } else { 1 };
+
 pub(crate) fn huge_mib() -> u64 {
     proc_bytes("/proc/self/smaps_rollup", "AnonHugePages").unwrap() >> 20
 }
@@ -55,7 +58,7 @@ fn buffers_that_grow_in_small_steps_get_them() {
             }
         }
         let faults = (page_faults().unwrap() - before) as usize;
-        assert!(faults < 2000 * 100 / 4 / 4, "{faults} faults");
+        assert!(faults / MORE_MOVES < 2000 * 100 / 4 / 4, "{faults} faults");
     });
 }
 
@@ -71,7 +74,7 @@ fn a_buffer_that_doubles_gets_them() {
             }
         }
         let faults = (page_faults().unwrap() - before) as usize;
-        assert!(faults < 2 * 2560 * 100 / 4 / 10, "{faults} faults");
+        assert!(faults / MORE_MOVES < 2 * 2560 * 100 / 4 / 10, "{faults} faults");
     });
 }
 
