@@ -27,22 +27,25 @@ fn a_loop_that_doubles_a_buffer_and_keeps_a_copy_adds_no_mappings() {
     });
 }
 
+/// Not under an emulator, which takes gigabytes to keep track of so much address space.
 #[test]
 fn refused_growth_leaves_no_bookkeeping() {
-    let (pool, mut kept) = (Pool::builder().max_bytes(1 << 50).build().unwrap(), Vec::new());
-    let vast_bytes = usize::try_from(crate::refusals::beyond_the_machine());
-    let (Ok(vast_bytes), true) = (vast_bytes, crate::refusals::refuses_vast_requests()) else {
-        return testkit::process::skip("the system grants any request");
-    };
-    for _ in 0..10 {
-        let mut buffer = written(&pool, 4 * MIB).unwrap();
-        assert!(!buffer.try_reserve(vast_bytes).unwrap_err().can_retry());
-        buffer.try_reserve(4 * MIB).unwrap();
-        kept.push(buffer);
-    }
-    drop(kept);
-    pool.trim();
-    assert!(pool.stats().metadata_bytes < 512 << 10, "{}", pool.stats());
+    isolated(|| {
+        let (pool, mut kept) = (Pool::builder().max_bytes(1 << 50).build().unwrap(), Vec::new());
+        let vast_bytes = usize::try_from(crate::refusals::beyond_the_machine());
+        let (Ok(vast_bytes), true) = (vast_bytes, crate::refusals::refuses_vast_requests()) else {
+            return testkit::process::skip("the system grants any request");
+        };
+        for _ in 0..10 {
+            let mut buffer = written(&pool, 4 * MIB).unwrap();
+            assert!(!buffer.try_reserve(vast_bytes).unwrap_err().can_retry());
+            buffer.try_reserve(4 * MIB).unwrap();
+            kept.push(buffer);
+        }
+        drop(kept);
+        pool.trim();
+        assert!(pool.stats().metadata_bytes < 512 << 10, "{}", pool.stats());
+    });
 }
 
 #[test]
