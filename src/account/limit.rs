@@ -56,7 +56,7 @@ impl Balance {
 
 #[repr(C)]
 pub(crate) struct ByteLimit {
-    max_bytes: Gauge,
+    max_bytes: AtomicU64,
     /// How far the count may fall below zero. The rest of the maximum is prepaid.
     max_overflow_bytes: Gauge,
     loans: AtomicU64,
@@ -74,7 +74,7 @@ pub(crate) struct ByteLimit {
 impl ByteLimit {
     pub(super) fn new() -> Self {
         Self {
-            max_bytes: Gauge::default(),
+            max_bytes: AtomicU64::new(0),
             max_overflow_bytes: Gauge::default(),
             balance: AtomicU64::new(0),
             loans: AtomicU64::new(0),
@@ -87,19 +87,19 @@ impl ByteLimit {
     /// `max_bytes` is overflow.
     pub(super) fn start(&self, own_bytes: u64, max_bytes: u64) {
         let own_bytes = own_bytes.min(UNLIMITED);
-        self.max_bytes.set(max_bytes);
+        self.max_bytes.store(max_bytes, Relaxed);
         self.max_overflow_bytes.set(max_bytes.min(UNLIMITED) - own_bytes);
         self.balance.store(own_bytes << 1, Relaxed);
     }
 
     #[inline(always)]
     pub(crate) fn max_bytes(&self) -> u64 {
-        self.max_bytes.get()
+        self.max_bytes.load(Relaxed)
     }
 
     /// For a caller that has the queue's lock, and changes the count by as much.
     pub(super) fn set_max_bytes(&self, bytes: u64) {
-        self.max_bytes.set(bytes);
+        self.max_bytes.store(bytes, Relaxed);
     }
 
     pub(super) fn max_overflow_bytes(&self) -> u64 {

@@ -2,7 +2,7 @@
 //!
 //! While a buffer is copied, its account is charged for both places. In a quota that must not cost another
 //! buffer what it was promised. So each limit counts the moves under it, and a request that is refused there
-//! tries again if a move may have been in its way.
+//! tries again if a move may have been in its way. Resizing or closing the quota itself counts as a move too.
 
 use std::{
     cell::Cell,

@@ -188,17 +188,19 @@ impl<T: Pod> GrowingBuffer<T> {
         let (capacity_bytes, page_bytes) = (size_of_slice::<T>(self.capacity())?, quota.cost_of(1));
         let has_own_pages = capacity_bytes > page_bytes / 2;
         let own_bytes = if has_own_pages { quota.cost_of(capacity_bytes) } else { 0 };
-        let can_grow = quota.size_bytes() < quota.max_bytes();
+        let can_grow = || quota.size_bytes() < quota.max_bytes();
+        let could_grow = can_grow();
         let missing_bytes = cost_bytes.saturating_sub(own_bytes + handle.quota_unused_bytes());
         let step_bytes = quota.cost_of(quota_step_bytes(quota.size_bytes()).max(1));
-        if missing_bytes > 0 && can_grow {
+        if missing_bytes > 0 && could_grow {
             return Ok(Some(Waiting::growth_up_to(handle, missing_bytes.max(step_bytes))));
         }
         match self.buffer.try_reserve(additional) {
             Ok(()) => Ok(None),
-            // Another buffer of the quota has taken the room, or this one needs more while it moves.
+            // Another buffer of the quota has taken the room, or this one needs more while it moves. Another thread
+            // may also have resized the quota meanwhile.
             Err(AllocError::BudgetExhausted { shortage, .. })
-                if shortage.limit == Limit::Quota && can_grow =>
+                if shortage.limit == Limit::Quota && (could_grow || can_grow()) =>
             {
                 Ok(Some(Waiting::growth_up_to(handle, step_bytes)))
             }

@@ -270,6 +270,25 @@ fn a_quotas_request_is_served_while_a_snapshot_holds_a_dropped_inner_quota() {
     });
 }
 
+/// A `GrowingBuffer` relies on this when it decides between growing its quota and giving up.
+#[test]
+fn a_request_is_refused_only_by_a_quota_that_shows_too_small_a_size() {
+    for grows in [true, false] {
+        check(3, move || {
+            let quota = User::new(6).pool.try_quota(if grows { 0 } else { RUN }).unwrap();
+            let resized = quota.clone();
+            let resize = spawn(move || match grows {
+                true => resized.try_grow(RUN).unwrap(),
+                false => _ = resized.shrink(RUN),
+            });
+            let size_before = quota.size_bytes();
+            let is_served = quota.scratch_of::<u8>(RUN as usize).is_ok();
+            assert!(is_served || size_before.min(quota.size_bytes()) < RUN, "grows: {grows}");
+            resize.join().unwrap();
+        });
+    }
+}
+
 #[test]
 fn a_trace_is_written_while_events_are_logged() {
     check(3, || {

@@ -43,6 +43,8 @@ impl Clerk<'_> {
         for account in parent.limits() {
             account.reserve().take(bytes.min(old_need_bytes));
         }
+        // The size changes before the room does. A request that is refused in between is to try again.
+        let _moving = quota.moves().during();
         quota.limit().set_max_bytes(quota.limit().max_bytes() + bytes);
         self.change_need(parent, old_need_bytes, quota.need_bytes());
         self.count_quotas(parent, 0, bytes.into());
@@ -168,6 +170,8 @@ impl Clerk<'_> {
     /// Takes up to `bytes` that are not in use off a quota, and returns how many.
     pub(super) fn shrink(&mut self, quota: &Account, bytes: u64) -> u64 {
         let (parent, old_need_bytes) = (parent_of(quota), quota.need_bytes());
+        // The room changes before the size does. A request that is refused in between is to see the new size.
+        let _moving = quota.moves().during();
         let bytes = loop {
             let unused_bytes = bytes.min(quota.limit().room_bytes());
             if unused_bytes == 0 || quota.limit().try_charge(unused_bytes) {
