@@ -56,6 +56,7 @@ impl Balance {
 
 #[repr(C)]
 pub(crate) struct ByteLimit {
+    /// Not a `Gauge`, since a request that meets a resize reads it between the steps of a [move](super::moves).
     max_bytes: AtomicU64,
     /// How far the count may fall below zero. The rest of the maximum is prepaid.
     max_overflow_bytes: Gauge,

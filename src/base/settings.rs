@@ -137,6 +137,13 @@ pub(crate) fn quota_step_bytes(size_bytes: u64) -> u64 {
     size_bytes / 16
 }
 
+/// To free the records of runs for a waiter, every thread's cache has to be emptied. That is done once in so many frees.
+/// After each one, a full server with a thousand requests would never have a hit. With more, a waiter could be kept
+/// out by records of which many are unused.
+pub(crate) fn frees_between_flushes(live_runs: u64) -> u64 {
+    1 + live_runs / 8
+}
+
 // ---- Bookkeeping under a budget ----
 
 /// The bookkeeping that a pool may have beside its budget. With none, a budget could never be filled exactly.

@@ -164,7 +164,7 @@ impl RunRecord {
     }
 }
 
-/// A pointer to a record. It is followed only while the cache that made the record lives.
+/// A pointer to a record. It is followed only until the record is returned to its chunk, or its cache ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RunRef(NonNull<RunRecord>);
 
@@ -176,7 +176,7 @@ impl RunRef {
 
     /// # Safety
     ///
-    /// The pointer is to a record that lives for as long as its pool does.
+    /// The pointer is to a record that stays allocated for as long as the result is used.
     #[inline(always)]
     pub(crate) unsafe fn from_ptr(record: NonNull<RunRecord>) -> Self {
         Self(record)
@@ -188,7 +188,7 @@ impl Deref for RunRef {
 
     #[inline(always)]
     fn deref(&self) -> &RunRecord {
-        // SAFETY: a cache keeps its records to its end, and lives while any of its runs is live. A
+        // SAFETY: a cache frees only records that are not in use, and lives while any of its runs is live. A
         // record's links are set before it joins a span, and those past the sentinels are never read.
         unsafe { self.0.as_ref() }
     }

@@ -234,7 +234,7 @@ impl<S: Storage> Caches<'_, S> {
     pub(super) fn recall(&self, full: &Account, waits: bool) {
         self.recall_loans(full, waits);
         if !self.recall_reclaimable(full) {
-            // The queue may have looked while this thread had the rest in hand.
+            // This thread took the rest off its lists for a moment, so the queue may have missed it.
             self.accounts.offer_bookkeeping();
         }
     }

@@ -112,16 +112,16 @@ pub(super) unsafe fn free_account_run<S: Storage>(
     account.count_free(requested_bytes, Some(run_bytes));
     let older = section.with_quickly(|data| data.cache.put_last(run, run_bytes));
     // SAFETY: the run had the charge and a reference.
-    unsafe {
+    drop(unsafe {
         match older {
             Some(older) => coalesce_and_refund::<S>(section, older, account, run_bytes),
-            None => drop(refund_run::<S>(section, account, run_bytes)),
+            None => refund_run::<S>(section, account, run_bytes),
         }
-    }
+    });
 }
 
-/// Ends the free of a run that is in the thread's cache. Returns the run's reference to its account, which must drop
-/// last, since freeing the pool on this thread would free the thread's state too.
+/// Ends the free of a run that is in the thread's cache. Returns the run's reference to its account, for the caller to
+/// drop: that may free the account, and the pool with the thread's state, which are all borrowed here.
 ///
 /// # Safety
 ///
@@ -153,12 +153,13 @@ unsafe fn coalesce_and_refund<S: Storage>(
     older: LiveRun,
     account: &Account,
     run_bytes: u64,
-) {
+) -> Reference<S> {
     section.with_quickly(|data| data.cache.coalesce(older));
     // SAFETY: the caller's promise, and the reference keeps the pool alive.
-    let (_reference, core) =
+    let (reference, core) =
         unsafe { (refund_run::<S>(section, account, run_bytes), Core::<S>::at(account.pool())) };
     offer_bookkeeping_of(core, account);
+    reference
 }
 
 /// Follows a free that may have left records unused. The root pays for those, and hears nothing of a refund that ends

@@ -12,11 +12,15 @@ use crate::{
     account::{Account, Charge},
     base::{
         containers::release_free_heap,
-        settings::{METADATA_STEP_BYTES, metadata_allowance_bytes, promised_allowance_bytes},
+        settings::{
+            METADATA_STEP_BYTES, frees_between_flushes, metadata_allowance_bytes,
+            promised_allowance_bytes,
+        },
         sync::Gauge,
     },
     pages::Refusal,
     storage::Storage,
+    threads::RunCounts,
 };
 
 /// It only steers, so threads that race here need not agree.
@@ -24,6 +28,8 @@ use crate::{
 pub(super) struct MetadataPeak {
     /// The most bookkeeping since the heap was last told to release what is free. The heap may keep that much.
     bytes: Gauge,
+    /// How many runs the pool must have freed, before the queue has the threads' caches emptied again.
+    next_flush_frees: Gauge,
 }
 
 /// The bookkeeping that follows the buffers and the accounts, and so can be charged and refunded.
@@ -97,17 +103,43 @@ fn owed_bytes<S: Storage>(caches: &Caches<'_, S>, is_promised: bool) -> u64 {
 }
 
 /// Frees the bookkeeping that is not in use, and refunds what was charged for it. Says whether it freed all, or met
-/// a thread that was reading some.
+/// a thread that was using some.
 pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
     if !caches.is_open {
         return true;
     }
     caches.metadata_peak.bytes.raise_to(bytes(caches));
     let state_bytes = caches.threads.state_bytes();
-    caches.threads.shrink();
+    let has_shrunk_caches = caches.threads.shrink();
+    let freed_state_bytes = state_bytes.saturating_sub(caches.threads.state_bytes());
+    shrink_outside_caches(caches, freed_state_bytes) && has_shrunk_caches
+}
+
+/// Like [`shrink`], for the queue, which can ask after every free. It empties the threads' caches only if it has just
+/// `recalled_loans` from them, or once enough runs have been freed.
+pub(super) fn shrink_for_waiters<S: Storage>(caches: &Caches<'_, S>, recalled_loans: bool) -> bool {
+    let next_flush_frees = &caches.metadata_peak.next_flush_frees;
+    if recalled_loans {
+        next_flush_frees.set(0);
+    }
+    let RunCounts { allocated, freed } = caches.threads.run_counts();
+    if freed < next_flush_frees.get() {
+        caches.metadata_peak.bytes.raise_to(bytes(caches));
+        return shrink_outside_caches(caches, 0);
+    }
+    // Free runs have records too.
+    let has_flushed_all = caches.flush_all();
+    let is_done = (shrink(caches) && has_flushed_all) || caches.threads.has_unreachable();
+    if is_done {
+        next_flush_frees.set(freed + frees_between_flushes(allocated.saturating_sub(freed)));
+    }
+    is_done
+}
+
+fn shrink_outside_caches<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) -> bool {
     let has_freed_accounts = caches.accounts.shrink(|tenant| caches.pages.end_tenant(tenant));
     let has_freed_runs = caches.unowned.shrink();
-    refund_freed(caches, state_bytes.saturating_sub(caches.threads.state_bytes()));
+    refund_freed(caches, freed_state_bytes);
     has_freed_accounts && has_freed_runs
 }
 

@@ -45,6 +45,7 @@ impl<S: Storage> Host for Handle<S> {
         let caches = self.core().caches();
         // The watch may have ended since the lock was given up, and its hold with it.
         let _hold = full.limit().hold();
+        let had_loans = full.limit().has_loans();
         if !caches.recall_loans(full, may_wait) {
             // A thread that is out of reach offers its loan when it next takes a slow path.
             let is_out_of_reach = caches.is_out_of_reach(full);
@@ -53,7 +54,12 @@ impl<S: Storage> Host for Handle<S> {
         if full.limit().reclaimable_bytes() == 0 {
             return Recalled::All;
         }
-        if !caches.recall_reclaimable(full) {
+        let has_freed_all = if full.pays_for_segments() {
+            caches.recall_reclaimable(full)
+        } else {
+            metadata::shrink_for_waiters(&caches, had_loans)
+        };
+        if !has_freed_all {
             yield_now();
             return Recalled::NotYet;
         }

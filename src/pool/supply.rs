@@ -381,7 +381,7 @@ impl<S: Storage> Supply<'_, S> {
         pages.storage().flush();
         let released_bytes = release();
         if !metadata::shrink(&self.caches) {
-            // The queue may have looked while this thread had the rest in hand.
+            // This thread took the rest off its lists for a moment, so the queue may have missed it.
             self.caches.accounts.offer_bookkeeping();
         }
         if released_bytes > 0 {

@@ -5,7 +5,7 @@
 use std::ptr::NonNull;
 
 use super::{
-    counters::{SharedCounters, Tally, Totals},
+    counters::{RunCounts, SharedCounters, Tally, Totals},
     flagged::{Flagged, for_each_fenced},
     lookup::{QuickSlot, Slot},
     state::{Barrier, CriticalSection, Template, ThreadData, ThreadState},
@@ -161,6 +161,10 @@ impl Threads {
         self.shared_counters.sum_with(self.read().iter().map(ThreadState::counters), block_bytes)
     }
 
+    pub(crate) fn run_counts(&self) -> RunCounts {
+        self.shared_counters.run_counts_with(self.read().iter().map(ThreadState::counters))
+    }
+
     /// The states themselves, without what their caches point to.
     pub(crate) fn state_bytes(&self) -> u64 {
         self.states.metadata_bytes()
@@ -220,14 +224,19 @@ impl States<'_> {
 
 /// Freeing bookkeeping. The pool is open.
 impl Threads {
-    /// Frees what the caches have to spare, and the states of exited threads.
-    pub(crate) fn shrink(&self) {
-        let states = self.read();
-        let large =
-            states.iter().filter(|thread| thread.cache_metadata_bytes() > METADATA_STEP_BYTES / 4);
-        self.flush_each(large, |_, data| data.cache.shrink_metadata());
+    /// Frees what the caches have to spare, and the states of exited threads. Says `false` if it met a cache in use.
+    pub(crate) fn shrink(&self) -> bool {
+        let (states, mut large_count, mut shrunk_count) = (self.read(), 0, 0);
+        let large = (states.iter())
+            .filter(|thread| thread.cache_metadata_bytes() > METADATA_STEP_BYTES / 4)
+            .inspect(|_| large_count += 1);
+        self.flush_each(large, |_, data| {
+            data.cache.shrink_metadata();
+            shrunk_count += 1;
+        });
         drop(states);
         self.remove_exited();
+        shrunk_count == large_count
     }
 
     pub(crate) fn has_many_exited(&self) -> bool {

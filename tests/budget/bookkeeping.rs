@@ -11,7 +11,7 @@ use std::{
 };
 
 use tensorpool::{AllocError, Pool, Quota};
-use testkit::{process::isolated, task::Task};
+use testkit::{process::isolated, random::Random, task::Task};
 
 use crate::{KIB, MIB, Watch, resident_vector, with_budget, written};
 
@@ -232,7 +232,10 @@ fn a_waiter_is_woken_when_a_quota_that_stays_open_frees_its_buffers() {
         // This gives the thread its cache back, after the waiter's recall.
         held.pop();
         held.extend(written(&session, buffer_bytes));
-        drop(held);
+        let mut random = Random(1);
+        while !held.is_empty() {
+            held.swap_remove(random.below(held.len()));
+        }
         assert!(waiter.run().is_some_and(|quota| quota.is_ok()), "{}", pool.stats());
     }
 }

@@ -42,7 +42,7 @@ enum Limit {
 /// A name, what to run for some number of times, and that number.
 struct Case(&'static str, fn(u64), u64, Limit);
 
-const CASES: [Case; 31] = [
+const CASES: [Case; 32] = [
     Case("256 B", |count| pairs(&Pool::new(), 256, count), 10_000, Limit::Hit(72)),
     Case("256 B under a budget", |count| pairs(&budget(8192), 256, count), 10_000, Limit::Hit(72)),
     Case("256 B under a cap", |count| pairs(&cap(512), 256, count), 10_000, Limit::Hit(72)),
@@ -76,6 +76,7 @@ const CASES: [Case; 31] = [
     Case("the same beside 10,000", |count| beside_waiters(10_000, count), 1000, Limit::Times(1.1)),
     Case("a free beside a waiter for bookkeeping", |count| full(256, count), 500, Limit::None),
     Case("the same in a pool of 1 GiB", |count| full(1024, count), 500, Limit::Times(1.5)),
+    Case("two pairs in a quota of a crowded pool", crowded, 2000, Limit::Charged(10_000)),
     Case(
         "256 B from the system's allocator",
         |count| raw_pairs(&System, 256, count),
@@ -205,6 +206,21 @@ fn full(mib: u64, count: u64) {
     held.truncate(held.len() - count as usize);
     assert!(waiter.run().is_none());
     std::mem::forget((waiter, held));
+}
+
+/// So many quotas that the budget pays for their bookkeeping, and a waiter that needs only that.
+fn crowded(count: u64) {
+    let pool = budget(256 << 20);
+    let own = pool.try_quota(1 << 20).unwrap();
+    let others = Vec::from_iter(std::iter::from_fn(|| {
+        let quota = pool.try_quota(64 << 10).ok()?;
+        Some((quota.scratch(4096).unwrap(), quota))
+    }));
+    let waiter = join(&pool);
+    for _ in 0..count {
+        drop([own.scratch(4096).unwrap(), own.scratch(8192).unwrap()]);
+    }
+    std::mem::forget((waiter, others));
 }
 
 fn without_membarrier(count: u64) {
