@@ -7,7 +7,7 @@ use super::{
     memory::{Memory, PAGE},
     race,
 };
-use crate::pages::{Arena, Move, Pages, Run, Scope, Source, Tenant};
+use crate::pages::{Arena, Limits, Move, Pages, Run, Scope, Source, Tenant};
 
 struct Map(Pages<Memory>);
 
@@ -147,6 +147,21 @@ fn memory_is_gone_before_its_successor_is_obtained() {
             _ => map.free_if_any(map.take_from(1, Source::New, &[0])),
         });
         map.assert_balanced();
+    });
+}
+
+/// The root is refunded those bytes, and a quota that is then granted them must not have to wait for the budget.
+#[test]
+fn a_segment_is_reported_as_released_only_once_the_budget_has_room_for_it() {
+    check(3, || {
+        let memory = Memory::new(false, 4, 1);
+        let limits = Limits { counts_whole_segments: true, ..memory.limits() };
+        let map = Rc::new(Map(Pages::on_host(memory, limits).unwrap()));
+        map.cycle(1);
+        race(&map, 2, |map, index| match index {
+            0 => _ = map.0.trim(),
+            _ => assert!(map.0.take_released_root_bytes() == 0 || map.0.budget().reserved() == 0),
+        });
     });
 }
 
