@@ -260,7 +260,7 @@ fn find_block_or_charge_slab<'a, S: Storage>(
 ) -> Result<(Charge<'a>, Option<Taken>), Refusal> {
     let (caches, classes, account) = (core.caches(), core.classes(), request.account);
     // Both are tried again after a recall, which returns blocks to their slabs too.
-    with_recall(&caches, || {
+    charge_with_recall(&caches, account, classes.least_slab_bytes(class), || {
         if let Some(taken) = Attempt::new(&caches, classes, request).take_cached() {
             return Ok((Charge::take_over(account, 0), Some(taken)));
         }
@@ -311,9 +311,25 @@ pub(super) fn charge<'a, S: Storage>(
     if caches.has_soft_limits {
         charge.join(soft::charge(caches, account, rest_bytes));
     } else {
-        charge.join(with_recall(caches, || account.try_charge(rest_bytes))?);
+        charge.join(charge_with_recall(caches, account, bytes, || account.try_charge(rest_bytes))?);
     }
     Ok(charge)
+}
+
+/// Like [`with_recall`], for `bytes` that a minimum may have promised to `account`. Another thread can be in the middle of
+/// freeing that child's cached blocks, and must not get the request refused.
+fn charge_with_recall<'a, S: Storage, T>(
+    caches: &Caches<'_, S>,
+    account: &Account,
+    bytes: u64,
+    try_charge: impl Fn() -> Result<T, &'a Account>,
+) -> Result<T, Refusal> {
+    with_recall(caches, &try_charge).or_else(|refusal| {
+        let child = account.minimum_with_room_for(bytes).ok_or(refusal)?;
+        let _hold = child.limit().hold();
+        caches.recall_loans(child, true);
+        try_charge().map_err(|full| Refusal::Cap(full.id()))
+    })
 }
 
 /// Calls `try_charge`, and again after recalling the loans under each limit that it finds full.
@@ -328,7 +344,7 @@ pub(super) fn with_recall<'a, S: Storage, T>(
     // A device's callbacks may be holding buffers that they have finished with.
     caches.pages.storage().flush();
     loop {
-        // Only to keep a quota's promise may a request wait for other threads.
+        // Only to keep a promise may a request wait for other threads.
         let waits = full.is_in_a_quota();
         let (_hold, mut retries) = (full.limit().hold(), 0);
         let result = wait_for(|| {

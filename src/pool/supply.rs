@@ -237,7 +237,8 @@ impl<'a, S: Storage> Supply<'a, S> {
         }
         let can_keep_promise =
             pages.geometry().commits_on_demand || request.account.has_own_segments();
-        if request.account.is_in_a_quota() && can_keep_promise && in_flight.may_wait() {
+        let is_promised = request.account.is_in_a_quota() || request.account.is_within_a_minimum();
+        if is_promised && can_keep_promise && in_flight.may_wait() {
             // The memory was promised. Others can only be holding it for a moment, unless the storage keeps it.
             let failed_decommits = pages.failed_decommits();
             return wait_for(|| {

@@ -194,6 +194,22 @@ fn a_quotas_request_is_served_while_a_plain_one_takes_all_it_can() {
     });
 }
 
+/// The trim may have in hand the idle pages that the request needs, or the child's own cached block.
+#[test]
+fn a_minimum_is_served_while_a_trim_is_at_work() {
+    for first_bytes in [RUN, BLOCK] {
+        check(2, move || {
+            let root = User::new(5);
+            let child = root.minimum(RUN);
+            child.cycle(first_bytes);
+            let trimmed = root.clone();
+            let trim = spawn(move || trimmed.pool.trim());
+            child.cycle(RUN);
+            trim.join().unwrap();
+        });
+    }
+}
+
 #[test]
 fn a_quotas_room_is_found_in_another_threads_cache_and_never_spent_twice() {
     for system in WORKING {

@@ -81,6 +81,10 @@ impl User {
         self.through(&self.pool.child("child", max_bytes).unwrap())
     }
 
+    pub(super) fn minimum(&self, min_bytes: u64) -> Self {
+        self.through(&self.pool.child_with_minimum("child", min_bytes, u64::MAX).unwrap())
+    }
+
     pub(super) fn quota(&self, bytes: u64) -> Self {
         self.through(&self.pool.try_quota(bytes).unwrap())
     }
