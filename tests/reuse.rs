@@ -5,7 +5,9 @@ use std::{
     thread,
 };
 
-use tensorpool::{AllocError, Allocation, Buffer, OffsetPool, Pool, PoolBuilder, StorageErrorKind};
+use tensorpool::{
+    AllocError, Allocation, Buffer, HugePages, OffsetPool, Pool, PoolBuilder, StorageErrorKind,
+};
 use testkit::{
     random::Random,
     storage::{Mock, Shape},
@@ -207,7 +209,8 @@ fn preallocated_requests_are_hits_on_a_thread_each() {
 
 #[test]
 fn workers_that_take_turns_pass_one_thread_cache_along() {
-    let pool = &Pool::new();
+    // An emulator's own page faults can earn the pool a huge page, and all of that would count.
+    let pool = &Pool::builder().huge_pages(HugePages::Never).build().unwrap();
     thread::scope(|scope| {
         let workers = [(); 8].map(|()| {
             let ((start, started), (finish, finished)) = (mpsc::channel::<()>(), mpsc::channel());
