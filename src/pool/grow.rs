@@ -209,6 +209,8 @@ impl Resizer<'_> {
         mem::forget(undo);
         let (start, offset, used_bytes) =
             (self.raw.address(), offset as usize, used_bytes as usize);
+        // The run may have moved to new pages.
+        sanitizer::unpoison(start, page_bytes as usize);
         // SAFETY: all of this is within the run's first page. What the contents leave is cleared, since a
         // collection's bytes may be uninitialised.
         unsafe {
