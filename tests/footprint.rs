@@ -120,7 +120,11 @@ fn trim_lowers_the_resident_size() {
         thread::scope(|scope| {
             buffers.into_iter().for_each(|buffer| drop(scope.spawn(|| drop(buffer)).join()))
         });
-        assert!(pool.trim() >> 20 >= 1020 && pool.stats().reserved_bytes >> 20 == 4);
+        let released_mib = pool.trim() >> 20;
+        assert!(released_mib >= 1020 && pool.stats().reserved_bytes >> 20 == 4);
+        // Most have a page more, for cache colouring, and the rest of each segment's last huge page is idle. With 32
+        // bits there are many segments.
+        assert!(released_mib <= 1022 || usize::BITS < 64, "{released_mib} MiB");
         assert!(grown() <= 8 && survivor.iter().all(|&byte| byte == 1), "{} MiB", grown());
         drop(survivor);
         assert_eq!((pool.trim() >> 20, pool.stats().reserved_bytes), (4, 0));

@@ -56,7 +56,7 @@ impl Balance {
 
 #[repr(C)]
 pub(crate) struct ByteLimit {
-    /// Not a `Gauge`, since a request that meets a resize reads it between the steps of a [move](super::moves).
+    /// A request may read it in the middle of a resize. It is not a `Gauge`, because loom cannot see those.
     max_bytes: AtomicU64,
     /// How far the count may fall below zero. The rest of the maximum is prepaid.
     max_overflow_bytes: Gauge,

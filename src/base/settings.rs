@@ -137,9 +137,9 @@ pub(crate) fn quota_step_bytes(size_bytes: u64) -> u64 {
     size_bytes / 16
 }
 
-/// To free the records of runs for a waiter, every thread's cache has to be emptied. That is done once in so many frees.
-/// After each one, a full server with a thousand requests would never have a hit. With more, a waiter could be kept
-/// out by records of which many are unused.
+/// How many runs must be freed before the queue empties every thread's cache again, to free their records for a waiter.
+/// If it did so after each free, a full server would lose its caches all the time. If it did so less often, a waiter
+/// could be kept out by the budget that unused records take.
 pub(crate) fn frees_between_flushes(live_runs: u64) -> u64 {
     1 + live_runs / 8
 }

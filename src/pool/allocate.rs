@@ -344,7 +344,7 @@ pub(super) fn with_recall<'a, S: Storage, T>(
     // A device's callbacks may be holding buffers that they have finished with.
     caches.pages.storage().flush();
     loop {
-        // Only to keep a promise may a request wait for other threads.
+        // A quota has promised its room, so a request there waits for the threads that are in its way.
         let waits = full.is_in_a_quota();
         let (_hold, mut retries) = (full.limit().hold(), 0);
         let result = wait_for(|| {

@@ -234,7 +234,7 @@ impl<S: Storage> Caches<'_, S> {
     pub(super) fn recall(&self, full: &Account, waits: bool) {
         self.recall_loans(full, waits);
         if !self.recall_reclaimable(full) {
-            // This thread took the rest off its lists for a moment, so the queue may have missed it.
+            // What could not be freed was briefly unlisted, so a recall by the queue may have missed it.
             self.accounts.offer_bookkeeping();
         }
     }

@@ -382,7 +382,7 @@ impl<S: Storage> Supply<'_, S> {
         pages.storage().flush();
         let released_bytes = release();
         if !metadata::shrink(&self.caches) {
-            // This thread took the rest off its lists for a moment, so the queue may have missed it.
+            // What could not be freed was briefly unlisted, so a recall by the queue may have missed it.
             self.caches.accounts.offer_bookkeeping();
         }
         if released_bytes > 0 {
