@@ -24,6 +24,7 @@ mod charge;
 mod counts;
 mod limit;
 mod moves;
+mod promise;
 mod queue;
 mod record;
 mod reservation;

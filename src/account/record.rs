@@ -340,18 +340,6 @@ impl Account {
         self.is_prepaid() && matches!(self.kind(), Kind::Child { .. })
     }
 
-    /// Whether a minimum covers all that is charged to it, so that the pages for that must not be refused.
-    pub(crate) fn is_within_a_minimum(&self) -> bool {
-        self.ancestry().any(|it| it.has_minimum() && it.limit().balance().available_bytes() >= 0)
-    }
-
-    /// The nearest child, from here up, whose minimum has room for `bytes` beside its live buffers.
-    pub(crate) fn minimum_with_room_for(&self, bytes: u64) -> Option<&Self> {
-        self.ancestry().filter(|it| it.has_minimum()).find(|child| {
-            child.counts().live_bytes.get().saturating_add(bytes) <= child.limit().prepaid_bytes()
-        })
-    }
-
     /// The maximum of a growing quota, or else zero.
     pub(crate) fn declared_max_bytes(&self) -> u64 {
         match self.kind() {

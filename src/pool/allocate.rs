@@ -9,13 +9,14 @@ use super::{
     handle::Handle,
     metadata,
     raw::{Packed, RawAllocation},
+    recall::with_recall_for_request,
     refusal::refuse,
     request::{Form, Piece, Placement, Request, Taken},
     room, soft, whole_segments,
 };
 use crate::{
     account::{Account, Charge},
-    base::{error::AllocError, settings::RETRIES, sync::wait_for},
+    base::error::AllocError,
     pages::{Refusal, Source},
     storage::Storage,
 };
@@ -260,7 +261,7 @@ fn find_block_or_charge_slab<'a, S: Storage>(
 ) -> Result<(Charge<'a>, Option<Taken>), Refusal> {
     let (caches, classes, account) = (core.caches(), core.classes(), request.account);
     // Both are tried again after a recall, which returns blocks to their slabs too.
-    charge_with_recall(&caches, account, classes.least_slab_bytes(class), || {
+    with_recall_for_request(&caches, account, classes.least_slab_bytes(class), || {
         if let Some(taken) = Attempt::new(&caches, classes, request).take_cached() {
             return Ok((Charge::take_over(account, 0), Some(taken)));
         }
@@ -311,68 +312,9 @@ pub(super) fn charge<'a, S: Storage>(
     if caches.has_soft_limits {
         charge.join(soft::charge(caches, account, rest_bytes));
     } else {
-        charge.join(charge_with_recall(caches, account, bytes, || account.try_charge(rest_bytes))?);
+        charge.join(with_recall_for_request(caches, account, bytes, || {
+            account.try_charge(rest_bytes)
+        })?);
     }
     Ok(charge)
-}
-
-/// Like [`with_recall`], for `bytes` that a minimum may have promised to `account`. Another thread can be in the middle of
-/// freeing that child's cached blocks, and must not get the request refused.
-fn charge_with_recall<'a, S: Storage, T>(
-    caches: &Caches<'_, S>,
-    account: &Account,
-    bytes: u64,
-    try_charge: impl Fn() -> Result<T, &'a Account>,
-) -> Result<T, Refusal> {
-    with_recall(caches, &try_charge).or_else(|refusal| {
-        let child = account.minimum_with_room_for(bytes).ok_or(refusal)?;
-        let _hold = child.limit().hold();
-        caches.recall_loans(child, true);
-        try_charge().map_err(|full| Refusal::Cap(full.id()))
-    })
-}
-
-/// Calls `try_charge`, and again after recalling the loans under each limit that it finds full.
-pub(super) fn with_recall<'a, S: Storage, T>(
-    caches: &Caches<'_, S>,
-    try_charge: impl Fn() -> Result<T, &'a Account>,
-) -> Result<T, Refusal> {
-    let mut full = match try_charge() {
-        Ok(charged) => return Ok(charged),
-        Err(full) => full,
-    };
-    // A device's callbacks may be holding buffers that they have finished with.
-    caches.pages.storage().flush();
-    loop {
-        // A quota has promised its room, so a request there waits for the threads that are in its way.
-        let waits = full.is_in_a_quota();
-        let (_hold, mut retries) = (full.limit().hold(), 0);
-        let result = wait_for(|| {
-            let mark = full.moves().mark();
-            // Such a thread may have been charged for a slab that will have blocks to spare.
-            let was_contended = caches.in_flight.has_others();
-            caches.recall(full, waits);
-            let listings = caches.accounts.listings();
-            let listings_mark = listings.mark();
-            let result = try_charge();
-            let may_fit_soon = || {
-                if waits {
-                    full.moves().any_since(mark)
-                        || (full.has_had_children() && listings.any_since(listings_mark))
-                } else {
-                    retries < RETRIES && (was_contended || caches.in_flight.has_others())
-                }
-            };
-            if result.is_ok() || !may_fit_soon() {
-                return Some(result);
-            }
-            retries = retries.saturating_add(1);
-            None
-        });
-        match result {
-            Ok(charged) => return Ok(charged),
-            Err(other) if other.id() == full.id() => return Err(Refusal::Cap(full.id())),
-            Err(other) => full = other,
-        }
-    }
 }

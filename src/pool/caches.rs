@@ -2,18 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use super::{
-    idle_cap::IdleCap,
-    in_flight::InFlight,
-    metadata::{self, MetadataPeak},
-    whole_segments,
-};
+use super::{idle_cap::IdleCap, in_flight::InFlight, metadata::ShrinkState};
 use crate::{
     account::{Account, Accounts},
-    base::{
-        settings::RETRIES,
-        sync::{membarrier, wait_for, yield_now},
-    },
     front_end::{Block, LiveRun, ThreadCache, UnownedRuns},
     pages::{Arena, Pages, Run},
     storage::Storage,
@@ -28,7 +19,7 @@ pub(super) struct Caches<'a, S: Storage> {
     pub(super) unowned: &'a UnownedRuns,
     pub(super) idle_cap: &'a IdleCap,
     pub(super) in_flight: &'a InFlight,
-    pub(super) metadata_peak: &'a MetadataPeak,
+    pub(super) shrink_state: &'a ShrinkState,
     pub(super) has_soft_limits: bool,
     /// A buffer that outlives its pool's handles can still grow or be freed, and does so without caches.
     pub(super) is_open: bool,
@@ -222,98 +213,8 @@ impl<S: Storage> Caches<'_, S> {
         }
     }
 
-    fn end_loan(&self, data: &mut ThreadData) {
+    pub(super) fn end_loan(&self, data: &mut ThreadData) {
         self.drain_bins(&mut data.cache);
         data.reservation.close(self.accounts.root());
-    }
-}
-
-/// Recalling loans. Free runs stay where they are, since they are charged to nobody.
-impl<S: Storage> Caches<'_, S> {
-    /// Recalls the loans under a limit that has a hold, and frees the reclaimable bytes that are not in use.
-    pub(super) fn recall(&self, full: &Account, waits: bool) {
-        self.recall_loans(full, waits);
-        if !self.recall_reclaimable(full) {
-            // What could not be freed was briefly unlisted, so a recall by the queue may have missed it.
-            self.accounts.offer_bookkeeping();
-        }
-    }
-
-    /// Says whether it freed all that it could, or met a thread that was reading some.
-    pub(super) fn recall_reclaimable(&self, full: &Account) -> bool {
-        if full.limit().reclaimable_bytes() == 0 {
-            return true;
-        }
-        if full.pays_for_segments() {
-            return whole_segments::recall(self);
-        }
-        // Free runs have records too.
-        self.flush_all();
-        metadata::shrink(self)
-    }
-
-    /// Says whether all have ended. It meets some in use, and then either `waits` for them or tries a few times.
-    pub(super) fn recall_loans(&self, full: &Account, waits: bool) -> bool {
-        let has_ended = || !self.is_open || !full.limit().has_loans();
-        let mut tries = 0;
-        let mut attempt = || {
-            if !has_ended() {
-                self.recall_once(full);
-            }
-            tries += 1;
-            let gives_up = self.is_out_of_reach(full) || (!waits && tries > RETRIES);
-            if has_ended() { Some(true) } else { gives_up.then_some(false) }
-        };
-        if waits {
-            return wait_for(attempt);
-        }
-        loop {
-            match attempt() {
-                Some(has_ended) => return has_ended,
-                None => yield_now(),
-            }
-        }
-    }
-
-    /// Whether a loan under `full` may be in a cache that only its own thread can flush.
-    pub(super) fn is_out_of_reach(&self, full: &Account) -> bool {
-        full.is_root() && self.threads.has_unreachable()
-    }
-
-    fn recall_once(&self, full: &Account) {
-        if full.is_root() {
-            self.for_each(|_, data| self.end_loan(data));
-        }
-        let counts_against_it =
-            |account: &Account| account.all_limits().any(|above| above.id() == full.id());
-        self.stop_caching_within(full, counts_against_it);
-    }
-
-    /// Frees the cached blocks of `top`, and of the accounts below it that are `wanted`.
-    pub(super) fn stop_caching_within(&self, top: &Account, wanted: impl Fn(&Account) -> bool) {
-        if !top.is_root() {
-            self.stop_caching(top);
-        }
-        if self.is_open && top.has_children() {
-            let stop = |account: &Account| {
-                if account.is_within(top) && wanted(account) {
-                    self.stop_caching(account);
-                }
-            };
-            self.accounts.for_each_caching(stop, |tenant| self.pages.end_tenant(tenant));
-        }
-    }
-
-    pub(super) fn stop_caching(&self, account: &Account) {
-        let slots = self.accounts.stop_caching(account, |block| self.free_cached(account, [block]));
-        self.idle_cap.take_back(slots * self.pages.geometry().page_bytes);
-    }
-
-    /// Has the queue recall the calling thread's loan, if that may have been out of other threads' reach until now.
-    pub(super) fn offer_own_loan(&self) {
-        let root = self.accounts.root();
-        if root.limit().is_watched() && root.limit().has_loans() && !membarrier::is_available() {
-            root.notify();
-        }
     }
 }

@@ -23,7 +23,7 @@ use super::{
     fork,
     idle_cap::IdleCap,
     in_flight::InFlight,
-    metadata::{self, MetadataPeak},
+    metadata::{self, ShrinkState},
     queue_host,
     recording::Recording,
     retention::Retention,
@@ -72,7 +72,7 @@ struct Busy {
     in_flight: InFlight,
     idle_cap: IdleCap,
     retention: Retention,
-    metadata_peak: MetadataPeak,
+    shrink_state: ShrinkState,
     peak_live_bytes: Gauge,
 }
 
@@ -147,7 +147,7 @@ impl<S: Storage> Core<S> {
             unowned: &self.unowned,
             idle_cap: &self.busy.idle_cap,
             in_flight: &self.busy.in_flight,
-            metadata_peak: &self.busy.metadata_peak,
+            shrink_state: &self.busy.shrink_state,
             has_soft_limits: self.soft_limits.is_some(),
             is_open: self.busy.handles.load(Relaxed) > 0,
         }
@@ -194,7 +194,7 @@ impl<S: Storage> Core<S> {
             in_flight: InFlight::new(),
             idle_cap: IdleCap::new(pages.limits().max_idle_bytes),
             retention: Retention::default(),
-            metadata_peak: MetadataPeak::default(),
+            shrink_state: ShrinkState::default(),
             peak_live_bytes: Gauge::default(),
         };
         let mut this = boxed(Self {

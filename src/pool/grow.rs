@@ -5,10 +5,11 @@
 use std::mem;
 
 use super::{
-    allocate::{self, allocate, check_size, least_cost, with_recall},
+    allocate::{self, allocate, check_size, least_cost},
     core::Core,
     handle::KeepAlive,
     raw::RawAllocation,
+    recall::with_recall,
     refusal::refuse,
     request::{Form, Piece, Placement},
     resize::{move_to_own_segment, resize_in_place, shrink_in_place},

@@ -5,10 +5,10 @@
 use std::{mem::ManuallyDrop, ptr::NonNull};
 
 use super::{
-    allocate::with_recall,
     core::{Core, Pin, Reference},
     metadata,
     raw::RawAllocation,
+    recall::with_recall,
     refusal::refuse,
     room, whole_segments,
 };

@@ -7,7 +7,7 @@
 //! No single allocation of bookkeeping is refused. Instead each slow path first settles what is owed so far,
 //! and one operation adds little.
 
-use super::{allocate::with_recall, caches::Caches, core::Core};
+use super::{caches::Caches, core::Core, recall::with_recall};
 use crate::{
     account::{Account, Charge},
     base::{
@@ -23,11 +23,11 @@ use crate::{
     threads::RunCounts,
 };
 
-/// It only steers, so threads that race here need not agree.
+/// What has happened since the bookkeeping was last shrunk. It only steers, so threads that race here need not agree.
 #[derive(Default)]
-pub(super) struct MetadataPeak {
+pub(super) struct ShrinkState {
     /// The most bookkeeping since the heap was last told to release what is free. The heap may keep that much.
-    bytes: Gauge,
+    peak_bytes: Gauge,
     /// How many runs the pool must have freed, before the queue has the threads' caches emptied again.
     next_flush_frees: Gauge,
 }
@@ -64,7 +64,7 @@ pub(super) fn settle<S: Storage>(core: &Core<S>, account: &Account) -> Result<()
     if owed_bytes(&caches, false) == 0 {
         return Ok(());
     }
-    if is_promised(account, caches.pages.geometry().page_bytes) {
+    if account.is_one_more_buffer_promised(caches.pages.geometry().page_bytes) {
         _ = pay(&caches, true);
     } else {
         // A recall may free bookkeeping, so each attempt works out anew what is owed. A quota is not among the
@@ -102,13 +102,20 @@ fn owed_bytes<S: Storage>(caches: &Caches<'_, S>, is_promised: bool) -> u64 {
     unpaid_bytes.saturating_sub(allowance_bytes).next_multiple_of(METADATA_STEP_BYTES)
 }
 
-/// Frees the bookkeeping that is not in use, and refunds what was charged for it. Says whether it freed all, or met
-/// a thread that was using some.
-pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
+/// Frees the bookkeeping that is not in use, and refunds what was charged for it.
+pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) {
+    if !try_shrink(caches) {
+        // What could not be freed was briefly unlisted, so a recall by the queue may have missed it.
+        caches.accounts.offer_bookkeeping();
+    }
+}
+
+/// Says whether it freed all, or met a thread that was using some.
+fn try_shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
     if !caches.is_open {
         return true;
     }
-    caches.metadata_peak.bytes.raise_to(bytes(caches));
+    caches.shrink_state.peak_bytes.raise_to(bytes(caches));
     let state_bytes = caches.threads.state_bytes();
     let has_shrunk_caches = caches.threads.shrink();
     let freed_state_bytes = state_bytes.saturating_sub(caches.threads.state_bytes());
@@ -118,18 +125,18 @@ pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
 /// Like [`shrink`], for the queue, which can ask after every free. It empties the threads' caches only if it has just
 /// `recalled_loans` from them, or once enough runs have been freed.
 pub(super) fn shrink_for_waiters<S: Storage>(caches: &Caches<'_, S>, recalled_loans: bool) -> bool {
-    let next_flush_frees = &caches.metadata_peak.next_flush_frees;
+    let next_flush_frees = &caches.shrink_state.next_flush_frees;
     if recalled_loans {
         next_flush_frees.set(0);
     }
     let RunCounts { allocated, freed } = caches.threads.run_counts();
     if freed < next_flush_frees.get() {
-        caches.metadata_peak.bytes.raise_to(bytes(caches));
+        caches.shrink_state.peak_bytes.raise_to(bytes(caches));
         return shrink_outside_caches(caches, 0);
     }
     // Free runs have records too.
     let has_flushed_all = caches.flush_all();
-    let is_done = (shrink(caches) && has_flushed_all) || caches.threads.has_unreachable();
+    let is_done = (try_shrink(caches) && has_flushed_all) || caches.threads.has_unreachable();
     if is_done {
         next_flush_frees.set(freed + frees_between_flushes(allocated.saturating_sub(freed)));
     }
@@ -147,10 +154,10 @@ fn shrink_outside_caches<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: 
 fn refund_freed<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) {
     let left_bytes = bytes(caches);
     let freed_bytes =
-        caches.metadata_peak.bytes.get().saturating_sub(left_bytes) + freed_state_bytes;
+        caches.shrink_state.peak_bytes.get().saturating_sub(left_bytes) + freed_state_bytes;
     if freed_bytes >= METADATA_STEP_BYTES {
         release_free_heap();
-        caches.metadata_peak.bytes.set(left_bytes);
+        caches.shrink_state.peak_bytes.set(left_bytes);
     }
     let allowance_bytes = budget_bytes(caches).map_or(u64::MAX, metadata_allowance_bytes);
     let owed_bytes =
@@ -167,7 +174,7 @@ fn refund_freed<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) {
 /// What the heap may hold for the pool, less what the root has been charged for that. Up to a step of what has been
 /// freed is left out, since [`refund_freed`] refunds that much without a call to the heap.
 pub(super) fn unpaid_bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
-    let (peak, bytes) = (&caches.metadata_peak.bytes, bytes(caches));
+    let (peak, bytes) = (&caches.shrink_state.peak_bytes, bytes(caches));
     peak.raise_to(bytes);
     let held_bytes = peak.get().saturating_sub(METADATA_STEP_BYTES).max(bytes);
     held_bytes.saturating_sub(paid_bytes(caches.accounts.root()))
@@ -176,13 +183,4 @@ pub(super) fn unpaid_bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
 /// What `account` has been charged for bookkeeping.
 pub(super) fn paid_bytes(account: &Account) -> u64 {
     if account.pays_for_segments() { 0 } else { account.limit().reclaimable_bytes() }
-}
-
-/// Whether one more buffer could be among those that a quota or a minimum has promised. Each of those costs at
-/// least a page.
-fn is_promised(account: &Account, page_bytes: u64) -> bool {
-    let prepaid = account.ancestry().find(|above| above.is_prepaid());
-    prepaid.filter(|it| !it.is_root() && it.is_open()).is_some_and(|prepaid| {
-        prepaid.counts().live_buffers() <= prepaid.limit().prepaid_bytes() / page_bytes
-    })
 }

@@ -10,6 +10,8 @@
 //! | [`attempt`] | one attempt to cut a request out of some source of memory |
 //! | [`supply`] | where more memory comes from, and when it goes back |
 //! | [`caches`], [`room`] | getting at the threads' caches, and keeping them under the idle cap |
+//! | [`recall`] | making room at a limit that is full |
+//! | [`metadata`] | keeping the bookkeeping within the budget |
 //! | [`resize`], [`grow`] | changing a buffer's size |
 //! | [`quota`], [`queue_host`] | asking the queue for quotas, and what it asks in return |
 //! | [`soft`] | limits that never refuse, for the global allocator |
@@ -33,6 +35,7 @@ mod preallocate;
 mod queue_host;
 mod quota;
 mod raw;
+mod recall;
 pub(crate) mod recording;
 mod refusal;
 mod report;

@@ -9,7 +9,6 @@ use super::{
 };
 use crate::{
     account::{Account, Accounts, Host, Recalled},
-    base::sync::yield_now,
     storage::Storage,
 };
 
@@ -42,28 +41,7 @@ impl<S: Storage> Host for Handle<S> {
     }
 
     fn recall(&self, full: &Account, may_wait: bool) -> Recalled {
-        let caches = self.core().caches();
-        // The watch may have ended since the lock was given up, and its hold with it.
-        let _hold = full.limit().hold();
-        let had_loans = full.limit().has_loans();
-        if !caches.recall_loans(full, may_wait) {
-            // A thread that is out of reach offers its loan when it next takes a slow path.
-            let is_out_of_reach = caches.is_out_of_reach(full);
-            return if is_out_of_reach { Recalled::AllThatCanBe } else { Recalled::NotYet };
-        }
-        if full.limit().reclaimable_bytes() == 0 {
-            return Recalled::All;
-        }
-        let has_freed_all = if full.pays_for_segments() {
-            caches.recall_reclaimable(full)
-        } else {
-            metadata::shrink_for_waiters(&caches, had_loans)
-        };
-        if !has_freed_all {
-            yield_now();
-            return Recalled::NotYet;
-        }
-        Recalled::AllThatCanBe
+        self.core().caches().recall_for_waiters(full, may_wait)
     }
 
     fn release(&self, account: &Account) {

@@ -237,8 +237,7 @@ impl<'a, S: Storage> Supply<'a, S> {
         }
         let can_keep_promise =
             pages.geometry().commits_on_demand || request.account.has_own_segments();
-        let is_promised = request.account.is_in_a_quota() || request.account.is_within_a_minimum();
-        if is_promised && can_keep_promise && in_flight.may_wait() {
+        if request.account.are_pages_promised() && can_keep_promise && in_flight.may_wait() {
             // The memory was promised. Others can only be holding it for a moment, unless the storage keeps it.
             let failed_decommits = pages.failed_decommits();
             return wait_for(|| {
@@ -381,10 +380,7 @@ impl<S: Storage> Supply<'_, S> {
         // A device's callbacks may free buffers first, and it destroys released segments only afterwards.
         pages.storage().flush();
         let released_bytes = release();
-        if !metadata::shrink(&self.caches) {
-            // What could not be freed was briefly unlisted, so a recall by the queue may have missed it.
-            self.caches.accounts.offer_bookkeeping();
-        }
+        metadata::shrink(&self.caches);
         if released_bytes > 0 {
             self.retention.forget_above(pages.budget().reserved());
         }

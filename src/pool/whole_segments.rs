@@ -10,7 +10,7 @@
 
 use std::cell::Cell;
 
-use super::{allocate::with_recall, caches::Caches, request::Request};
+use super::{caches::Caches, recall::with_recall, request::Request};
 use crate::{
     account::Charge,
     pages::{Grant, Refusal, Scope},

@@ -295,6 +295,26 @@ fn the_end_of_an_account_has_its_bookkeeping_recalled_for_a_waiter() {
     });
 }
 
+/// A trim takes the record off the list, meets the waiter's recall as a reader, and puts the record back too late for it.
+#[test]
+fn a_trim_that_cannot_free_a_record_has_it_recalled_for_a_waiter() {
+    check(3, || {
+        let tree = with_bookkeeping();
+        tree.release(tree.below());
+        let waiter = Waiter::new(&tree, tree.root(), fixed(CAP));
+        race(&waiter, 2, |waiter, index| {
+            if index == 0 {
+                _ = waiter.poll();
+            } else if waiter.tree.shrink() {
+                refund_bookkeeping(waiter.tree.root());
+            } else {
+                waiter.tree.accounts.offer_bookkeeping();
+            }
+        });
+        waiter.assert_served();
+    });
+}
+
 /// No refund reaches the root, as when the slab is a quota's.
 #[test]
 fn the_end_of_a_slab_has_its_record_recalled_for_a_waiter() {
