@@ -212,12 +212,13 @@ fn a_waiter_is_woken_by_the_end_of_children_that_held_only_bookkeeping() {
 
 #[test]
 fn a_waiter_is_woken_by_the_last_job_to_end_among_many_idle_accounts() {
-    let pool = with_budget(64 * MIB);
+    // Under a smaller budget, the job's records would fit in the allowance and cost the waiter nothing.
+    let pool = with_budget(256 * MIB);
     let _tenants: Vec<_> = (0..500).map(|_| pool.child("tenant", 1 << 20).unwrap()).collect();
     let _session = pool.try_quota(1 << 20).unwrap();
-    let job = pool.try_quota(60 << 20).unwrap();
+    let job = pool.try_quota(240 << 20).unwrap();
     let held: Vec<_> = iter::from_fn(|| written(&job, 4 * KIB)).collect();
-    let mut waiter = Task::pending(pool.quota(63 << 20));
+    let mut waiter = Task::pending(pool.quota(255 << 20));
     drop((held, job));
     assert!(waiter.run().is_some_and(|quota| quota.is_ok()), "{}", pool.stats());
 }
