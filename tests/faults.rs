@@ -1,8 +1,9 @@
 //! After each kind of fault, the pool works and its accounts balance.
 
 use std::{
+    iter,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
-    sync::{Arc, Barrier},
+    sync::{Arc, Barrier, Mutex},
     thread,
     time::Duration,
 };
@@ -13,7 +14,8 @@ use testkit::{
     process::{self, Rule, isolated_on_linux, skip},
     random::Random,
     storage::{INJECTED, Mock, Shape},
-    threads::beside_sleepers,
+    task::Task,
+    threads::{beside_sleepers, without_hanging},
 };
 
 const MIB: usize = 1 << 20;
@@ -245,6 +247,50 @@ fn if_membarrier_stops_working_a_cache_is_stranded_only_until_its_thread_ends() 
         assert!((0..5000).any(|_| trim_after_a_pause() > 0));
         // New threads use real fences.
         beside_sleepers(2, || drop(pool.scratch(MIB)), || assert_whole(&pool));
+    });
+}
+
+#[test]
+fn a_waiter_sleeps_although_some_bookkeeping_is_out_of_reach() {
+    isolated_on_linux(|| {
+        let pool = Pool::builder().max_bytes(64 << 20).build().unwrap();
+        let kept = Mutex::new(Vec::new());
+        let fill =
+            || kept.lock().unwrap().extend((0..400).map(|_| pool.scratch(20 << 10).unwrap()));
+        beside_sleepers(1, fill, || {
+            // The sleeper's cache is then inactive, but has many records.
+            pool.trim();
+            if !process::sandbox(Rule::NoMembarrier) {
+                return skip("seccomp is not allowed");
+            }
+            let _quotas = Vec::from_iter(iter::from_fn(|| pool.try_quota(8 << 10).ok()));
+            let mut waiter = Task::new(pool.quota(256 << 10));
+            assert!((0..100).all(|_| waiter.step().is_none()));
+            assert!(!waiter.is_woken(), "it keeps waking itself");
+        });
+    });
+}
+
+#[test]
+fn a_promised_request_does_not_wait_for_pages_that_the_system_has_lost() {
+    isolated_on_linux(|| {
+        // The pool then clears sparse memory by mapping new pages over it.
+        if !process::sandbox(Rule::IgnoreMadvise) {
+            return skip("seccomp is not allowed");
+        }
+        without_hanging(|| {
+            let pool = Pool::builder().max_bytes(64 << 20).build().unwrap();
+            let [first, second] =
+                ["first", "second"].map(|name| pool.child(name, 64 << 20).unwrap());
+            drop(first.scratch(8 * MIB).unwrap());
+            assert!(process::sandbox(Rule::NoFixedMappings));
+            // This loses the first tenant's 32 MiB, and takes the rest of the budget instead.
+            drop(second.scratch(8 * MIB).unwrap());
+
+            assert!(pool.try_quota(48 << 20).unwrap().scratch(12 * MIB).is_err());
+            let third = pool.child_with_minimum("third", 48 << 20, 48 << 20).unwrap();
+            assert!(third.scratch(12 * MIB).is_err());
+        });
     });
 }
 

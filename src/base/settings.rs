@@ -137,9 +137,8 @@ pub(crate) fn quota_step_bytes(size_bytes: u64) -> u64 {
     size_bytes / 16
 }
 
-/// How many runs must be freed before the queue empties every thread's cache again, to free their records for a waiter.
-/// If it did so after each free, a full server would lose its caches all the time. If it did so less often, a waiter
-/// could be kept out by the budget that unused records take.
+/// While new runs take the place of all that are freed, how many frees pass before the queue empties every thread's cache
+/// again, to free unused records for a waiter. If it did so after each, a full server would lose its caches all the time.
 pub(crate) fn frees_between_flushes(live_runs: u64) -> u64 {
     1 + live_runs / 8
 }

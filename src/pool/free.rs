@@ -114,14 +114,16 @@ pub(super) unsafe fn free_account_run<S: Storage>(
     // SAFETY: the run had the charge and a reference.
     drop(unsafe {
         match older {
-            Some(older) => coalesce_and_refund::<S>(section, older, account, run_bytes),
-            None => refund_run::<S>(section, account, run_bytes),
+            Some(older) => coalesce_and_refund::<S>(section, older, account.into(), run_bytes),
+            // No record has become unused, so there is no bookkeeping to tell the queue of.
+            None => refund_run::<S>(section, account.into(), run_bytes),
         }
     });
 }
 
 /// Ends the free of a run that is in the thread's cache. Returns the run's reference to its account, for the caller to
-/// drop: that may free the account, and the pool with the thread's state, which are all borrowed here.
+/// drop: that may free the account, and the pool with the thread's state, which are all borrowed here. A panic drops it too,
+/// which is why the account comes as a pointer.
 ///
 /// # Safety
 ///
@@ -129,13 +131,14 @@ pub(super) unsafe fn free_account_run<S: Storage>(
 #[inline(always)]
 unsafe fn refund_run<S: Storage>(
     section: CriticalSection<'_>,
-    account: &Account,
+    account: NonNull<Account>,
     run_bytes: u64,
 ) -> Reference<S> {
     let flagged = section.leave_after_free();
-    account.refund(run_bytes);
     // SAFETY: the caller's promise. The thread owns the state that it has left.
     unsafe {
+        let account = account.as_ref();
+        account.refund(run_bytes);
         let reference = Reference::take_over(account);
         if let Some(thread) = flagged {
             ThreadState::empty_if_closed(thread);
@@ -151,19 +154,21 @@ unsafe fn refund_run<S: Storage>(
 unsafe fn coalesce_and_refund<S: Storage>(
     mut section: CriticalSection<'_>,
     older: LiveRun,
-    account: &Account,
+    account: NonNull<Account>,
     run_bytes: u64,
 ) -> Reference<S> {
     section.with_quickly(|data| data.cache.coalesce(older));
     // SAFETY: the caller's promise, and the reference keeps the pool alive.
-    let (reference, core) =
-        unsafe { (refund_run::<S>(section, account, run_bytes), Core::<S>::at(account.pool())) };
-    offer_bookkeeping_of(core, account);
-    reference
+    unsafe {
+        let reference = refund_run::<S>(section, account, run_bytes);
+        let account = account.as_ref();
+        offer_bookkeeping_of(Core::<S>::at(account.pool()), account);
+        reference
+    }
 }
 
-/// Follows a free that may have left records unused. The root pays for those, and hears nothing of a refund that ends
-/// at a quota or a minimum.
+/// Tells the queue of a free that may have left records unused. The root pays for those, and hears nothing of a refund that
+/// ends at a quota or a minimum.
 #[inline(always)]
 fn offer_bookkeeping_of<S: Storage>(core: &Core<S>, account: &Account) {
     if metadata::paid_bytes(core.root()) > 0 && account.limits().all(|it| !it.is_root()) {

@@ -7,20 +7,21 @@
 //! No single allocation of bookkeeping is refused. Instead each slow path first settles what is owed so far,
 //! and one operation adds little.
 
-use super::{caches::Caches, core::Core, recall::with_recall};
+use super::{
+    caches::Caches,
+    core::Core,
+    last_flush::{LastFlush, RecordUse},
+    recall::with_recall,
+};
 use crate::{
     account::{Account, Charge},
     base::{
         containers::release_free_heap,
-        settings::{
-            METADATA_STEP_BYTES, frees_between_flushes, metadata_allowance_bytes,
-            promised_allowance_bytes,
-        },
+        settings::{METADATA_STEP_BYTES, metadata_allowance_bytes, promised_allowance_bytes},
         sync::Gauge,
     },
     pages::Refusal,
     storage::Storage,
-    threads::RunCounts,
 };
 
 /// What has happened since the bookkeeping was last shrunk. It only steers, so threads that race here need not agree.
@@ -28,8 +29,7 @@ use crate::{
 pub(super) struct ShrinkState {
     /// The most bookkeeping since the heap was last told to release what is free. The heap may keep that much.
     peak_bytes: Gauge,
-    /// How many runs the pool must have freed, before the queue has the threads' caches emptied again.
-    next_flush_frees: Gauge,
+    last_flush: LastFlush,
 }
 
 /// The bookkeeping that follows the buffers and the accounts, and so can be charged and refunded.
@@ -105,7 +105,7 @@ fn owed_bytes<S: Storage>(caches: &Caches<'_, S>, is_promised: bool) -> u64 {
 /// Frees the bookkeeping that is not in use, and refunds what was charged for it.
 pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) {
     if !try_shrink(caches) {
-        // What could not be freed was briefly unlisted, so a recall by the queue may have missed it.
+        // While this thread tried to free a record, the queue's recall could not find it. So the queue must look again.
         caches.accounts.offer_bookkeeping();
     }
 }
@@ -122,23 +122,22 @@ fn try_shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
     shrink_outside_caches(caches, freed_state_bytes) && has_shrunk_caches
 }
 
-/// Like [`shrink`], for the queue, which can ask after every free. It empties the threads' caches only if it has just
-/// `recalled_loans` from them, or once enough runs have been freed.
+/// Like [`try_shrink`], for the queue, which can ask after every free. It empties the threads' caches only if it has just
+/// `recalled_loans` from them, or they may have more to spare than the last time.
 pub(super) fn shrink_for_waiters<S: Storage>(caches: &Caches<'_, S>, recalled_loans: bool) -> bool {
-    let next_flush_frees = &caches.shrink_state.next_flush_frees;
-    if recalled_loans {
-        next_flush_frees.set(0);
-    }
-    let RunCounts { allocated, freed } = caches.threads.run_counts();
-    if freed < next_flush_frees.get() {
-        caches.shrink_state.peak_bytes.raise_to(bytes(caches));
+    let (threads, state) = (caches.threads, caches.shrink_state);
+    let now = RecordUse { runs: threads.run_counts(), cache_bytes: threads.cache_metadata_bytes() };
+    if !recalled_loans && !state.last_flush.is_outdated(now) {
+        state.peak_bytes.raise_to(bytes(caches));
         return shrink_outside_caches(caches, 0);
     }
-    // Free runs have records too.
-    let has_flushed_all = caches.flush_all();
-    let is_done = (try_shrink(caches) && has_flushed_all) || caches.threads.has_unreachable();
+    // Free runs have records too. It is no use coming back for a cache that is out of reach.
+    let has_flushed_all = caches.flush_all() || threads.has_unreachable();
+    let is_done = try_shrink(caches) && has_flushed_all;
     if is_done {
-        next_flush_frees.set(freed + frees_between_flushes(allocated.saturating_sub(freed)));
+        state.last_flush.note(now);
+    } else {
+        state.last_flush.forget();
     }
     is_done
 }

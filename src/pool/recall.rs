@@ -26,7 +26,8 @@ pub(super) fn with_recall<'a, S: Storage, T>(
     // A device's callbacks may be holding buffers that they have finished with.
     caches.pages.storage().flush();
     loop {
-        // A quota has promised its room, so a request there waits for the threads that are in its way.
+        // A quota has promised its room, so a request there waits for the threads that are in its way. For a minimum the
+        // full limit may be any above it, so `with_recall_for_request` waits instead.
         let waits = full.is_in_a_quota();
         let (_hold, mut retries) = (full.limit().hold(), 0);
         let result = wait_for(|| {

@@ -238,12 +238,15 @@ impl<'a, S: Storage> Supply<'a, S> {
         let can_keep_promise =
             pages.geometry().commits_on_demand || request.account.has_own_segments();
         if request.account.are_pages_promised() && can_keep_promise && in_flight.may_wait() {
-            // The memory was promised. Others can only be holding it for a moment, unless the storage keeps it.
+            // The memory was promised. Others can only be holding it for a moment, unless the storage keeps it or
+            // has lost it.
             let failed_decommits = pages.failed_decommits();
+            let will_come_back =
+                || pages.failed_decommits() == failed_decommits && !pages.has_lost_any();
             return wait_for(|| {
                 self.caches.flush_all();
                 match attempt_with_everything() {
-                    Err(Refusal::Budget) if pages.failed_decommits() == failed_decommits => None,
+                    Err(Refusal::Budget) if will_come_back() => None,
                     result => Some(result),
                 }
             });

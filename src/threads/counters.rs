@@ -37,10 +37,16 @@ pub(crate) struct Totals {
 }
 
 /// How many runs a pool has had. It only steers, and may be out of date.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct RunCounts {
     pub(crate) allocated: u64,
     pub(crate) freed: u64,
+}
+
+impl RunCounts {
+    pub(crate) fn live(self) -> u64 {
+        self.allocated.saturating_sub(self.freed)
+    }
 }
 
 /// Counters, and the right way for the calling thread to write them.

@@ -224,11 +224,13 @@ impl States<'_> {
 
 /// Freeing bookkeeping. The pool is open.
 impl Threads {
-    /// Frees what the caches have to spare, and the states of exited threads. Says `false` if it met a cache in use.
+    /// Frees what the caches have to spare, and the states of exited threads. Says `false` if it met a cache in use,
+    /// which is worth another try.
     pub(crate) fn shrink(&self) -> bool {
         let (states, mut large_count, mut shrunk_count) = (self.read(), 0, 0);
         let large = (states.iter())
             .filter(|thread| thread.cache_metadata_bytes() > METADATA_STEP_BYTES / 4)
+            .filter(|thread| !self.is_unreachable(thread))
             .inspect(|_| large_count += 1);
         self.flush_each(large, |_, data| {
             data.cache.shrink_metadata();
@@ -394,19 +396,29 @@ impl Threads {
         });
     }
 
-    /// Whether an active thread counts on a `membarrier` call that has begun to fail. It can be flushed again
-    /// once it has taken a slow path, or has exited.
+    /// Whether an active thread cannot be flushed.
     pub(crate) fn has_unreachable(&self) -> bool {
         !membarrier::is_available()
-            && self.read().others().any(|thread| thread.barrier() == Barrier::Membarrier)
+            && self.read().active().any(|thread| self.is_unreachable(thread))
+    }
+
+    /// Whether another thread counts on a `membarrier` call that has begun to fail. It can be flushed again
+    /// once it has taken a slow path, or has exited.
+    fn is_unreachable(&self, thread: &ThreadState) -> bool {
+        !membarrier::is_available()
+            && thread.barrier() == Barrier::Membarrier
+            && !self.is_own(thread)
+    }
+
+    fn is_own(&self, thread: &ThreadState) -> bool {
+        self.own().is_some_and(|own| own.id() == thread.id())
     }
 
     fn request_flush<'a>(&self, thread: &'a ThreadState) -> Flagged<'a> {
         let (request, barrier) = thread.request_flush();
-        let is_own = self.own().is_some_and(|own| own.id() == thread.id());
         Flagged {
             thread,
-            barrier: if is_own { Barrier::Fence } else { barrier },
+            barrier: if self.is_own(thread) { Barrier::Fence } else { barrier },
             _request: Some(request),
         }
     }

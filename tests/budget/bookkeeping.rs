@@ -242,6 +242,25 @@ fn a_waiter_is_woken_when_a_quota_that_stays_open_frees_its_buffers() {
 }
 
 #[test]
+fn a_waiter_is_woken_by_the_end_of_a_small_job_beside_many_lasting_buffers() {
+    for job_starts_first in [true, false] {
+        let pool = with_budget(512 * MIB);
+        let lasting = pool.try_quota(400 << 20).unwrap();
+        let _lasting_buffers: Vec<_> = iter::from_fn(|| lasting.scratch(KIB).ok()).collect();
+        let mut sizes = (0..112 * MIB).step_by(64 * KIB).rev();
+        let room_bytes = sizes.find(|&bytes| pool.try_quota(bytes as u64).is_ok()).unwrap();
+
+        let job = pool.try_quota(32 << 20).unwrap();
+        let fill = || Vec::from_iter(iter::from_fn(|| job.scratch(KIB).ok()));
+        let early = job_starts_first.then(fill);
+        let mut waiter = Task::pending(pool.quota((room_bytes - 256 * KIB) as u64));
+        drop(early.unwrap_or_else(fill));
+        drop(job);
+        assert!(waiter.run().is_some_and(|quota| quota.is_ok()), "{}", pool.stats());
+    }
+}
+
+#[test]
 fn a_waiter_is_woken_although_a_snapshot_was_reading_the_bookkeeping() {
     let pool = with_budget(16 * MIB);
     let held: Vec<_> = iter::from_fn(|| written(&pool, 64)).collect();

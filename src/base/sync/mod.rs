@@ -42,7 +42,7 @@ pub(crate) fn catch_panic(work: impl FnOnce()) -> std::thread::Result<()> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
 }
 
-/// Lets other threads run until `attempt` succeeds. Only quotas and snapshots wait like this.
+/// Lets other threads run until `attempt` succeeds. Only quotas, minimums and snapshots wait like this.
 #[cfg(feature = "std")]
 pub(crate) fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     for round in 0_u64.. {

@@ -28,7 +28,10 @@ use super::{
     tenants::Tenant,
 };
 use crate::{
-    base::{error::AllocError, sync::AtomicU64},
+    base::{
+        error::AllocError,
+        sync::{AtomicU64, Gauge},
+    },
     storage::Storage,
 };
 
@@ -38,6 +41,8 @@ pub(crate) struct Pages<S: Storage> {
     /// Hits read it, so it shares no cache line with what misses write.
     isolation: CachePadded<Isolation>,
     holders: Holders,
+    /// How often the system has lost pages that were being cleared for another tenant.
+    losses: Gauge,
 }
 
 /// Making a map, and reading it.
@@ -54,6 +59,7 @@ impl<S: Storage> Pages<S> {
             segments: SegmentTable::new(),
             isolation: CachePadded::new(isolation),
             holders: Holders::new(),
+            losses: Gauge::default(),
         }
     }
 

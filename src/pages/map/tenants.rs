@@ -57,7 +57,19 @@ impl<S: Storage> Pages<S> {
         tenant: Tenant,
     ) -> Result<(), StorageError> {
         // SAFETY: the caller's promises.
-        unsafe { self.hand_over_with(place, bytes, dirty_bytes, tenant, &|| self.is_paged(place)) }
+        let result = unsafe {
+            self.hand_over_with(place, bytes, dirty_bytes, tenant, &|| self.is_paged(place))
+        };
+        if result.is_err() {
+            self.losses.add(1);
+        }
+        result
+    }
+
+    /// Whether [`hand_over`](Self::hand_over) has ever failed. Those pages take room under the budget for good, although
+    /// no account is charged for them.
+    pub(crate) fn has_lost_any(&self) -> bool {
+        self.losses.get() > 0
     }
 
     /// Like [`hand_over`](Self::hand_over), for pages that are about to be written anyway. It clears them with

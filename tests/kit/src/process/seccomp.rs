@@ -13,6 +13,8 @@ pub enum Rule<'a> {
     NoPopulate,
     /// `MADV_DONTNEED_LOCKED` is rejected, as by Linux before 5.18.
     NoLockedRelease,
+    /// `mmap` fails where it would replace pages, as it may when memory is short.
+    NoFixedMappings,
     /// `getrusage` reports no page faults, as under gVisor.
     NoFaultCounts,
     /// The calls with these numbers kill the process.
@@ -38,6 +40,11 @@ pub fn sandbox(rule: Rule<'_>) -> bool {
     // Offsets in the kernel's `seccomp_data`.
     const NUMBER: u32 = 0;
     const THIRD_ARGUMENT: u32 = if cfg!(target_endian = "little") { 32 } else { 36 };
+    const FOURTH_ARGUMENT: u32 = THIRD_ARGUMENT + 8;
+    #[cfg(target_pointer_width = "64")]
+    const MMAP: libc::c_long = libc::SYS_mmap;
+    #[cfg(target_pointer_width = "32")]
+    const MMAP: libc::c_long = libc::SYS_mmap2;
 
     let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, 0, offset);
@@ -52,16 +59,17 @@ pub fn sandbox(rule: Rule<'_>) -> bool {
         steps.push(answer(for_others));
         steps
     };
-    let reject_advice = |advice: u32| {
+    let reject = |call: libc::c_long, argument: u32, value: u32, error: i32| {
         vec![
             load(NUMBER),
-            skip_unless(libc::SYS_madvise as u32, 3),
-            load(THIRD_ARGUMENT),
-            skip_unless(advice, 1),
-            answer(errno(libc::EINVAL)),
+            skip_unless(call as u32, 3),
+            load(argument),
+            skip_unless(value, 1),
+            answer(errno(error)),
             answer(SECCOMP_RET_ALLOW),
         ]
     };
+    let reject_advice = |advice| reject(libc::SYS_madvise, THIRD_ARGUMENT, advice, libc::EINVAL);
     let mut steps = match rule {
         Rule::NoMembarrier => {
             choose(&[libc::SYS_membarrier], errno(libc::ENOSYS), SECCOMP_RET_ALLOW)
@@ -70,6 +78,10 @@ pub fn sandbox(rule: Rule<'_>) -> bool {
         Rule::NoFaultCounts => choose(&[libc::SYS_getrusage], errno(0), SECCOMP_RET_ALLOW),
         Rule::KillFor(calls) => choose(calls, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW),
         Rule::KillForAllBut(calls) => choose(calls, SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS),
+        Rule::NoFixedMappings => {
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_FIXED;
+            reject(MMAP, FOURTH_ARGUMENT, flags as u32, libc::ENOMEM)
+        }
         Rule::NoPopulate => reject_advice(MADV_POPULATE_WRITE),
         Rule::NoLockedRelease => reject_advice(MADV_DONTNEED_LOCKED),
     };
