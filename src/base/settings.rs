@@ -164,6 +164,9 @@ pub(crate) const QUOTA_METADATA_BYTES: u64 = 2 * KIB;
 /// slab. A pool can be one step over its allowance for each thread that is allocating.
 pub(crate) const METADATA_STEP_BYTES: u64 = 64 * KIB;
 
+/// A thread cache keeps its first few records, so with no more bookkeeping than this it is not worth shrinking.
+pub(crate) const KEPT_CACHE_METADATA_BYTES: u64 = 2 * KIB;
+
 /// Threads beyond this many get no cache: 256 under a budget of 64 MiB. Otherwise their states, of 8 KiB each,
 /// would pass the bound on resident memory.
 pub(crate) fn max_thread_caches(budget_bytes: u64) -> u64 {

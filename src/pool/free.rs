@@ -20,7 +20,7 @@ use crate::{
     front_end::{Block, CLASSES, LiveRun, RunRef},
     pages::Address,
     storage::Storage,
-    threads::{CriticalSection, Notice, ThreadState},
+    threads::{CriticalSection, Notice, ThreadState, Threads},
 };
 
 /// Frees an allocation into the thread's bin, if it is a block of the root and the bin has room.
@@ -188,7 +188,9 @@ unsafe fn free_account_run_slowly<S: Storage>(run: LiveRun) {
     // SAFETY: the run had this reference.
     let _reference = unsafe { Reference::<S>::take_over(account) };
     let charge = Charge::take_over(account, run.bytes());
-    free_run_slowly(core, run, charge).finish();
+    let keep_alive = keep_alive(core);
+    free_run_slowly(core, run, charge);
+    keep_alive.finish();
     offer_bookkeeping_of(core, account);
 }
 
@@ -226,26 +228,27 @@ unsafe fn return_to_account<S: Storage>(block: Block, class: usize, requested_by
     account.count_free(requested_bytes, None);
     if let Err(block) = account.blocks().expect("it has a block").slot(class).cache(block) {
         // SAFETY: the caller's promise.
-        drop(free_to_account_slab(unsafe { Core::<S>::at(account.pool()) }, account, block));
+        unsafe { free_to_account_slab::<S>(block) };
     }
 }
 
-/// Frees a block into its slab. Returns a new reference to the account, because another thread may then retire
-/// the slab and drop the slab's reference.
+/// # Safety
+///
+/// As for [`return_to_account`].
 #[inline(never)]
-fn free_to_account_slab<S: Storage>(
-    core: &Core<S>,
-    account: &Account,
-    block: Block,
-) -> Reference<S> {
-    let reference = Reference::new(core, account);
+unsafe fn free_to_account_slab<S: Storage>(block: Block) {
+    // SAFETY: the block keeps its account alive, and that its pool.
+    let account = unsafe { Account::at(block.account()) };
+    // SAFETY: as above, and the caller's promise.
+    let core = unsafe { Core::<S>::at(account.pool()) };
+    // Once the block is free, another thread may retire its slab and drop the slab's reference.
+    let _reference = Reference::new(core, account);
     let emptied_bytes = core.caches().free_to_slabs(account, [block]);
     if emptied_bytes > 0 {
         account.refund(emptied_bytes);
         offer_bookkeeping_of(core, account);
         KeepAlive::new(core).finish();
     }
-    reference
 }
 
 /// Frees any allocation that the quick paths could not.
@@ -291,7 +294,9 @@ pub(super) unsafe fn free_slowly<S: Storage>(
                 return section.end_free();
             }
             core.threads().tally().block_freed(class, detail.into());
-            free_root_block_slowly(core, block, class).finish();
+            let keep_alive = keep_alive(core);
+            free_root_block_slowly(core, block, class);
+            keep_alive.finish();
         }
         Piece::Run(run) => {
             let mut charged_bytes = account.page_cost(run.bytes());
@@ -306,7 +311,9 @@ pub(super) unsafe fn free_slowly<S: Storage>(
                 _ => Err(run),
             };
             if let Err(run) = result {
-                free_run_slowly(core, run, Charge::take_over(account, charged_bytes)).finish();
+                let keep_alive = keep_alive(core);
+                free_run_slowly(core, run, Charge::take_over(account, charged_bytes));
+                keep_alive.finish();
             }
         }
     }
@@ -361,7 +368,21 @@ impl<S: Storage> Drop for Unfreed<'_, S> {
     }
 }
 
-/// Starts a slow free, which needs the pool to stay as it is.
+/// Counts the free of a run when it drops. The queue takes that count to mean that a flush can find the run.
+struct UncountedFree<'a> {
+    threads: &'a Threads,
+    run_bytes: u64,
+    requested_bytes: u64,
+}
+
+impl Drop for UncountedFree<'_> {
+    fn drop(&mut self) {
+        self.threads.tally().run_freed(self.run_bytes, self.requested_bytes);
+    }
+}
+
+/// Starts a slow free, which needs the pool to stay as it is. The result's end may free the pool, so it must come
+/// outside any function that borrows the pool as an argument.
 fn keep_alive<S: Storage>(core: &Core<S>) -> KeepAlive<S> {
     // A closing pool may have seen the critical section that failed, and left the cache to this thread.
     core.threads().empty_own_if_closed();
@@ -370,8 +391,7 @@ fn keep_alive<S: Storage>(core: &Core<S>) -> KeepAlive<S> {
     keep_alive
 }
 
-fn free_root_block_slowly<S: Storage>(core: &Core<S>, block: Block, class: usize) -> KeepAlive<S> {
-    let keep_alive = keep_alive(core);
+fn free_root_block_slowly<S: Storage>(core: &Core<S>, block: Block, class: usize) {
     let caches = &core.caches();
     let size = room::block_size(caches, core.classes(), class);
     let mut unfreed = Unfreed { caches, piece: Some(Piece::Block { block, class }) };
@@ -391,21 +411,19 @@ fn free_root_block_slowly<S: Storage>(core: &Core<S>, block: Block, class: usize
                 .map(|block| Piece::Block { block, class });
         }
     });
-    keep_alive
 }
 
 /// Frees a run of any account into its cache or past it, and then refunds its `charge`.
 #[cold]
-fn free_run_slowly<S: Storage>(core: &Core<S>, run: LiveRun, charge: Charge<'_>) -> KeepAlive<S> {
-    let (run_bytes, owner) = (run.bytes(), owner_of(&run));
-    core.threads().tally().run_freed(run_bytes, run.requested_bytes());
-    // These drop in the opposite order: the memory, the charge, and then the pool.
-    let keep_alive = keep_alive(core);
-    let _charge = charge;
+fn free_run_slowly<S: Storage>(core: &Core<S>, run: LiveRun, charge: Charge<'_>) {
+    let (run_bytes, requested_bytes, owner) = (run.bytes(), run.requested_bytes(), owner_of(&run));
     let caches = &core.caches();
+    // These drop in the opposite order: the memory, the count, and then the charge.
+    let _charge = charge;
+    let _count = UncountedFree { threads: core.threads(), run_bytes, requested_bytes };
     let mut unfreed = Unfreed { caches, piece: Some(Piece::Run(run)) };
 
-    let Some(owner) = owner.filter(|_| caches.is_open) else { return keep_alive };
+    let Some(owner) = owner.filter(|_| caches.is_open) else { return };
     if core.threads().own().is_some_and(|own| ptr::eq(own, owner)) {
         room::make_room(caches, |_| run_bytes);
         caches.with_own_cache(|cache| {
@@ -422,5 +440,4 @@ fn free_run_slowly<S: Storage>(core: &Core<S>, run: LiveRun, charge: Charge<'_>)
             caches.with_own(|_, _| ());
         }
     }
-    keep_alive
 }

@@ -180,8 +180,14 @@ impl<S: Storage> Handle<S> {
     }
 
     /// Closes an account whose last handle has gone, and those above it that it alone kept open. `self` is
-    /// another handle to the pool.
-    fn close_accounts(&self, mut account: &Account) {
+    /// another handle to the pool. The account may be freed here, which is why it comes as a pointer.
+    ///
+    /// # Safety
+    ///
+    /// The caller has dropped that last handle.
+    unsafe fn close_accounts(&self, first: NonNull<Account>) {
+        // SAFETY: the reference that its handles had keeps it alive.
+        let mut account = unsafe { first.as_ref() };
         loop {
             // SAFETY: the account's handles had this reference.
             let reference = unsafe { Reference::<S>::take_over(account) };
@@ -217,7 +223,8 @@ impl<S: Storage> Drop for Handle<S> {
         // What is left drops as a handle to the root, even if the storage panics.
         let rest = Self::to_root(self.core());
         if self.account().drop_handle() {
-            rest.close_accounts(self.account());
+            // SAFETY: that was the last handle.
+            unsafe { rest.close_accounts(self.account) };
         }
     }
 }

@@ -32,7 +32,7 @@ impl LastFlush {
         self.cache_bytes.set(before.cache_bytes);
     }
 
-    /// After a flush that could not finish, so that the next is not left out.
+    /// Makes sure that the next flush is not left out.
     pub(super) fn forget(&self) {
         self.live_runs.set(u64::MAX);
     }

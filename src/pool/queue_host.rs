@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
+
 use super::{
     core::{Core, Reference},
     handle::Handle,
@@ -44,8 +46,8 @@ impl<S: Storage> Host for Handle<S> {
         self.core().caches().recall_for_waiters(full, may_wait)
     }
 
-    fn release(&self, account: &Account) {
-        // SAFETY: the queue has made this reference.
-        drop(unsafe { Reference::<S>::take_over(account) });
+    unsafe fn release(&self, account: NonNull<Account>) {
+        // SAFETY: the caller's promise.
+        drop(unsafe { Reference::<S>::take_over(account.as_ref()) });
     }
 }

@@ -243,13 +243,17 @@ impl<'a, S: Storage> Supply<'a, S> {
             let failed_decommits = pages.failed_decommits();
             let will_come_back =
                 || pages.failed_decommits() == failed_decommits && !pages.has_lost_any();
-            return wait_for(|| {
+            let result = wait_for(|| {
                 self.caches.flush_all();
                 match attempt_with_everything() {
                     Err(Refusal::Budget) if will_come_back() => None,
                     result => Some(result),
                 }
             });
+            // Without the promise, it still gets the retries that any request does.
+            if !matches!(result, Err(Refusal::Budget)) {
+                return result;
+            }
         }
         let is_contended = || in_flight.has_others() || self.caches.threads.has_others();
         let mut retries = 0;

@@ -13,7 +13,7 @@ use super::{
 use crate::base::{
     containers::{Array, IdSet, Reader, Records},
     error::AllocError,
-    settings::{KEPT_EXITED_THREADS, METADATA_STEP_BYTES},
+    settings::{KEPT_CACHE_METADATA_BYTES, KEPT_EXITED_THREADS},
     sync::{Clock, Gauge, membarrier, wait_for},
 };
 
@@ -229,7 +229,7 @@ impl Threads {
     pub(crate) fn shrink(&self) -> bool {
         let (states, mut large_count, mut shrunk_count) = (self.read(), 0, 0);
         let large = (states.iter())
-            .filter(|thread| thread.cache_metadata_bytes() > METADATA_STEP_BYTES / 4)
+            .filter(|thread| thread.cache_metadata_bytes() > KEPT_CACHE_METADATA_BYTES)
             .filter(|thread| !self.is_unreachable(thread))
             .inspect(|_| large_count += 1);
         self.flush_each(large, |_, data| {

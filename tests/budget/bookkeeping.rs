@@ -105,39 +105,44 @@ fn children_without_number_stay_within_the_budget_and_leave_nothing() {
     });
 }
 
-/// Has `count` threads use the pool, and calls `meanwhile` while all are alive.
-fn with_threads(pool: &Pool, count: usize, meanwhile: impl FnOnce()) {
+fn use_a_block_and_a_run(pool: &Pool) {
+    drop([64, 100 * KIB].map(|bytes| pool.scratch_of::<u8>(bytes)));
+}
+
+/// Has `count` threads do a `job`, and returns what `meanwhile` finds while all are still alive.
+fn with_threads<T>(count: usize, job: impl Fn() + Sync, meanwhile: impl FnOnce() -> T) -> T {
     let barrier = Barrier::new(count + 1);
     let work = || {
-        drop([64, 100 * KIB].map(|bytes| pool.scratch_of::<u8>(bytes)));
+        job();
         barrier.wait();
         barrier.wait();
     };
     thread::scope(|scope| {
         let threads: Vec<_> = (0..count).map(|_| scope.spawn(work)).collect();
         barrier.wait();
-        meanwhile();
+        let found = meanwhile();
         barrier.wait();
         // Unlike the scope's end, a join waits for a thread's destructors.
         for thread in threads {
             thread.join().unwrap();
         }
-    });
+        found
+    })
 }
 
 #[test]
 fn a_thousand_threads_do_not_take_up_a_small_budget() {
     let pool = with_budget(4 * MIB);
-    with_threads(&pool, 1000, || {
-        assert!(written(&pool, 4 * MIB - 512 * KIB).is_some());
-        assert!(pool.stats().metadata_bytes < 3 << 20, "{}", pool.stats());
-    });
+    let request = || (written(&pool, 4 * MIB - 512 * KIB).is_some(), pool.stats());
+    let (is_served, stats) = with_threads(1000, || use_a_block_and_a_run(&pool), request);
+    assert!(is_served && stats.metadata_bytes < 3 << 20, "{stats}");
 }
 
 #[test]
 fn threads_that_have_exited_leave_their_counts_and_no_bookkeeping() {
     let pool = Pool::new();
-    with_threads(&pool, 1000, || assert!(pool.stats().metadata_bytes > 4 << 20));
+    let while_alive = with_threads(1000, || use_a_block_and_a_run(&pool), || pool.stats());
+    assert!(while_alive.metadata_bytes > 4 << 20, "{while_alive}");
     let stats = pool.stats();
     assert_eq!((stats.allocations, stats.returns, stats.live_bytes), (2000, 2000, 0));
     pool.trim();
@@ -250,14 +255,27 @@ fn a_waiter_is_woken_by_the_end_of_a_small_job_beside_many_lasting_buffers() {
         let mut sizes = (0..112 * MIB).step_by(64 * KIB).rev();
         let room_bytes = sizes.find(|&bytes| pool.try_quota(bytes as u64).is_ok()).unwrap();
 
-        let job = pool.try_quota(32 << 20).unwrap();
-        let fill = || Vec::from_iter(iter::from_fn(|| job.scratch(KIB).ok()));
-        let early = job_starts_first.then(fill);
-        let mut waiter = Task::pending(pool.quota((room_bytes - 256 * KIB) as u64));
-        drop(early.unwrap_or_else(fill));
-        drop(job);
-        assert!(waiter.run().is_some_and(|quota| quota.is_ok()), "{}", pool.stats());
+        // A later round takes exactly as many records as the one before.
+        for _ in 0..3 {
+            let job = pool.try_quota(32 << 20).unwrap();
+            let fill = || Vec::from_iter(iter::from_fn(|| job.scratch(KIB).ok()));
+            let early = job_starts_first.then(fill);
+            let mut waiter = Task::pending(pool.quota((room_bytes - 256 * KIB) as u64));
+            drop(early.unwrap_or_else(fill));
+            drop(job);
+            assert!(waiter.run().is_some_and(|quota| quota.is_ok()), "{}", pool.stats());
+        }
     }
+}
+
+#[test]
+fn idle_threads_give_up_their_few_records_for_the_whole_budget() {
+    let pool = with_budget(256 * MIB);
+    let job = || {
+        let quota = pool.try_quota(256 << 10).unwrap();
+        drop([(); 60].map(|()| quota.scratch(KIB).unwrap()));
+    };
+    drop(with_threads(400, job, || pool.try_quota(256 << 20)).unwrap());
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 use std::{
     cell::{Cell, OnceCell},
+    ptr::NonNull,
     rc::Rc,
 };
 
@@ -116,6 +117,12 @@ impl Tree {
         assert!(parent.is_root() || !parent.drop_handle());
     }
 
+    /// For a caller that has a reference.
+    pub(super) fn release(&self, account: &Account) {
+        // SAFETY: the models drop each reference once.
+        unsafe { Host::release(self, account.into()) };
+    }
+
     pub(super) fn for_each(&self, each: impl FnMut(&Account)) {
         self.accounts.for_each(each, |_| self.count_end());
     }
@@ -149,10 +156,9 @@ impl Host for Tree {
         self.recall.get().expect("there is nothing to recall")(self, full, may_wait)
     }
 
-    /// For a caller that has a reference.
-    fn release(&self, account: &Account) {
-        // SAFETY: as in `at`.
-        unsafe { self.accounts.release(account.into(), |_| self.count_end()) };
+    unsafe fn release(&self, account: NonNull<Account>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.accounts.release(account, |_| self.count_end()) };
     }
 }
 

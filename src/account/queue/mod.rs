@@ -23,6 +23,7 @@ mod watch;
 use std::{
     collections::BTreeMap,
     ops::DerefMut,
+    ptr::NonNull,
     sync::{
         Arc, PoisonError, TryLockError,
         atomic::Ordering::{Acquire, Release, SeqCst},
@@ -51,8 +52,13 @@ pub(crate) trait Host {
     /// Recalls the loans under a limit that has a watch.
     fn recall(&self, full: &Account, may_wait: bool) -> Recalled;
 
-    /// Ends a reference that the queue has made.
-    fn release(&self, account: &Account);
+    /// Ends a reference that the queue has made. That may free the account, which is why it comes as a pointer.
+    ///
+    /// # Safety
+    ///
+    /// The caller has the reference.
+    #[allow(unsafe_code)]
+    unsafe fn release(&self, account: NonNull<Account>);
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -268,6 +274,7 @@ impl Queue {
     }
 
     /// Does what was put off under the lock, and then serves the limits that are due, until none is.
+    #[allow(unsafe_code)]
     fn finish(&self, host: &impl Host, mut deferred: Deferred, may_wait: bool) {
         let accounts = host.accounts();
         // The limits at which this call has nothing more to recall, unless the count of notices changes.
@@ -289,7 +296,8 @@ impl Queue {
                     }
                     accounts.mark_due(id);
                 }
-                host.release(full);
+                // SAFETY: a limit that is put off for a recall comes with a reference.
+                unsafe { host.release(full.into()) };
             }
             // Pairs with the same fence in another thread: either this one sees the limit that the other has
             // marked, or the other sees that the lock is free.
