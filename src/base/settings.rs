@@ -164,7 +164,8 @@ pub(crate) const QUOTA_METADATA_BYTES: u64 = 2 * KIB;
 /// slab. A pool can be one step over its allowance for each thread that is allocating.
 pub(crate) const METADATA_STEP_BYTES: u64 = 64 * KIB;
 
-/// A thread cache keeps its first few records, so with no more bookkeeping than this it is not worth shrinking.
+/// A thread cache with no more bookkeeping than this is not shrunk, since it would keep most of that anyway. With
+/// more, a few hundred idle threads could keep a quota from getting the whole budget.
 pub(crate) const KEPT_CACHE_METADATA_BYTES: u64 = 2 * KIB;
 
 /// Threads beyond this many get no cache: 256 under a budget of 64 MiB. Otherwise their states, of 8 KiB each,

@@ -232,12 +232,14 @@ unsafe fn return_to_account<S: Storage>(block: Block, class: usize, requested_by
     }
 }
 
+/// Frees a block into its slab, and refunds the slab if that empties it.
+///
 /// # Safety
 ///
 /// As for [`return_to_account`].
 #[inline(never)]
 unsafe fn free_to_account_slab<S: Storage>(block: Block) {
-    // SAFETY: the block keeps its account alive, and that its pool.
+    // SAFETY: the block keeps its account alive, and the account keeps its pool alive.
     let account = unsafe { Account::at(block.account()) };
     // SAFETY: as above, and the caller's promise.
     let core = unsafe { Core::<S>::at(account.pool()) };
@@ -381,8 +383,8 @@ impl Drop for UncountedFree<'_> {
     }
 }
 
-/// Starts a slow free, which needs the pool to stay as it is. The result's end may free the pool, so it must come
-/// outside any function that borrows the pool as an argument.
+/// Starts a slow free, which needs the pool to stay as it is. Dropping the result may free the pool, so it must not
+/// be dropped in a function that has `&Core` as an argument.
 fn keep_alive<S: Storage>(core: &Core<S>) -> KeepAlive<S> {
     // A closing pool may have seen the critical section that failed, and left the cache to this thread.
     core.threads().empty_own_if_closed();

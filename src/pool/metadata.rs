@@ -134,7 +134,8 @@ pub(super) fn shrink_for_waiters<S: Storage>(caches: &Caches<'_, S>, recalled_lo
     // Free runs have records too. It is no use coming back for a cache that is out of reach.
     let has_flushed_all = caches.flush_all() || threads.has_unreachable();
     let is_done = try_shrink(caches) && has_flushed_all;
-    // If this flush has freed records, the caches could grow back to the very same figure, and seem unchanged.
+    // Only a flush that freed no records is noted. After any other, a repeat of the same job would bring the caches back
+    // to the noted size, and its end would be taken for no change.
     if is_done && threads.cache_metadata_bytes() == now.cache_bytes {
         state.last_flush.note(now);
     } else {

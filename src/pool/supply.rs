@@ -250,7 +250,7 @@ impl<'a, S: Storage> Supply<'a, S> {
                     result => Some(result),
                 }
             });
-            // Without the promise, it still gets the retries that any request does.
+            // If the storage has kept or lost pages, the request still gets the few retries that any other does.
             if !matches!(result, Err(Refusal::Budget)) {
                 return result;
             }
