@@ -8,7 +8,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     task::{Context, Waker},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tensorpool::{Pool, PoolAlloc};
@@ -21,15 +21,29 @@ use crate::{KIB, MIB, with_budget, written};
 
 static ALLOC: PoolAlloc = PoolAlloc::new();
 
+const BUDGET_BYTES: u64 = 64 << 20;
+/// Only one thread at a time can have this much. The threads that a fork stops keep what they have, and must leave
+/// the child the room that it waits for.
+const OVER_HALF_BYTES: u64 = BUDGET_BYTES / 2 + 1;
+/// Less than a child gets in all, so that a wait which fails can say what was in its way.
+const PATIENCE: Duration = Duration::from_secs(20);
+
 fn use_everything(pool: &Pool, tenant: &Pool, random: &mut Random) {
-    let quota = tenant.quota_blocking(2 << 20, Duration::MAX).unwrap();
+    let start = Instant::now();
+    let quota = tenant.quota_blocking(2 << 20, PATIENCE).unwrap();
+    // At its timeout a waiter looks once more, which would hide a lost wake-up.
+    assert!(start.elapsed() < PATIENCE, "{}", pool.stats());
     for pool in [pool, tenant, &quota] {
         if let Ok(mut buffer) = pool.scratch_of::<u8>(random.log_uniform(32, 256 * KIB)) {
             _ = buffer.try_reserve(random.log_uniform(32, 512 * KIB));
         }
     }
     // These meet a limit, and so recall what other threads keep.
-    _ = (quota.scratch_of::<u8>(2 * MIB), pool.try_quota(15 << 20), pool.scratch_of::<u8>(3 * MIB));
+    _ = (
+        quota.scratch_of::<u8>(2 * MIB),
+        pool.try_quota(OVER_HALF_BYTES),
+        pool.scratch_of::<u8>(3 * MIB),
+    );
     let layout = Layout::from_size_align(random.log_uniform(64 * KIB, MIB), 8).unwrap();
     // SAFETY: the layout is not empty, and is the allocation's.
     unsafe { ALLOC.dealloc(ALLOC.alloc(layout), layout) };
@@ -44,7 +58,7 @@ fn use_everything(pool: &Pool, tenant: &Pool, random: &mut Random) {
 fn no_call_hangs_beside_threads_that_were_busy() {
     isolated(|| {
         let pool =
-            Pool::builder().max_bytes(64 << 20).release_after(Duration::ZERO).build().unwrap();
+            Pool::builder().max_bytes(BUDGET_BYTES).release_after(Duration::ZERO).build().unwrap();
         ALLOC.release_after(Duration::ZERO).unwrap();
         let (tenant, is_done) = (pool.child("tenant", 16 << 20).unwrap(), AtomicBool::new(false));
         let in_the_child = || {
