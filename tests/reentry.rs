@@ -163,20 +163,6 @@ fn a_quota_does_not_wait_for_the_call_that_it_is_made_from() {
     });
 }
 
-/// The queue goes by the count of frees to tell whether a flush could find more for a waiter.
-#[test]
-fn a_free_is_not_counted_before_its_memory_can_be_found() {
-    let pool = build(Pool::builder().max_idle_bytes(1 << 20), Shape::LAZY);
-    let [first, second] = [(); 2].map(|()| pool.allocate(1 << 20).unwrap());
-    drop(first);
-    // A snapshot moves that run to the page map, from where the next free must release it.
-    pool.snapshot();
-    let inner = pool.clone();
-    let hook = move || assert_eq!(inner.stats().returns, 1);
-    assert!(hooked(Call::Decommit, hook, || drop(second)) > 0);
-    assert_eq!(pool.stats().returns, 2);
-}
-
 struct Flag(AtomicBool);
 
 impl Wake for Flag {

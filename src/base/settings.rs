@@ -137,12 +137,6 @@ pub(crate) fn quota_step_bytes(size_bytes: u64) -> u64 {
     size_bytes / 16
 }
 
-/// While new runs take the place of all that are freed, how many frees pass before the queue empties every thread's cache
-/// again, to free unused records for a waiter. If it did so after each, a full server would lose its caches all the time.
-pub(crate) fn frees_between_flushes(live_runs: u64) -> u64 {
-    1 + live_runs / 8
-}
-
 // ---- Bookkeeping under a budget ----
 
 /// The bookkeeping that a pool may have beside its budget. With none, a budget could never be filled exactly.

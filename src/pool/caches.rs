@@ -2,9 +2,10 @@
 
 #![allow(unsafe_code)]
 
-use super::{idle_cap::IdleCap, in_flight::InFlight, metadata::ShrinkState};
+use super::{idle_cap::IdleCap, in_flight::InFlight};
 use crate::{
     account::{Account, Accounts},
+    base::sync::Gauge,
     front_end::{Block, LiveRun, ThreadCache, UnownedRuns},
     pages::{Arena, Pages, Run},
     storage::Storage,
@@ -19,7 +20,7 @@ pub(super) struct Caches<'a, S: Storage> {
     pub(super) unowned: &'a UnownedRuns,
     pub(super) idle_cap: &'a IdleCap,
     pub(super) in_flight: &'a InFlight,
-    pub(super) shrink_state: &'a ShrinkState,
+    pub(super) metadata_peak: &'a Gauge,
     pub(super) has_soft_limits: bool,
     /// A buffer that outlives its pool's handles can still grow or be freed, and does so without caches.
     pub(super) is_open: bool,
@@ -53,6 +54,10 @@ impl<S: Storage> Caches<'_, S> {
             }
             if !data.reservation.is_open() {
                 data.reservation.open(self.accounts.root());
+                if data.reservation.is_open() {
+                    // This stands for all the frees during the loan, so that the quick paths need not note theirs.
+                    thread.note_free();
+                }
             }
             work(thread, data)
         }))
@@ -71,11 +76,13 @@ impl<S: Storage> Caches<'_, S> {
 
     /// Takes back the runs that other threads have freed.
     pub(super) fn collect(&self, thread: &ThreadState, cache: &mut ThreadCache) {
-        self.collect_leaving(Notice::None, thread, cache);
+        if !thread.remote_frees().is_empty() {
+            self.collect_leaving(Notice::None, thread, cache);
+        }
     }
 
     fn collect_leaving(&self, notice: Notice, thread: &ThreadState, cache: &mut ThreadCache) {
-        let bytes = cache.put_remote_frees(thread.remote_frees().take(notice));
+        let bytes = cache.put_remote_frees(thread.take_remote_frees(notice));
         // The runs came with a limit of their own, which the cache keeps as far as it needs it.
         if self.idle_cap.max_bytes().is_some() {
             cache.raise_limit(bytes);

@@ -19,16 +19,8 @@ use std::{
 use crossbeam_utils::CachePadded;
 
 use super::{
-    caches::Caches,
-    fork,
-    idle_cap::IdleCap,
-    in_flight::InFlight,
-    metadata::{self, ShrinkState},
-    queue_host,
-    recording::Recording,
-    retention::Retention,
-    soft::SoftLimits,
-    supply::Supply,
+    caches::Caches, fork, idle_cap::IdleCap, in_flight::InFlight, metadata, queue_host,
+    recording::Recording, retention::Retention, soft::SoftLimits, supply::Supply,
     timer::DecayTimer,
 };
 use crate::{
@@ -72,7 +64,8 @@ struct Busy {
     in_flight: InFlight,
     idle_cap: IdleCap,
     retention: Retention,
-    shrink_state: ShrinkState,
+    /// The most bookkeeping since the heap was last told to release what is free. The heap may keep that much.
+    metadata_peak: Gauge,
     peak_live_bytes: Gauge,
 }
 
@@ -147,7 +140,7 @@ impl<S: Storage> Core<S> {
             unowned: &self.unowned,
             idle_cap: &self.busy.idle_cap,
             in_flight: &self.busy.in_flight,
-            shrink_state: &self.busy.shrink_state,
+            metadata_peak: &self.busy.metadata_peak,
             has_soft_limits: self.soft_limits.is_some(),
             is_open: self.busy.handles.load(Relaxed) > 0,
         }
@@ -194,7 +187,7 @@ impl<S: Storage> Core<S> {
             in_flight: InFlight::new(),
             idle_cap: IdleCap::new(pages.limits().max_idle_bytes),
             retention: Retention::default(),
-            shrink_state: ShrinkState::default(),
+            metadata_peak: Gauge::default(),
             peak_live_bytes: Gauge::default(),
         };
         let mut this = boxed(Self {

@@ -20,7 +20,7 @@ use crate::{
     front_end::{Block, CLASSES, LiveRun, RunRef},
     pages::Address,
     storage::Storage,
-    threads::{CriticalSection, Notice, ThreadState, Threads},
+    threads::{CriticalSection, Notice, ThreadData, ThreadState},
 };
 
 /// Frees an allocation into the thread's bin, if it is a block of the root and the bin has room.
@@ -113,10 +113,11 @@ pub(super) unsafe fn free_account_run<S: Storage>(
     let older = section.with_quickly(|data| data.cache.put_last(run, run_bytes));
     // SAFETY: the run had the charge and a reference.
     drop(unsafe {
-        match older {
-            Some(older) => coalesce_and_refund::<S>(section, older, account.into(), run_bytes),
-            // No record has become unused, so there is no bookkeeping to tell the queue of.
-            None => refund_run::<S>(section, account.into(), run_bytes),
+        // A waiter for bookkeeping ends every loan, so during one there is nobody to tell of this run's record.
+        if older.is_none() && section.with_quickly(|data| data.reservation.is_open()) {
+            refund_run::<S>(section, account.into(), run_bytes)
+        } else {
+            refund_and_offer_records::<S>(section, older, account.into(), run_bytes)
         }
     });
 }
@@ -147,17 +148,22 @@ unsafe fn refund_run<S: Storage>(
     }
 }
 
+/// Like [`refund_run`], where there is an `older` run to coalesce, or a waiter may need the cache's unused records.
+///
 /// # Safety
 ///
-/// As for [`refund_run`].
+/// As for that function.
 #[inline(never)]
-unsafe fn coalesce_and_refund<S: Storage>(
+unsafe fn refund_and_offer_records<S: Storage>(
     mut section: CriticalSection<'_>,
-    older: LiveRun,
+    older: Option<LiveRun>,
     account: NonNull<Account>,
     run_bytes: u64,
 ) -> Reference<S> {
-    section.with_quickly(|data| data.cache.coalesce(older));
+    if let Some(older) = older {
+        section.with_quickly(|data| data.cache.coalesce(older));
+    }
+    section.thread().note_free();
     // SAFETY: the caller's promise, and the reference keeps the pool alive.
     unsafe {
         let reference = refund_run::<S>(section, account, run_bytes);
@@ -370,19 +376,6 @@ impl<S: Storage> Drop for Unfreed<'_, S> {
     }
 }
 
-/// Counts the free of a run when it drops. The queue takes that count to mean that a flush can find the run.
-struct UncountedFree<'a> {
-    threads: &'a Threads,
-    run_bytes: u64,
-    requested_bytes: u64,
-}
-
-impl Drop for UncountedFree<'_> {
-    fn drop(&mut self) {
-        self.threads.tally().run_freed(self.run_bytes, self.requested_bytes);
-    }
-}
-
 /// Starts a slow free, which needs the pool to stay as it is. Dropping the result may free the pool, so it must not
 /// be dropped in a function that has `&Core` as an argument.
 fn keep_alive<S: Storage>(core: &Core<S>) -> KeepAlive<S> {
@@ -418,19 +411,19 @@ fn free_root_block_slowly<S: Storage>(core: &Core<S>, block: Block, class: usize
 /// Frees a run of any account into its cache or past it, and then refunds its `charge`.
 #[cold]
 fn free_run_slowly<S: Storage>(core: &Core<S>, run: LiveRun, charge: Charge<'_>) {
-    let (run_bytes, requested_bytes, owner) = (run.bytes(), run.requested_bytes(), owner_of(&run));
-    let caches = &core.caches();
-    // These drop in the opposite order: the memory, the count, and then the charge.
+    let (caches, run_bytes, owner) = (&core.caches(), run.bytes(), owner_of(&run));
+    core.threads().tally().run_freed(run_bytes, run.requested_bytes());
+    // These drop in the opposite order: the memory, and then the charge.
     let _charge = charge;
-    let _count = UncountedFree { threads: core.threads(), run_bytes, requested_bytes };
     let mut unfreed = Unfreed { caches, piece: Some(Piece::Run(run)) };
 
     let Some(owner) = owner.filter(|_| caches.is_open) else { return };
     if core.threads().own().is_some_and(|own| ptr::eq(own, owner)) {
         room::make_room(caches, |_| run_bytes);
-        caches.with_own_cache(|cache| {
+        caches.with_own(|thread, ThreadData { cache, .. }| {
             if let Some(Piece::Run(run)) = unfreed.piece.take_if(|_| cache.has_room(run_bytes)) {
                 cache.put(run);
+                thread.note_free();
             }
         });
     } else if room::make_room_for_remote_free(caches, run_bytes)

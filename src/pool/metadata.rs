@@ -7,30 +7,16 @@
 //! No single allocation of bookkeeping is refused. Instead each slow path first settles what is owed so far,
 //! and one operation adds little.
 
-use super::{
-    caches::Caches,
-    core::Core,
-    last_flush::{LastFlush, RecordUse},
-    recall::with_recall,
-};
+use super::{caches::Caches, core::Core, recall::with_recall};
 use crate::{
     account::{Account, Charge},
     base::{
         containers::release_free_heap,
         settings::{METADATA_STEP_BYTES, metadata_allowance_bytes, promised_allowance_bytes},
-        sync::Gauge,
     },
     pages::Refusal,
     storage::Storage,
 };
-
-/// What has happened since the bookkeeping was last shrunk. It only steers, so threads that race here need not agree.
-#[derive(Default)]
-pub(super) struct ShrinkState {
-    /// The most bookkeeping since the heap was last told to release what is free. The heap may keep that much.
-    peak_bytes: Gauge,
-    last_flush: LastFlush,
-}
 
 /// The bookkeeping that follows the buffers and the accounts, and so can be charged and refunded.
 pub(super) fn bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
@@ -115,33 +101,28 @@ fn try_shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
     if !caches.is_open {
         return true;
     }
-    caches.shrink_state.peak_bytes.raise_to(bytes(caches));
+    caches.metadata_peak.raise_to(bytes(caches));
     let state_bytes = caches.threads.state_bytes();
     let has_shrunk_caches = caches.threads.shrink();
     let freed_state_bytes = state_bytes.saturating_sub(caches.threads.state_bytes());
     shrink_outside_caches(caches, freed_state_bytes) && has_shrunk_caches
 }
 
-/// Like [`try_shrink`], for the queue, which can ask after every free. It empties the threads' caches only if it has just
-/// `recalled_loans` from them, or they may have more to spare than the last time.
-pub(super) fn shrink_for_waiters<S: Storage>(caches: &Caches<'_, S>, recalled_loans: bool) -> bool {
-    let (threads, state) = (caches.threads, caches.shrink_state);
-    let now = RecordUse { runs: threads.run_counts(), cache_bytes: threads.cache_metadata_bytes() };
-    if !recalled_loans && !state.last_flush.is_outdated(now) {
-        state.peak_bytes.raise_to(bytes(caches));
-        return shrink_outside_caches(caches, 0);
+/// Like [`try_shrink`], for the queue, which can ask after every free. Free runs have records too, so it empties caches,
+/// but only those that have had a free since the last time. That is usually the calling thread's alone.
+pub(super) fn shrink_for_waiters<S: Storage>(caches: &Caches<'_, S>) -> bool {
+    let threads = caches.threads;
+    caches.metadata_peak.raise_to(bytes(caches));
+    let state_bytes = threads.state_bytes();
+    let has_shrunk_caches = threads.flush_after_frees(|thread, data| {
+        caches.deactivate(thread, data);
+        data.cache.shrink_metadata();
+    });
+    if threads.has_exited() {
+        threads.remove_exited();
     }
-    // Free runs have records too. It is no use coming back for a cache that is out of reach.
-    let has_flushed_all = caches.flush_all() || threads.has_unreachable();
-    let is_done = try_shrink(caches) && has_flushed_all;
-    // Only a flush that freed no records is noted. After any other, a repeat of the same job would bring the caches back
-    // to the noted size, and its end would be taken for no change.
-    if is_done && threads.cache_metadata_bytes() == now.cache_bytes {
-        state.last_flush.note(now);
-    } else {
-        state.last_flush.forget();
-    }
-    is_done
+    let freed_state_bytes = state_bytes.saturating_sub(threads.state_bytes());
+    shrink_outside_caches(caches, freed_state_bytes) && has_shrunk_caches
 }
 
 fn shrink_outside_caches<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) -> bool {
@@ -154,11 +135,10 @@ fn shrink_outside_caches<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: 
 /// Has the heap release what has been freed, if that is worth a call, and refunds it.
 fn refund_freed<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) {
     let left_bytes = bytes(caches);
-    let freed_bytes =
-        caches.shrink_state.peak_bytes.get().saturating_sub(left_bytes) + freed_state_bytes;
+    let freed_bytes = caches.metadata_peak.get().saturating_sub(left_bytes) + freed_state_bytes;
     if freed_bytes >= METADATA_STEP_BYTES {
         release_free_heap();
-        caches.shrink_state.peak_bytes.set(left_bytes);
+        caches.metadata_peak.set(left_bytes);
     }
     let allowance_bytes = budget_bytes(caches).map_or(u64::MAX, metadata_allowance_bytes);
     let owed_bytes =
@@ -175,7 +155,7 @@ fn refund_freed<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) {
 /// What the heap may hold for the pool, less what the root has been charged for that. Up to a step of what has been
 /// freed is left out, since [`refund_freed`] refunds that much without a call to the heap.
 pub(super) fn unpaid_bytes<S: Storage>(caches: &Caches<'_, S>) -> u64 {
-    let (peak, bytes) = (&caches.shrink_state.peak_bytes, bytes(caches));
+    let (peak, bytes) = (caches.metadata_peak, bytes(caches));
     peak.raise_to(bytes);
     let held_bytes = peak.get().saturating_sub(METADATA_STEP_BYTES).max(bytes);
     held_bytes.saturating_sub(paid_bytes(caches.accounts.root()))

@@ -11,7 +11,7 @@
 //! | [`supply`] | where more memory comes from, and when it goes back |
 //! | [`caches`], [`room`] | getting at the threads' caches, and keeping them under the idle cap |
 //! | [`recall`] | making room at a limit that is full |
-//! | [`metadata`], [`last_flush`] | keeping the bookkeeping within the budget |
+//! | [`metadata`] | keeping the bookkeeping within the budget |
 //! | [`resize`], [`grow`] | changing a buffer's size |
 //! | [`quota`], [`queue_host`] | asking the queue for quotas, and what it asks in return |
 //! | [`soft`] | limits that never refuse, for the global allocator |
@@ -30,7 +30,6 @@ mod handle;
 mod hit;
 mod idle_cap;
 mod in_flight;
-mod last_flush;
 mod metadata;
 mod preallocate;
 mod queue_host;

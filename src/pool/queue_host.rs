@@ -18,7 +18,7 @@ use crate::{
 ///
 /// # Safety
 ///
-/// `account` is of a pool of this type.
+/// `account` is of a pool of this type. The caller has a reference to it or to one below it, so no waker can free it.
 pub(super) unsafe fn on_due<S: Storage>(account: &Account) {
     // SAFETY: the caller's promise, and an account keeps its pool alive.
     let core = unsafe { Core::<S>::at(account.pool()) };

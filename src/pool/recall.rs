@@ -98,7 +98,6 @@ impl<S: Storage> Caches<'_, S> {
     pub(super) fn recall_for_waiters(&self, full: &Account, may_wait: bool) -> Recalled {
         // The watch may have ended since the queue's lock was given up, and its hold with it.
         let _hold = full.limit().hold();
-        let had_loans = full.limit().has_loans();
         if !self.recall_loans(full, may_wait) {
             // A thread that is out of reach offers its loan when it next takes a slow path.
             let is_out_of_reach = self.is_out_of_reach(full);
@@ -110,7 +109,7 @@ impl<S: Storage> Caches<'_, S> {
         let has_freed_all = if full.pays_for_segments() {
             whole_segments::recall(self)
         } else {
-            metadata::shrink_for_waiters(self, had_loans)
+            metadata::shrink_for_waiters(self)
         };
         if !has_freed_all {
             yield_now();

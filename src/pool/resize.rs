@@ -71,6 +71,10 @@ impl<S: Storage> Resize<'_, S> {
         self.charge.keep(u64::MAX);
         let lost_bytes = self.old_run_bytes.saturating_sub(self.run_bytes);
         drop(Charge::take_over(self.account, self.account.page_cost(lost_bytes)));
+        if metadata::paid_bytes(self.core.root()) > 0 {
+            // The run may have left a record behind.
+            self.core.accounts().offer_bookkeeping();
+        }
     }
 }
 
@@ -136,6 +140,7 @@ fn resize_in_cache<S: Storage>(
             if let Some(pages) = more.take() {
                 more = data.cache.add(pages).err();
             }
+            thread.note_free();
             data.cache.resize(run, run_bytes)
         });
         if let Some(unused) = more {

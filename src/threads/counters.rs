@@ -36,19 +36,6 @@ pub(crate) struct Totals {
     pub(crate) padded_bytes: i64,
 }
 
-/// How many runs a pool has had. It only steers, and may be out of date.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct RunCounts {
-    pub(crate) allocated: u64,
-    pub(crate) freed: u64,
-}
-
-impl RunCounts {
-    pub(crate) fn live(self) -> u64 {
-        self.allocated.saturating_sub(self.freed)
-    }
-}
-
 /// Counters, and the right way for the calling thread to write them.
 #[derive(Clone, Copy)]
 pub(crate) struct Tally<'a> {
@@ -149,18 +136,6 @@ impl SharedCounters {
         for (sum, part) in self.counters.all().zip(other.all()) {
             sum.fetch_add(part.load(Relaxed), Relaxed);
         }
-    }
-
-    pub(super) fn run_counts_with<'a>(
-        &'a self,
-        others: impl Iterator<Item = &'a Counters>,
-    ) -> RunCounts {
-        let mut counts = RunCounts::default();
-        for counters in others.chain([&self.counters]) {
-            counts.allocated += counters.runs();
-            counts.freed += counters.run_frees.load(Relaxed);
-        }
-        counts
     }
 
     /// `block_bytes` has the size of each class in use. None of the `others` is absorbed meanwhile.

@@ -13,7 +13,7 @@ mod remote_frees;
 mod state;
 
 pub(crate) use self::{
-    counters::{RunCounts, Totals},
+    counters::Totals,
     lookup::QuickSlot,
     registry::{Reach, Threads},
     remote_frees::Notice,

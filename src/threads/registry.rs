@@ -5,7 +5,7 @@
 use std::ptr::NonNull;
 
 use super::{
-    counters::{RunCounts, SharedCounters, Tally, Totals},
+    counters::{SharedCounters, Tally, Totals},
     flagged::{Flagged, for_each_fenced},
     lookup::{QuickSlot, Slot},
     state::{Barrier, CriticalSection, Template, ThreadData, ThreadState},
@@ -161,10 +161,6 @@ impl Threads {
         self.shared_counters.sum_with(self.read().iter().map(ThreadState::counters), block_bytes)
     }
 
-    pub(crate) fn run_counts(&self) -> RunCounts {
-        self.shared_counters.run_counts_with(self.read().iter().map(ThreadState::counters))
-    }
-
     /// The states themselves, without what their caches point to.
     pub(crate) fn state_bytes(&self) -> u64 {
         self.states.metadata_bytes()
@@ -227,18 +223,40 @@ impl Threads {
     /// Frees what the caches have to spare, and the states of exited threads. Says `false` if it met a cache in use,
     /// which is worth another try.
     pub(crate) fn shrink(&self) -> bool {
-        let (states, mut large_count, mut shrunk_count) = (self.read(), 0, 0);
-        let large = (states.iter())
-            .filter(|thread| thread.cache_metadata_bytes() > KEPT_CACHE_METADATA_BYTES)
-            .filter(|thread| !self.is_unreachable(thread))
-            .inspect(|_| large_count += 1);
-        self.flush_each(large, |_, data| {
-            data.cache.shrink_metadata();
-            shrunk_count += 1;
-        });
-        drop(states);
+        let is_large =
+            |thread: &ThreadState| thread.cache_metadata_bytes() > KEPT_CACHE_METADATA_BYTES;
+        let has_shrunk_all = self.flush_where(is_large, |_, data| data.cache.shrink_metadata());
         self.remove_exited();
-        shrunk_count == large_count
+        has_shrunk_all
+    }
+
+    /// Has `empty` empty each cache that has had a free since the last call. Says `false` if it met one in use.
+    pub(crate) fn flush_after_frees(&self, empty: impl Fn(&ThreadState, &mut ThreadData)) -> bool {
+        self.flush_where(ThreadState::has_new_frees, |thread, data| {
+            empty(thread, data);
+            thread.forget_frees();
+        })
+    }
+
+    /// Calls `work` on the data of each thread that is `wanted` and can be reached. Says whether none was in use.
+    fn flush_where(
+        &self,
+        wanted: impl Fn(&ThreadState) -> bool,
+        work: impl Fn(&ThreadState, &mut ThreadData),
+    ) -> bool {
+        let (states, mut wanted_count, mut flushed_count) = (self.read(), 0, 0);
+        let threads = (states.iter())
+            .filter(|thread| wanted(thread) && !self.is_unreachable(thread))
+            .inspect(|_| wanted_count += 1);
+        self.flush_each(threads, |thread, data| {
+            work(thread, data);
+            flushed_count += 1;
+        });
+        flushed_count == wanted_count
+    }
+
+    pub(crate) fn has_exited(&self) -> bool {
+        self.read().iter().any(ThreadState::is_vacant)
     }
 
     pub(crate) fn has_many_exited(&self) -> bool {

@@ -8,7 +8,7 @@
 use std::{
     iter,
     ptr::{self, NonNull},
-    sync::atomic::Ordering::{AcqRel, Relaxed},
+    sync::atomic::Ordering::{AcqRel, Acquire, Relaxed},
 };
 
 use crate::{
@@ -62,13 +62,15 @@ impl RemoteFrees {
         }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        // Acquire: pairs with `take`, for the note that its caller has made of the runs.
+        run_at(self.top.load(Acquire)).is_none()
+    }
+
     /// Takes every run, and leaves `notice`. Only the pool's closing may follow `Closed`.
     pub(crate) fn take(&self, notice: Notice) -> impl Iterator<Item = LiveRun> + use<> {
-        let mut next = None;
-        if notice != Notice::None || run_at(self.top.load(Relaxed)).is_some() {
-            // Acquire and release: both pair with `push`.
-            next = run_at(self.top.swap(ptr::without_provenance_mut(notice as usize), AcqRel));
-        }
+        // Acquire and release: both pair with `push`.
+        let mut next = run_at(self.top.swap(ptr::without_provenance_mut(notice as usize), AcqRel));
         iter::from_fn(move || {
             let run = next?;
             // The link is read first, since the cache will use it for lists of its own.

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tensorpool::{AllocError, Pool, Quota};
+use tensorpool::{AllocError, Buffer, Pool, Quota};
 use testkit::{process::isolated, random::Random, task::Task};
 
 use crate::{KIB, MIB, Watch, resident_vector, with_budget, written};
@@ -182,6 +182,12 @@ fn thousands_of_tiny_quotas_that_are_granted_at_once_stay_within_the_budget() {
     });
 }
 
+/// To the nearest 64 KiB below, in a pool that has less than 128 MiB left.
+fn largest_quota(pool: &Pool) -> u64 {
+    let mut sizes = (0..2048).rev().map(|step| step << 16);
+    sizes.find(|&bytes| pool.try_quota(bytes).is_ok()).unwrap()
+}
+
 /// Waits for all of a budget of 16 MiB, and does `meanwhile` once the wait has begun.
 fn wait_for_the_budget(pool: &Pool, meanwhile: impl FnOnce()) {
     thread::scope(|scope| {
@@ -252,20 +258,87 @@ fn a_waiter_is_woken_by_the_end_of_a_small_job_beside_many_lasting_buffers() {
         let pool = with_budget(512 * MIB);
         let lasting = pool.try_quota(400 << 20).unwrap();
         let _lasting_buffers: Vec<_> = iter::from_fn(|| lasting.scratch(KIB).ok()).collect();
-        let mut sizes = (0..112 * MIB).step_by(64 * KIB).rev();
-        let room_bytes = sizes.find(|&bytes| pool.try_quota(bytes as u64).is_ok()).unwrap();
+        let room_bytes = largest_quota(&pool);
 
         // A later round takes exactly as many records as the one before.
         for _ in 0..3 {
             let job = pool.try_quota(32 << 20).unwrap();
             let fill = || Vec::from_iter(iter::from_fn(|| job.scratch(KIB).ok()));
             let early = job_starts_first.then(fill);
-            let mut waiter = Task::pending(pool.quota((room_bytes - 256 * KIB) as u64));
+            let mut waiter = Task::pending(pool.quota(room_bytes - (256 << 10)));
             drop(early.unwrap_or_else(fill));
             drop(job);
             assert!(waiter.run().is_some_and(|quota| quota.is_ok()), "{}", pool.stats());
         }
     }
+}
+
+/// A pool in which each of a few survivors keeps a chunk of run records in use, and so charged.
+struct AfterABurst {
+    pool: Pool,
+    session: Quota,
+    survivors: Vec<Buffer>,
+    _lasting: Vec<Buffer>,
+}
+
+impl AfterABurst {
+    fn new() -> Self {
+        let pool = with_budget(512 * MIB);
+        let [lasting, session] = [128, 256].map(|mib| pool.try_quota(mib << 20).unwrap());
+        let _lasting = Vec::from_iter(iter::from_fn(|| lasting.scratch(KIB).ok()));
+        let burst = Vec::from_iter(iter::from_fn(|| session.scratch(2 * KIB).ok()));
+        let survivors = Vec::from_iter(burst.into_iter().step_by(1000));
+        Self { pool, session, survivors, _lasting }
+    }
+
+    /// Has a waiter ask for `bytes` more than there is room for, which `change` must let it have.
+    fn assert_frees(&mut self, bytes: u64, change: impl FnOnce(&mut Self)) {
+        let mut waiter = Task::pending(self.pool.quota(largest_quota(&self.pool) + bytes));
+        change(self);
+        assert!(waiter.run().is_some_and(|quota| quota.is_ok()), "{}", self.pool.stats());
+    }
+
+    fn replacements(&self) -> Vec<Buffer> {
+        self.survivors.iter().map(|_| self.session.scratch(2 * KIB).unwrap()).collect()
+    }
+}
+
+#[test]
+fn a_waiter_is_woken_when_the_survivors_of_a_burst_are_replaced() {
+    AfterABurst::new().assert_frees(1 << 20, |it| it.survivors = it.replacements());
+}
+
+#[test]
+fn a_waiter_is_woken_when_another_thread_frees_or_shrinks_the_survivors() {
+    let shrink_all = |survivors: &mut Vec<Buffer>| {
+        for buffer in survivors {
+            buffer.truncate(KIB);
+            buffer.shrink_to_fit();
+        }
+    };
+    for change in [Vec::clear, shrink_all] {
+        AfterABurst::new().assert_frees(1 << 20, |it| {
+            thread::scope(|scope| _ = scope.spawn(|| change(&mut it.survivors)));
+        });
+    }
+}
+
+/// A cache keeps the run that was freed last apart from the others, on a quicker path.
+#[test]
+fn a_waiter_is_woken_by_a_single_free_after_an_allocation() {
+    let AfterABurst { pool, session, survivors, _lasting } = AfterABurst::new();
+    let (mut waiter, mut held) =
+        (Task::pending(pool.quota(largest_quota(&pool) + (1 << 20))), vec![]);
+    for survivor in survivors {
+        held.push(session.scratch(KIB).unwrap());
+        drop(survivor);
+        if waiter.run().is_some() {
+            return;
+        }
+        pool.trim();
+        assert!(waiter.run().is_none(), "only the trim has let it in");
+    }
+    panic!("{}", pool.stats());
 }
 
 #[test]

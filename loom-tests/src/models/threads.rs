@@ -60,6 +60,51 @@ fn a_remote_free_that_finds_a_notice_comes_after_the_flush_that_left_it() {
     });
 }
 
+/// The owner takes the run off its list just as the queue looks for caches with new frees.
+#[test]
+fn a_flush_for_a_waiter_finds_a_remote_free_or_knows_to_come_back() {
+    for system in WORKING {
+        check_on(system, 3, || {
+            let (threads, records) = (with_one_state(), UnownedRuns::new());
+            let run = records.take(Address::NONE).unwrap();
+            assert!(threads.own().unwrap().remote_frees().push(run, Notice::Inactive).is_ok());
+            race(&Rc::new(threads), 2, |threads, index| {
+                if index == 1 {
+                    let has_flushed = Cell::new(false);
+                    let is_done = threads.flush_after_frees(|_, _| has_flushed.set(true));
+                    assert!(has_flushed.get() || !is_done);
+                } else if let Some(section) = threads.enter() {
+                    assert_eq!(section.thread().take_remote_frees(Notice::None).count(), 1);
+                }
+            });
+        });
+    }
+}
+
+/// The next flush must not take the second free for one that the first flush has seen.
+#[test]
+fn a_free_during_a_flush_for_a_waiter_is_left_for_the_next() {
+    for system in WORKING {
+        check_on(system, 3, || {
+            let threads = Rc::new(with_one_state());
+            // `is_active` stands for the unused record.
+            let free = |threads: &Threads| {
+                let Some(mut section) = threads.enter() else { return };
+                section.with(|data| data.is_active = true);
+                section.thread().note_free();
+            };
+            let flush =
+                |threads: &Threads| threads.flush_after_frees(|_, data| data.is_active = false);
+            free(&threads);
+            race(&threads, 2, move |threads, index| match index {
+                0 => free(threads),
+                _ => _ = flush(threads),
+            });
+            assert!(flush(&threads) && threads.enter().unwrap().with(|data| !data.is_active));
+        });
+    }
+}
+
 const COUNTED_BYTES: i64 = 100;
 
 fn count_a_hit(threads: &Threads) {

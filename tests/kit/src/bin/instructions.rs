@@ -76,7 +76,7 @@ const CASES: [Case; 32] = [
     Case("the same beside 10,000", |count| beside_waiters(10_000, count), 1000, Limit::Times(1.1)),
     Case("a free beside a waiter for bookkeeping", |count| full(256, count), 500, Limit::None),
     Case("the same in a pool of 1 GiB", |count| full(1024, count), 500, Limit::Times(1.5)),
-    Case("two pairs in a quota of a crowded pool", crowded, 2000, Limit::Charged(10_000)),
+    Case("two pairs in a quota of a crowded pool", crowded, 2000, Limit::Charged(45_000)),
     Case(
         "256 B from the system's allocator",
         |count| raw_pairs(&System, 256, count),
@@ -208,7 +208,7 @@ fn full(mib: u64, count: u64) {
     std::mem::forget((waiter, held));
 }
 
-/// So many quotas that the budget pays for their bookkeeping, and a waiter that needs only that.
+/// So many quotas that the budget pays for their bookkeeping, and a waiter that needs only that. Each free empties the cache.
 fn crowded(count: u64) {
     let pool = budget(256 << 20);
     let own = pool.try_quota(1 << 20).unwrap();
