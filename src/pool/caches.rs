@@ -55,8 +55,8 @@ impl<S: Storage> Caches<'_, S> {
             if !data.reservation.is_open() {
                 data.reservation.open(self.accounts.root());
                 if data.reservation.is_open() {
-                    // This stands for all the frees during the loan, so that the quick paths need not note theirs.
-                    thread.note_free();
+                    // This stands for all the frees during the loan, so that the quick paths need not set the mark.
+                    thread.mark_shrinkable();
                 }
             }
             work(thread, data)

@@ -10,6 +10,7 @@ use super::{
     caches::{Caches, owner_of},
     core::{Core, Reference},
     handle::KeepAlive,
+    in_flight::Flight,
     metadata,
     raw::{Parts, RawAllocation, tag},
     request::Piece,
@@ -113,7 +114,7 @@ pub(super) unsafe fn free_account_run<S: Storage>(
     let older = section.with_quickly(|data| data.cache.put_last(run, run_bytes));
     // SAFETY: the run had the charge and a reference.
     drop(unsafe {
-        // A waiter for bookkeeping ends every loan, so during one there is nobody to tell of this run's record.
+        // The queue need not hear of a free during a loan. For a waiter it ends the loan, and then flushes the cache anyway.
         if older.is_none() && section.with_quickly(|data| data.reservation.is_open()) {
             refund_run::<S>(section, account.into(), run_bytes)
         } else {
@@ -163,7 +164,7 @@ unsafe fn refund_and_offer_records<S: Storage>(
     if let Some(older) = older {
         section.with_quickly(|data| data.cache.coalesce(older));
     }
-    section.thread().note_free();
+    section.thread().mark_shrinkable();
     // SAFETY: the caller's promise, and the reference keeps the pool alive.
     unsafe {
         let reference = refund_run::<S>(section, account, run_bytes);
@@ -307,49 +308,59 @@ pub(super) unsafe fn free_slowly<S: Storage>(
             keep_alive.finish();
         }
         Piece::Run(run) => {
-            let mut charged_bytes = account.page_cost(run.bytes());
             let result = match (core.threads().enter(), owner_of(&run)) {
                 (Some(section), Some(owner)) if ptr::eq(owner, section.thread()) => {
-                    keep_root_run(section, run)
+                    keep_root_run(section, run).map_err(Unsent::Charged)
                 }
                 // SAFETY: the run is of this pool.
-                (Some(section), Some(_)) => unsafe {
-                    send_root_run::<S>(section, run, &mut charged_bytes)
-                },
-                _ => Err(run),
+                (Some(section), Some(_)) => unsafe { send_root_run::<S>(section, run) },
+                _ => Err(Unsent::Charged(run)),
             };
-            if let Err(run) = result {
-                let keep_alive = keep_alive(core);
-                free_run_slowly(core, run, Charge::take_over(account, charged_bytes));
-                keep_alive.finish();
+            let Err(unsent) = result else { return };
+            let keep_alive = keep_alive(core);
+            match unsent {
+                Unsent::Charged(run) => {
+                    let charge = Charge::take_over(account, account.page_cost(run.bytes()));
+                    free_run_slowly(core, run, charge);
+                }
+                Unsent::Refunded(run, _flight) => {
+                    free_run_slowly(core, run, Charge::take_over(account, 0));
+                }
             }
+            keep_alive.finish();
         }
     }
 }
 
-/// Puts a run of the root on another thread's remote-free list, if that needs no handle. The pool may then be
-/// gone. If it fails, `charged_bytes` is what has yet to be refunded.
+/// A run of the root that has yet to be freed.
+enum Unsent<'a> {
+    Charged(LiveRun),
+    Refunded(LiveRun, Flight<'a>),
+}
+
+/// Puts a run of the root on another thread's remote-free list, if that needs no handle. The pool may then be gone.
 ///
 /// # Safety
 ///
-/// The run is of a pool of this type, and belongs to a cache.
-unsafe fn send_root_run<S: Storage>(
+/// The run is of a pool of this type, and belongs to a cache. The pool outlives the flight in an error.
+unsafe fn send_root_run<'a, S: Storage>(
     mut section: CriticalSection<'_>,
     run: LiveRun,
-    charged_bytes: &mut u64,
-) -> Result<(), LiveRun> {
+) -> Result<(), Unsent<'a>> {
     // SAFETY: the run keeps the pool alive until it is sent.
     let core = unsafe { Core::<S>::at(run.home().pool) };
     let has_loan = section.with_quickly(|data| data.reservation.is_open());
     if core.pages().limits().max_idle_bytes.is_some() || (core.root().is_limited() && !has_loan) {
-        return Err(run);
+        return Err(Unsent::Charged(run));
     }
     // The refund has to come first here, while there is still a pool. A quota that is granted these bytes
     // before the run has arrived waits for it.
-    let bytes = std::mem::take(charged_bytes);
-    section.with_quickly(|data| data.reservation.refund(core.root(), bytes));
     let (run_bytes, requested_bytes) = (run.bytes(), run.requested_bytes());
-    owner_of(&run).expect("it belongs to a cache").remote_frees().push(run, Notice::None)?;
+    section.with_quickly(|data| data.reservation.refund(core.root(), run_bytes));
+    let list = owner_of(&run).expect("it belongs to a cache").remote_frees();
+    if let Err(run) = list.push(run, Notice::None) {
+        return Err(Unsent::Refunded(run, core.caches().in_flight.enter()));
+    }
     section.tally().run_freed(run_bytes, requested_bytes);
     section.end_free();
     Ok(())
@@ -423,7 +434,7 @@ fn free_run_slowly<S: Storage>(core: &Core<S>, run: LiveRun, charge: Charge<'_>)
         caches.with_own(|thread, ThreadData { cache, .. }| {
             if let Some(Piece::Run(run)) = unfreed.piece.take_if(|_| cache.has_room(run_bytes)) {
                 cache.put(run);
-                thread.note_free();
+                thread.mark_shrinkable();
             }
         });
     } else if room::make_room_for_remote_free(caches, run_bytes)

@@ -270,6 +270,7 @@ impl<S: Storage> Handle<S> {
             return false;
         }
         let has_released = self.trim() > 0;
+        let _flight = self.core().caches().in_flight.enter();
         pages.unmap_free(0) || has_released
     }
 

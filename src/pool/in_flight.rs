@@ -1,5 +1,8 @@
 //! The threads that may be holding pages which are neither allocated nor idle, such as those that they
-//! are releasing. The count only steers retries and waits.
+//! are releasing. The count steers retries and waits.
+//!
+//! A thread must be in flight or in a critical section while it has pages that no account is charged for. Otherwise the
+//! child of a `fork` cannot know that they are lost, and a quota there waits for them for ever.
 
 use std::{cell::Cell, ptr, sync::atomic::Ordering::Relaxed};
 

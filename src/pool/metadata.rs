@@ -109,12 +109,12 @@ fn try_shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
 }
 
 /// Like [`try_shrink`], for the queue, which can ask after every free. Free runs have records too, so it empties caches,
-/// but only those that have had a free since the last time. That is usually the calling thread's alone.
+/// but only those that may have had a free since the last time. That is usually the calling thread's alone.
 pub(super) fn shrink_for_waiters<S: Storage>(caches: &Caches<'_, S>) -> bool {
     let threads = caches.threads;
     caches.metadata_peak.raise_to(bytes(caches));
     let state_bytes = threads.state_bytes();
-    let has_shrunk_caches = threads.flush_after_frees(|thread, data| {
+    let has_shrunk_caches = threads.flush_shrinkable(|thread, data| {
         caches.deactivate(thread, data);
         data.cache.shrink_metadata();
     });

@@ -91,6 +91,7 @@ pub(crate) fn resize_in_place<S: Storage>(
     // Pages that it gains may be another tenant's up to this place. Beyond it they are new, and zero.
     let mut dirty_end = u64::MAX;
     let mut take_at = |place, bytes| {
+        let _flight = caches.in_flight.enter();
         resize.core.supply().before_growth_in_place(bytes);
         let grant = caches.pages.take_at(place, bytes, Scope::of(tenant), source);
         let Grant { memory: pages, dirty_bytes, .. } = grant.map_err(|_| Refusal::NotFound)?;
@@ -140,7 +141,7 @@ fn resize_in_cache<S: Storage>(
             if let Some(pages) = more.take() {
                 more = data.cache.add(pages).err();
             }
-            thread.note_free();
+            thread.mark_shrinkable();
             data.cache.resize(run, run_bytes)
         });
         if let Some(unused) = more {
@@ -211,9 +212,11 @@ pub(crate) fn move_to_own_segment<S: HostStorage<Segment: AsPaging>>(
         may_copy: used_bytes.is_some(),
     };
     let growth = Request::new(resize.account, resize.run_bytes - run.bytes(), Form::Segment);
+    // Until the move has ended there are two runs, and the account is charged for only one.
+    let flight = caches.in_flight.enter();
     // SAFETY: the allocation holds the run, which is passed on below.
     let (pages, moved) =
-        core.supply().serve_anew(growth, || unsafe { caches.pages.move_run(plan) })?;
+        core.supply().serve_anew(&flight, growth, || unsafe { caches.pages.move_run(plan) })?;
     // SAFETY: the new run is this thread's, and none of it is to be cleared.
     unsafe {
         caches.pages.hand_over_by_writing(pages.place(), pages.bytes(), 0, resize.account.tenant())
@@ -224,6 +227,7 @@ pub(crate) fn move_to_own_segment<S: HostStorage<Segment: AsPaging>>(
     raw.log_freed(core);
     let old_pages = caches.detach_pages(raw.replace_run(new_run)).expect("it had pages");
     caches.pages.end_move(old_pages, moved);
+    drop(flight);
     resize.finish(raw);
     Ok(())
 }

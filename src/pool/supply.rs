@@ -2,6 +2,7 @@
 
 use super::{
     caches::Caches,
+    in_flight::Flight,
     metadata,
     request::{Form, Request},
     retention::Retention,
@@ -87,13 +88,13 @@ impl<'a, S: Storage> Supply<'a, S> {
         })
     }
 
-    /// Like [`serve`](Self::serve), for a request that only new memory can serve.
+    /// Like [`serve`](Self::serve), for a request that only new memory can serve. The caller's flight can outlast this.
     pub(super) fn serve_anew<T>(
         &self,
+        _flight: &Flight<'_>,
         request: Request<'_>,
         attempt: impl Fn() -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        let _flight = self.caches.in_flight.enter();
         self.note_past_need();
         let growth = self.plan_growth(request);
         self.evict_for(growth.excess_bytes);

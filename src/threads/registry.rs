@@ -230,11 +230,11 @@ impl Threads {
         has_shrunk_all
     }
 
-    /// Has `empty` empty each cache that has had a free since the last call. Says `false` if it met one in use.
-    pub(crate) fn flush_after_frees(&self, empty: impl Fn(&ThreadState, &mut ThreadData)) -> bool {
-        self.flush_where(ThreadState::has_new_frees, |thread, data| {
+    /// Calls `empty` for each cache that may have gained unused records since the last call. Says `false` if it met one in use.
+    pub(crate) fn flush_shrinkable(&self, empty: impl Fn(&ThreadState, &mut ThreadData)) -> bool {
+        self.flush_where(ThreadState::is_shrinkable, |thread, data| {
             empty(thread, data);
-            thread.forget_frees();
+            thread.mark_shrunk();
         })
     }
 

@@ -63,13 +63,13 @@ impl RemoteFrees {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        // Acquire: pairs with `take`, for the note that its caller has made of the runs.
+        // Acquire: pairs with `take`, for the mark that `ThreadState::take_remote_frees` sets before it.
         run_at(self.top.load(Acquire)).is_none()
     }
 
     /// Takes every run, and leaves `notice`. Only the pool's closing may follow `Closed`.
     pub(crate) fn take(&self, notice: Notice) -> impl Iterator<Item = LiveRun> + use<> {
-        // Acquire and release: both pair with `push`.
+        // Acquire: pairs with `push`. Release: pairs with `push` and `is_empty`.
         let mut next = run_at(self.top.swap(ptr::without_provenance_mut(notice as usize), AcqRel));
         iter::from_fn(move || {
             let run = next?;

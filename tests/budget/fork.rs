@@ -4,6 +4,7 @@
 
 use std::{
     alloc::{GlobalAlloc, Layout},
+    mem,
     pin::pin,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     task::{Context, Waker},
@@ -11,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tensorpool::{Pool, PoolAlloc};
+use tensorpool::{HugePages, Pool, PoolAlloc};
 use testkit::{
     process::{in_a_child, isolated},
     random::Random,
@@ -54,6 +55,15 @@ fn use_everything(pool: &Pool, tenant: &Pool, random: &mut Random) {
     }
 }
 
+/// This needs every page that can still be had.
+fn fill_the_largest_quota(pool: &Pool) {
+    let bits = (12..=BUDGET_BYTES.ilog2()).rev().map(|bit| 1 << bit);
+    let bytes = bits.fold(0, |bytes, bit| bytes + pool.try_quota(bytes + bit).map_or(0, |_| bit));
+    if let Ok(quota) = pool.try_quota(bytes) {
+        _ = quota.scratch_of::<u8>(bytes as usize);
+    }
+}
+
 #[test]
 fn no_call_hangs_beside_threads_that_were_busy() {
     isolated(|| {
@@ -66,11 +76,7 @@ fn no_call_hangs_beside_threads_that_were_busy() {
                 use_everything(&pool, &tenant, &mut Random(seed));
             }
             _ = (pool.snapshot(), ALLOC.snapshot());
-            // The largest quota needs every page that can still be had.
-            let quota = (1..=64).rev().find_map(|mib| Some((mib, pool.try_quota(mib << 20).ok()?)));
-            if let Some((mib, quota)) = quota {
-                _ = quota.scratch_of::<u8>(mib as usize * MIB);
-            }
+            fill_the_largest_quota(&pool);
         };
         let failure = thread::scope(|scope| {
             for seed in 0..3 {
@@ -90,6 +96,77 @@ fn no_call_hangs_beside_threads_that_were_busy() {
             failure
         });
         assert_eq!(failure, None);
+    });
+}
+
+/// Forks all through one operation of another thread, since a random fork seldom lands between two system calls.
+/// `TENSORPOOL_STRIDE=1` forks after every instruction.
+#[cfg(target_arch = "x86_64")]
+fn assert_no_child_hangs<Work: FnOnce()>(
+    pool: &Pool,
+    stride: usize,
+    prepare: impl FnOnce() -> Work + Send,
+) {
+    let stride = std::env::var("TENSORPOOL_STRIDE").map_or(stride, |it| it.parse().unwrap());
+    let tenant = pool.child("tenant", 16 << 20).unwrap();
+    let in_the_child = || {
+        fill_the_largest_quota(pool);
+        use_everything(pool, &tenant, &mut Random(1));
+    };
+    let fork = || match in_a_child(in_the_child) {
+        0 => Ok(()),
+        status => Err(status),
+    };
+    let forks = testkit::freeze::step_through(stride, prepare, fork).unwrap();
+    assert!(forks > 10, "{forks}");
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn assert_no_child_hangs<Work>(_: &Pool, _: usize, _: impl FnOnce() -> Work) {
+    testkit::process::skip("stepping through a thread needs x86-64");
+}
+
+#[test]
+fn no_call_hangs_wherever_one_thread_has_stopped() {
+    isolated(|| {
+        let pool = with_budget(BUDGET_BYTES as usize);
+        let tenant = pool.child("other", 16 << 20).unwrap();
+        let work = || use_everything(&pool, &tenant, &mut Random(1));
+        assert_no_child_hangs(&pool, 3989, || work);
+    });
+}
+
+/// No account is charged for the buffer's old place, or for the rest of the huge page in which it ends.
+#[test]
+fn no_quota_waits_for_the_pages_of_a_thread_that_was_growing_a_buffer() {
+    isolated(|| {
+        for has_a_neighbour in [false, true] {
+            let builder = Pool::builder().max_bytes(BUDGET_BYTES).huge_pages(HugePages::Always);
+            let pool = builder.build().unwrap();
+            assert_no_child_hangs(&pool, 151, || {
+                let mut buffer = written(&pool, 8 * MIB).unwrap();
+                let neighbour = has_a_neighbour.then(|| written(&pool, MIB));
+                move || {
+                    buffer.try_reserve(MIB + 64 * KIB).unwrap();
+                    mem::forget((buffer, neighbour));
+                }
+            });
+        }
+    });
+}
+
+/// The run is refunded before it is sent, and then has to go a longer way because its cache was flushed.
+#[test]
+fn no_quota_waits_for_a_run_that_was_on_its_way_to_another_thread() {
+    isolated(|| {
+        let pool = with_budget(BUDGET_BYTES as usize);
+        let run = pool.scratch_of::<u8>(MIB).unwrap();
+        pool.snapshot();
+        assert_no_child_hangs(&pool, 13, || {
+            // This gives the thread the loan that the shorter way needs.
+            drop(pool.scratch(1));
+            || drop(run)
+        });
     });
 }
 

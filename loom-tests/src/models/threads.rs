@@ -60,7 +60,7 @@ fn a_remote_free_that_finds_a_notice_comes_after_the_flush_that_left_it() {
     });
 }
 
-/// The owner takes the run off its list just as the queue looks for caches with new frees.
+/// The owner takes the run off its list just as the queue looks for caches to shrink.
 #[test]
 fn a_flush_for_a_waiter_finds_a_remote_free_or_knows_to_come_back() {
     for system in WORKING {
@@ -71,7 +71,7 @@ fn a_flush_for_a_waiter_finds_a_remote_free_or_knows_to_come_back() {
             race(&Rc::new(threads), 2, |threads, index| {
                 if index == 1 {
                     let has_flushed = Cell::new(false);
-                    let is_done = threads.flush_after_frees(|_, _| has_flushed.set(true));
+                    let is_done = threads.flush_shrinkable(|_, _| has_flushed.set(true));
                     assert!(has_flushed.get() || !is_done);
                 } else if let Some(section) = threads.enter() {
                     assert_eq!(section.thread().take_remote_frees(Notice::None).count(), 1);
@@ -91,10 +91,10 @@ fn a_free_during_a_flush_for_a_waiter_is_left_for_the_next() {
             let free = |threads: &Threads| {
                 let Some(mut section) = threads.enter() else { return };
                 section.with(|data| data.is_active = true);
-                section.thread().note_free();
+                section.thread().mark_shrinkable();
             };
             let flush =
-                |threads: &Threads| threads.flush_after_frees(|_, data| data.is_active = false);
+                |threads: &Threads| threads.flush_shrinkable(|_, data| data.is_active = false);
             free(&threads);
             race(&threads, 2, move |threads, index| match index {
                 0 => free(threads),

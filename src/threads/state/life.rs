@@ -58,7 +58,7 @@ impl ThreadState {
             (&raw mut (*state).pool).write(pool);
             (&raw mut (*state).empty_closed).write(empty_closed);
             (&raw mut (*state).activity).write(Activity::default());
-            (&raw mut (*state).has_noted_frees).write(AtomicBool::new(false));
+            (&raw mut (*state).is_marked_shrinkable).write(AtomicBool::new(false));
             (&raw mut (*state).cache_metadata_bytes).write(Gauge::default());
             (&raw mut (*state).pool_metadata_bytes).write(pool_metadata_bytes);
             (&raw mut (*state).remote_frees).write(CachePadded::new(RemoteFrees::new()));

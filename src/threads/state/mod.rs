@@ -77,8 +77,8 @@ pub(crate) struct ThreadState {
     pool: Address,
     empty_closed: unsafe fn(NonNull<ThreadState>),
     activity: Activity,
-    /// Whether the cache may have had a free since it was last emptied for a waiter. Whoever has the data writes it.
-    has_noted_frees: AtomicBool,
+    /// Whether the cache may have gained unused records since it was last emptied for a waiter.
+    is_marked_shrinkable: AtomicBool,
     cache_metadata_bytes: Gauge,
     /// The sum of that over all threads. A cache's bookkeeping changes only while its pool lives.
     pool_metadata_bytes: NonNull<Gauge>,
@@ -109,6 +109,9 @@ impl ThreadState {
             let data = unsafe { &mut *data };
             let result = work(data);
             let (old_bytes, bytes) = (self.cache_metadata_bytes(), data.cache.metadata_bytes());
+            if bytes > old_bytes {
+                self.mark_shrinkable();
+            }
             if bytes != old_bytes {
                 self.cache_metadata_bytes.set(bytes);
                 // SAFETY: the bookkeeping has changed, so the pool is alive.
@@ -161,14 +164,14 @@ impl ThreadState {
 
 /// Which caches may have unused records, whose share of the budget a waiter could get.
 impl ThreadState {
-    /// For a caller that has the data, and tells the queue afterwards.
-    pub(crate) fn note_free(&self) {
-        self.has_noted_frees.store(true, Relaxed);
+    /// For a caller that has the data.
+    pub(crate) fn mark_shrinkable(&self) {
+        self.is_marked_shrinkable.store(true, Relaxed);
     }
 
     /// For a caller that has the data, and has emptied the cache and ended its loan.
-    pub(super) fn forget_frees(&self) {
-        self.has_noted_frees.store(false, Relaxed);
+    pub(super) fn mark_shrunk(&self) {
+        self.is_marked_shrinkable.store(false, Relaxed);
     }
 
     /// For a caller that has the data, and puts the runs into it.
@@ -176,13 +179,13 @@ impl ThreadState {
         &self,
         notice: Notice,
     ) -> impl Iterator<Item = LiveRun> + use<> {
-        // The note comes first, so that `has_new_frees` finds the runs in one place or the other.
-        self.note_free();
+        // The mark comes first, so that `is_shrinkable` finds the runs in one place or the other.
+        self.mark_shrinkable();
         self.remote_frees.take(notice)
     }
 
-    pub(super) fn has_new_frees(&self) -> bool {
-        !self.remote_frees.is_empty() || self.has_noted_frees.load(Relaxed)
+    pub(super) fn is_shrinkable(&self) -> bool {
+        !self.remote_frees.is_empty() || self.is_marked_shrinkable.load(Relaxed)
     }
 }
 

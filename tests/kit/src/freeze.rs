@@ -1,4 +1,4 @@
-//! Stops a thread at a random instruction, and sees whether another can work meanwhile.
+//! Stops a thread at a random instruction or at one after another, and sees whether others can work meanwhile.
 //!
 //! A signal arrives only in user code, so the frozen thread never holds a lock of the kernel's. It
 //! may hold one of the C library's allocator, so trials that stop outside the program count apart.
@@ -65,16 +65,67 @@ fn object_of(address: usize) -> *mut c_void {
     }
 }
 
+fn handle(signal: c_int, handler: extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void)) {
+    // SAFETY: zeros are a valid `sigaction`, and the handlers here only use atomics and sleep.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        action.sa_sigaction = handler as usize;
+        action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
+        assert_eq!(libc::sigaction(signal, &action, ptr::null_mut()), 0);
+    }
+}
+
+fn is_in_the_program(address: usize) -> bool {
+    object_of(address) == object_of(freeze as *const () as usize)
+}
+
+/// Calls `prepare` on a new thread, and then runs what that returns one instruction at a time. After every `stride`
+/// instructions it freezes the thread and calls `check`, unless the thread is in the C library. Returns the number of checks,
+/// or the first error. A process can do this only once at a time.
+#[cfg(target_arch = "x86_64")]
+pub fn step_through<Work: FnOnce(), E>(
+    stride: usize,
+    prepare: impl FnOnce() -> Work + Send,
+    mut check: impl FnMut() -> Result<(), E>,
+) -> Result<usize, E> {
+    static STRIDE: AtomicUsize = AtomicUsize::new(0);
+    static STEPS: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn step(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+        if STEPS.fetch_add(1, SeqCst).is_multiple_of(STRIDE.load(SeqCst)) {
+            freeze(signal, info, context);
+        }
+    }
+    STRIDE.store(stride, SeqCst);
+    handle(libc::SIGTRAP, step);
+    thread::scope(|scope| {
+        let worker = scope.spawn(|| {
+            let work = prepare();
+            // SAFETY: this only flips the processor's trap flag, which raises `SIGTRAP` after each instruction.
+            let flip = || unsafe { std::arch::asm!("pushfq", "xor qword ptr [rsp], 256", "popfq") };
+            flip();
+            work();
+            flip();
+        });
+        let mut checks = Ok(0);
+        while !worker.is_finished() {
+            let address = FROZEN_AT.load(SeqCst);
+            if address == 0 {
+                thread::yield_now();
+                continue;
+            }
+            if is_in_the_program(address) {
+                checks = checks.and_then(|count| check().map(|()| count + 1));
+            }
+            FROZEN_AT.store(0, SeqCst);
+        }
+        checks
+    })
+}
+
 /// Runs `round` on one thread without pause, and on another while the first is frozen. A process
 /// can do this only once at a time.
 pub fn trials(round: impl Fn(&mut Random) + Sync) -> Outcome {
-    let handler = freeze as *const () as usize;
-    // SAFETY: zeros are a valid `sigaction`, and the handler only uses an atomic and sleeps.
-    unsafe {
-        let mut action: libc::sigaction = mem::zeroed();
-        (action.sa_sigaction, action.sa_flags) = (handler, libc::SA_SIGINFO | libc::SA_RESTART);
-        assert_eq!(libc::sigaction(libc::SIGUSR1, &action, ptr::null_mut()), 0);
-    }
+    handle(libc::SIGUSR1, freeze);
     let (done, rounds, round) = (&AtomicBool::new(false), &AtomicUsize::new(0), &round);
     let ((name, victim), (start, started), (finish, finished)) =
         (mpsc::channel(), mpsc::channel(), mpsc::channel());
@@ -115,7 +166,7 @@ pub fn trials(round: impl Fn(&mut Random) + Sync) -> Outcome {
             wait_until(&|| FROZEN_AT.load(SeqCst) != 0);
             start.send(()).unwrap();
             let result = finished.recv_timeout(PATIENCE);
-            let froze_in_program = object_of(FROZEN_AT.swap(0, SeqCst)) == object_of(handler);
+            let froze_in_program = is_in_the_program(FROZEN_AT.swap(0, SeqCst));
             let (count, stuck) = if froze_in_program {
                 (&mut outcome.trials, &mut outcome.stuck)
             } else {
