@@ -74,19 +74,25 @@ pub(super) fn was_written(start: *mut u8) -> Option<bool> {
     takes_no_fault(start)
 }
 
-/// Whether a new page shows as unwritten. Some vendors' older kernels gave the advice's number another meaning.
+/// Whether the advice works. qemu ignores it, and some vendors' older kernels gave its number another meaning.
 fn can_tell() -> bool {
     /// Once it has been seen. It only steers.
     static CAN_TELL: AtomicBool = AtomicBool::new(false);
-    let try_it = || {
+    if !CAN_TELL.load(Relaxed) && new_pages_take_faults(takes_no_fault) {
+        CAN_TELL.store(true, Relaxed);
+    }
+    CAN_TELL.load(Relaxed)
+}
+
+/// It tries several, because the thread can have a fault for another reason. If that were believed, every page
+/// would look written from then on.
+fn new_pages_take_faults(takes_no_fault: impl Fn(*mut u8) -> Option<bool>) -> bool {
+    let try_one = || {
         let page = Mapping::reserve(page_bytes()).ok()?;
         page.commit(0..page_bytes() as u64).ok()?;
         takes_no_fault(page.start().as_ptr())
     };
-    if !CAN_TELL.load(Relaxed) && try_it() == Some(false) {
-        CAN_TELL.store(true, Relaxed);
-    }
-    CAN_TELL.load(Relaxed)
+    (0..4).all(|_| try_one() == Some(false))
 }
 
 fn takes_no_fault(start: *mut u8) -> Option<bool> {
@@ -115,6 +121,13 @@ mod tests {
             }
             check(mapping.start().as_ptr())
         })
+    }
+
+    #[test]
+    fn a_stray_fault_is_no_sign_that_the_advice_works() {
+        let has_had_the_fault = std::cell::Cell::new(false);
+        assert!(!new_pages_take_faults(|_| Some(has_had_the_fault.replace(true))));
+        assert!(new_pages_take_faults(|_| Some(false)));
     }
 
     #[test]
