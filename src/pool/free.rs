@@ -114,7 +114,8 @@ pub(super) unsafe fn free_account_run<S: Storage>(
     let older = section.with_quickly(|data| data.cache.put_last(run, run_bytes));
     // SAFETY: the run had the charge and a reference.
     drop(unsafe {
-        // The queue need not hear of a free during a loan. For a waiter it ends the loan, and then flushes the cache anyway.
+        // A free during a loan need not tell the queue: before a request waits for the root, the queue ends every loan
+        // and flushes those caches anyway.
         if older.is_none() && section.with_quickly(|data| data.reservation.is_open()) {
             refund_run::<S>(section, account.into(), run_bytes)
         } else {
@@ -335,6 +336,7 @@ pub(super) unsafe fn free_slowly<S: Storage>(
 /// A run of the root that has yet to be freed.
 enum Unsent<'a> {
     Charged(LiveRun),
+    /// No account is charged for it any more, so the thread counts as in flight until it has been freed.
     Refunded(LiveRun, Flight<'a>),
 }
 
@@ -342,7 +344,8 @@ enum Unsent<'a> {
 ///
 /// # Safety
 ///
-/// The run is of a pool of this type, and belongs to a cache. The pool outlives the flight in an error.
+/// The run is of a pool of this type, and belongs to a cache. If the error has a [`Flight`], the caller keeps the
+/// pool alive until it has dropped that.
 unsafe fn send_root_run<'a, S: Storage>(
     mut section: CriticalSection<'_>,
     run: LiveRun,

@@ -88,7 +88,8 @@ impl<'a, S: Storage> Supply<'a, S> {
         })
     }
 
-    /// Like [`serve`](Self::serve), for a request that only new memory can serve. The caller's flight can outlast this.
+    /// Like [`serve`](Self::serve), for a request that only new memory can serve. The caller starts the flight,
+    /// because it still has uncharged pages after this returns.
     pub(super) fn serve_anew<T>(
         &self,
         _flight: &Flight<'_>,

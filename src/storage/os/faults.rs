@@ -84,8 +84,8 @@ fn can_tell() -> bool {
     CAN_TELL.load(Relaxed)
 }
 
-/// It tries several, because the thread can have a fault for another reason. If that were believed, every page
-/// would look written from then on.
+/// Whether the advice makes a new page fault. It tries several pages, because the thread can also fault for another
+/// reason. If one such fault were believed, every page would look written from then on.
 fn new_pages_take_faults(takes_no_fault: impl Fn(*mut u8) -> Option<bool>) -> bool {
     let try_one = || {
         let page = Mapping::reserve(page_bytes()).ok()?;

@@ -15,7 +15,7 @@
 //!
 //! A closed pool has no flusher to come back later. So after a critical section that frees, the owner looks at
 //! `flags` again, and empties the cache itself if the pool has closed. The pool may be gone by then, but
-//! [the state is not](life).
+//! the state is still alive, as [`life`] explains.
 
 #![allow(unsafe_code)]
 
@@ -110,6 +110,7 @@ impl ThreadState {
             let result = work(data);
             let (old_bytes, bytes) = (self.cache_metadata_bytes(), data.cache.metadata_bytes());
             if bytes > old_bytes {
+                // A new chunk of records may be wholly unused.
                 self.mark_shrinkable();
             }
             if bytes != old_bytes {
