@@ -90,46 +90,41 @@ fn owed_bytes<S: Storage>(caches: &Caches<'_, S>, is_promised: bool) -> u64 {
 
 /// Frees the bookkeeping that is not in use, and refunds what was charged for it.
 pub(super) fn shrink<S: Storage>(caches: &Caches<'_, S>) {
-    if !try_shrink(caches) {
+    if caches.is_open && !try_shrink(caches, || caches.threads.shrink()) {
         // While this thread tried to free a record, the queue's recall could not find it. So the queue must look again.
         caches.accounts.offer_bookkeeping();
     }
 }
 
-/// Says whether it freed all, or met a thread that was using some.
-fn try_shrink<S: Storage>(caches: &Caches<'_, S>) -> bool {
-    if !caches.is_open {
-        return true;
-    }
-    caches.metadata_peak.raise_to(bytes(caches));
-    let state_bytes = caches.threads.state_bytes();
-    let has_shrunk_caches = caches.threads.shrink();
-    let freed_state_bytes = state_bytes.saturating_sub(caches.threads.state_bytes());
-    shrink_outside_caches(caches, freed_state_bytes) && has_shrunk_caches
-}
-
-/// Like [`try_shrink`], for the queue, which can ask after every free. Free runs have records too, so it empties caches,
+/// Like [`shrink`], for the queue, which can ask after every free. Free runs have records too, so it empties caches,
 /// but only those that may have had a free since the last time. That is usually the calling thread's alone.
+///
+/// Says `false` if it met a thread that was using some of the bookkeeping.
 pub(super) fn shrink_for_waiters<S: Storage>(caches: &Caches<'_, S>) -> bool {
     let threads = caches.threads;
-    caches.metadata_peak.raise_to(bytes(caches));
-    let state_bytes = threads.state_bytes();
-    let has_shrunk_caches = threads.flush_shrinkable(|thread, data| {
-        caches.deactivate(thread, data);
-        data.cache.shrink_metadata();
-    });
-    if threads.has_exited() {
-        threads.remove_exited();
-    }
-    let freed_state_bytes = state_bytes.saturating_sub(threads.state_bytes());
-    shrink_outside_caches(caches, freed_state_bytes) && has_shrunk_caches
+    try_shrink(caches, || {
+        let has_shrunk_caches = threads.flush_shrinkable(|thread, data| {
+            caches.deactivate(thread, data);
+            data.cache.shrink_metadata();
+        });
+        if threads.has_exited() {
+            threads.remove_exited();
+        }
+        has_shrunk_caches
+    })
 }
 
-fn shrink_outside_caches<S: Storage>(caches: &Caches<'_, S>, freed_state_bytes: u64) -> bool {
+/// Has `shrink_threads` free the threads' unused bookkeeping, then frees the rest and refunds it all. Both say
+/// `false` if they met a thread that was using some.
+fn try_shrink<S: Storage>(caches: &Caches<'_, S>, shrink_threads: impl FnOnce() -> bool) -> bool {
+    caches.metadata_peak.raise_to(bytes(caches));
+    let state_bytes = caches.threads.state_bytes();
+    let has_shrunk_threads = shrink_threads();
+    let freed_state_bytes = state_bytes.saturating_sub(caches.threads.state_bytes());
     let has_freed_accounts = caches.accounts.shrink(|tenant| caches.pages.end_tenant(tenant));
     let has_freed_runs = caches.unowned.shrink();
     refund_freed(caches, freed_state_bytes);
-    has_freed_accounts && has_freed_runs
+    has_shrunk_threads && has_freed_accounts && has_freed_runs
 }
 
 /// Has the heap release what has been freed, if that is worth a call, and refunds it.

@@ -244,15 +244,9 @@ impl Threads {
         wanted: impl Fn(&ThreadState) -> bool,
         work: impl Fn(&ThreadState, &mut ThreadData),
     ) -> bool {
-        let (states, mut wanted_count, mut flushed_count) = (self.read(), 0, 0);
-        let threads = (states.iter())
-            .filter(|thread| wanted(thread) && !self.is_unreachable(thread))
-            .inspect(|_| wanted_count += 1);
-        self.flush_each(threads, |thread, data| {
-            work(thread, data);
-            flushed_count += 1;
-        });
-        flushed_count == wanted_count
+        let states = self.read();
+        let threads = states.iter().filter(|thread| wanted(thread) && !self.is_unreachable(thread));
+        !self.flush_each(threads, work).was_any_in_use
     }
 
     pub(crate) fn has_exited(&self) -> bool {
@@ -328,6 +322,14 @@ impl Threads {
     }
 }
 
+/// What became of an attempt to flush several threads.
+#[derive(Default)]
+struct FlushOutcome {
+    has_flushed_any: bool,
+    /// By its owner, or by another flusher.
+    was_any_in_use: bool,
+}
+
 /// Flushing.
 impl Threads {
     /// Calls `work` on the data of each other thread within `reach`, except those that are in a critical
@@ -351,36 +353,32 @@ impl Threads {
             (starts_a_job && counters.has_had_runs() && counters.is_between_jobs())
                 || !thread.is_in_grace_period(*now.get_or_insert_with(|| self.clock.nanoseconds()))
         };
-        self.flush_each(self.read().others().filter(is_within_reach), work)
+        self.flush_each(self.read().others().filter(is_within_reach), work).has_flushed_any
     }
 
     fn flush_each<'a>(
         &self,
         threads: impl Iterator<Item = &'a ThreadState>,
         mut work: impl FnMut(&ThreadState, &mut ThreadData),
-    ) -> bool {
-        let mut has_flushed = false;
+    ) -> FlushOutcome {
+        let mut outcome = FlushOutcome::default();
         let flagged = threads.map(|thread| self.request_flush(thread));
         for_each_fenced(flagged, |thread| {
             // SAFETY: the owner is out, and will see the request.
-            has_flushed |= thread.is_quiet()
+            let has_flushed = thread.is_quiet()
                 && unsafe { thread.try_flush(|data| work(thread, data)) }.is_some();
+            outcome.has_flushed_any |= has_flushed;
+            outcome.was_any_in_use |= !has_flushed;
         });
-        has_flushed
+        outcome
     }
 
     /// Calls `work` on the data of each other active thread, and says whether none was in use.
     pub(crate) fn flush_every_other(
         &self,
-        mut work: impl FnMut(&ThreadState, &mut ThreadData),
+        work: impl FnMut(&ThreadState, &mut ThreadData),
     ) -> bool {
-        let (states, mut was_any_in_use) = (self.read(), false);
-        for_each_fenced(states.others().map(|thread| self.request_flush(thread)), |thread| {
-            // SAFETY: the owner is out, and will see the request.
-            was_any_in_use |= !thread.is_quiet()
-                || unsafe { thread.try_flush(|data| work(thread, data)) }.is_none();
-        });
-        !was_any_in_use
+        !self.flush_each(self.read().others(), work).was_any_in_use
     }
 
     /// Calls `work` on the data of every thread, the calling one too, and waits for those that are in use.

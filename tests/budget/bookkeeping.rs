@@ -13,7 +13,7 @@ use std::{
 use tensorpool::{AllocError, Buffer, Pool, Quota};
 use testkit::{process::isolated, random::Random, task::Task};
 
-use crate::{KIB, MIB, Watch, resident_vector, with_budget, written};
+use crate::{KIB, MIB, Watch, largest_quota, resident_vector, with_budget, written};
 
 /// Only a waiter that is never woken waits for this long.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -180,12 +180,6 @@ fn thousands_of_tiny_quotas_that_are_granted_at_once_stay_within_the_budget() {
         held.clear();
         assert!(waiters[granted..].iter_mut().all(|waiter| waiter.run().unwrap().is_ok()));
     });
-}
-
-/// To the nearest 64 KiB below, in a pool that has less than 128 MiB left.
-fn largest_quota(pool: &Pool) -> u64 {
-    let mut sizes = (0..2048).rev().map(|step| step << 16);
-    sizes.find(|&bytes| pool.try_quota(bytes).is_ok()).unwrap()
 }
 
 /// Waits for all of a budget of 16 MiB, and does `meanwhile` once the wait has begun.

@@ -18,7 +18,7 @@ use testkit::{
     random::Random,
 };
 
-use crate::{KIB, MIB, with_budget, written};
+use crate::{KIB, MIB, largest_quota, with_budget, written};
 
 static ALLOC: PoolAlloc = PoolAlloc::new();
 
@@ -57,8 +57,7 @@ fn use_everything(pool: &Pool, tenant: &Pool, random: &mut Random) {
 
 /// This needs every page that can still be had.
 fn fill_the_largest_quota(pool: &Pool) {
-    let bits = (12..=BUDGET_BYTES.ilog2()).rev().map(|bit| 1 << bit);
-    let bytes = bits.fold(0, |bytes, bit| bytes + pool.try_quota(bytes + bit).map_or(0, |_| bit));
+    let bytes = largest_quota(pool);
     if let Ok(quota) = pool.try_quota(bytes) {
         _ = quota.scratch_of::<u8>(bytes as usize);
     }

@@ -28,6 +28,17 @@ fn written(pool: &Pool, bytes: usize) -> Option<Buffer<u8>> {
     Some(buffer)
 }
 
+/// To the nearest 4 KiB below, by bisection, in a pool that has less than 1 GiB left.
+fn largest_quota(pool: &Pool) -> u64 {
+    let mut bytes = 0;
+    for step_bytes in (12..30).rev().map(|bit| 1 << bit) {
+        if pool.try_quota(bytes + step_bytes).is_ok() {
+            bytes += step_bytes;
+        }
+    }
+    bytes
+}
+
 /// An empty vector whose room is resident already, so that it does not count as the pool's.
 fn resident_vector<T>(capacity: usize) -> Vec<T> {
     let mut vector = Vec::with_capacity(capacity);
