@@ -114,8 +114,8 @@ pub(super) fn shrink_for_waiters<S: Storage>(caches: &Caches<'_, S>) -> bool {
     })
 }
 
-/// Has `shrink_threads` free the threads' unused bookkeeping, then frees the rest and refunds it all. Both say
-/// `false` if they met a thread that was using some.
+/// Frees unused bookkeeping and refunds it. Says `false` if another thread was using some, which is worth another try.
+/// `shrink_threads` does the part that lies in the threads' states, and answers in the same way.
 fn try_shrink<S: Storage>(caches: &Caches<'_, S>, shrink_threads: impl FnOnce() -> bool) -> bool {
     caches.metadata_peak.raise_to(bytes(caches));
     let state_bytes = caches.threads.state_bytes();

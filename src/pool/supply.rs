@@ -192,8 +192,8 @@ impl<'a, S: Storage> Supply<'a, S> {
     /// Moves free runs from the thread's cache to the page map, so that `bytes` can be released from there.
     /// Says whether it had to.
     ///
-    /// It moves no more than that. In the page map the other runs could coalesce with released pages, which suits
-    /// sizes that keep rising. But a model's passes would lose their places, and take up to three times as long.
+    /// The other free runs stay in the cache. Moving them too would let them coalesce with released pages, which
+    /// helps when sizes keep rising. But the `minilm` trace then takes nearly three times as long to replay.
     fn evict_for(&self, bytes: u64) -> bool {
         let pages = self.caches.pages;
         if !pages.geometry().commits_on_demand {
